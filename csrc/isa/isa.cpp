@@ -1,0 +1,95 @@
+#include "isa/isa.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+// csrc/kernels is compiled once for each entry of targets.json, into a namespace of that name.
+#define CPUOPS_DECLARE(isa)                                          \
+  namespace isa {                                                    \
+  extern const TileKernels tile_kernels;                             \
+  extern const ActivationKernels activation_kernels;                 \
+  extern const DeltaRuleKernels delta_rule_kernels;                  \
+  extern const DeltaRuleBackwardKernels delta_rule_backward_kernels; \
+  extern const ConvKernels conv_kernels;                             \
+  extern const NormKernels norm_kernels;                             \
+  extern const pq2::FloatKernels pq2_float_kernels;                  \
+  extern const pq2::Int8Kernels pq2_int8_kernels;                    \
+  }
+
+#define CPUOPS_FLOAT_KERNELS(isa)                                             \
+  isa::tile_kernels, isa::activation_kernels, isa::delta_rule_kernels,        \
+      isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels, \
+      isa::pq2_float_kernels
+
+namespace cpuops {
+
+CPUOPS_DECLARE(portable)
+CPUOPS_DECLARE(avx2)
+CPUOPS_DECLARE(avx_vnni)
+CPUOPS_DECLARE(avx512)
+CPUOPS_DECLARE(neon)
+CPUOPS_DECLARE(neon_dot)
+
+namespace {
+
+bool always() { return true; }
+
+#if defined(__x86_64__)
+
+// __builtin_cpu_supports also checks that the OS saves the registers. Older compilers do not know
+// F16C and AVX-VNNI by name, so those come from CPUID.
+bool has_avx2() {
+  __builtin_cpu_init();
+  unsigned eax, ebx, ecx, edx;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+bool has_avx_vnni() {
+  constexpr unsigned kAvxVnniBit = 1u << 4;
+  unsigned eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit);
+}
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+
+#elif defined(__aarch64__) && defined(__APPLE__)
+
+bool has_dot_product() {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+}
+
+#elif defined(__aarch64__)
+
+bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+
+#endif
+
+constexpr Isa kIsas[] = {
+#if defined(__x86_64__)
+    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512), avx512::pq2_int8_kernels},
+    {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), avx_vnni::pq2_int8_kernels},
+    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::pq2_int8_kernels},
+#elif defined(__aarch64__)
+    {"neon", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::pq2_int8_kernels},
+    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::pq2_int8_kernels},
+#endif
+    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::pq2_int8_kernels},
+};
+
+}  // namespace
+
+std::span<const Isa> built_isas() { return kIsas; }
+
+}  // namespace cpuops

@@ -1,0 +1,120 @@
+#include "kernels/activation.h"
+
+#include "kernels/curves.h"
+#include "simd/elements.h"
+
+namespace cpuops::CPUOPS_ISA {
+namespace {
+
+constexpr int kStep = 2 * kLanes;
+
+// Stands in for the curve of an `up` that is absent.
+struct Ungated {};
+
+template <class Up>
+constexpr bool kGated = true;
+template <>
+constexpr bool kGated<Ungated> = false;
+
+template <class Body>
+CPUOPS_INLINE void with_curves(const Activation& activation, bool gated, Body body) {
+  const auto gated_or_not = [&](auto gate) {
+    gated ? body(gate, Identity{}) : body(gate, Ungated{});
+  };
+  switch (activation.kind) {
+    case ActivationKind::kSilu: return body(Silu{}, Identity{});
+    case ActivationKind::kSitu: {
+      const Situ gate{SoftCap(activation.gate_cap)};
+      return activation.up_cap > 0 ? body(gate, SoftCap(activation.up_cap))
+                                   : body(gate, Identity{});
+    }
+    case ActivationKind::kGelu: return gated_or_not(Gelu{});
+    case ActivationKind::kGeluTanh: return gated_or_not(TanhGelu{});
+    case ActivationKind::kGeluQuick: return gated_or_not(QuickGelu{});
+  }
+}
+
+// Runs `loop` over the whole steps of `count` elements, then over a padded copy of the rest. The
+// tail thus gets the same instructions, and the same bits, as the body. Null operands are skipped.
+template <class T, int Inputs, int Outputs, class Loop>
+CPUOPS_INLINE void with_tail(int64_t count, const void* const (&inputs)[Inputs],
+                             void* const (&outputs)[Outputs], Loop loop) {
+  const int64_t body = count / kStep * kStep, tail_bytes = (count - body) * sizeof(T);
+  const T* in[Inputs];
+  T* out[Outputs];
+  for (int i = 0; i < Inputs; ++i) in[i] = static_cast<const T*>(inputs[i]);
+  for (int i = 0; i < Outputs; ++i) out[i] = static_cast<T*>(outputs[i]);
+  loop(body, in, out);
+  if (tail_bytes == 0) return;
+
+  T padded_in[Inputs][kStep] = {}, padded_out[Outputs][kStep];
+  for (int i = 0; i < Inputs; ++i) {
+    if (in[i]) std::memcpy(padded_in[i], in[i] + body, tail_bytes);
+    in[i] = padded_in[i];
+  }
+  for (int i = 0; i < Outputs; ++i) out[i] = padded_out[i];
+  loop(kStep, in, out);
+  for (int i = 0; i < Outputs; ++i) {
+    if (outputs[i]) std::memcpy(static_cast<T*>(outputs[i]) + body, padded_out[i], tail_bytes);
+  }
+}
+
+template <class T, class Gate, class Up>
+__attribute__((noinline)) void forward_loop(Gate f, Up g, int64_t count, const T* gate, const T* up,
+                                            T* out) {
+  for (int64_t i = 0; i < count; i += kStep) {
+    const Pair x = load_pair(gate + i);
+    Pair result = {f.value(x.first), f.value(x.second)};
+    if constexpr (kGated<Up>) {
+      const Pair y = load_pair(up + i);
+      result = {result.first * g.value(y.first), result.second * g.value(y.second)};
+    }
+    store_pair(out + i, result);
+  }
+}
+
+template <class T, class Gate, class Up>
+__attribute__((noinline)) void backward_loop(Gate f, Up g, int64_t count, const T* gate,
+                                             const T* up, const T* grad_out, T* grad_gate,
+                                             T* grad_up) {
+  for (int64_t i = 0; i < count; i += kStep) {
+    const Pair x = load_pair(gate + i);
+    Pair grad = load_pair(grad_out + i);
+    if constexpr (kGated<Up>) {
+      const Pair y = load_pair(up + i);
+      store_pair(grad_up + i, Pair{grad.first * f.value(x.first) * g.slope(y.first),
+                                   grad.second * f.value(x.second) * g.slope(y.second)});
+      grad = {grad.first * g.value(y.first), grad.second * g.value(y.second)};
+    }
+    store_pair(grad_gate + i, Pair{grad.first * f.slope(x.first), grad.second * f.slope(x.second)});
+  }
+}
+
+void forward(const Activation& activation, DType dtype, int64_t count, const void* gate,
+             const void* up, void* out) {
+  with_element(dtype, [&]<class T>(T) {
+    with_curves(activation, up != nullptr, [&](auto f, auto g) {
+      with_tail<T>(count, {gate, up}, {out}, [&](int64_t n, const T** in, T** to) {
+        forward_loop(f, g, n, in[0], in[1], to[0]);
+      });
+    });
+  });
+}
+
+void backward(const Activation& activation, DType dtype, int64_t count, const void* gate,
+              const void* up, const void* grad_out, void* grad_gate, void* grad_up) {
+  with_element(dtype, [&]<class T>(T) {
+    with_curves(activation, up != nullptr, [&](auto f, auto g) {
+      with_tail<T>(count, {gate, up, grad_out}, {grad_gate, grad_up},
+                   [&](int64_t n, const T** in, T** to) {
+                     backward_loop(f, g, n, in[0], in[1], in[2], to[0], to[1]);
+                   });
+    });
+  });
+}
+
+}  // namespace
+
+extern const ActivationKernels activation_kernels = {forward, backward};
+
+}  // namespace cpuops::CPUOPS_ISA

@@ -1,0 +1,41 @@
+// The float product of small matrices in scratch, which the larger kernels are built from.
+#pragma once
+
+#include <cstdint>
+
+namespace cpuops::CPUOPS_ISA {
+
+// The left operand. Its elements are broadcast one by one, so any strides cost the same.
+struct Scalars {
+  const float* data;
+  int64_t row_stride, depth_stride;
+};
+
+// Rows that are read or written a vector at a time.
+struct Rows {
+  float* data;
+  int64_t stride;
+
+  __attribute__((always_inline)) float* operator[](int64_t row) const {
+    return data + row * stride;
+  }
+  __attribute__((always_inline)) Rows from(int64_t row) const { return {(*this)[row], stride}; }
+  __attribute__((always_inline)) Scalars scalars() const { return {data, stride, 1}; }
+  __attribute__((always_inline)) Scalars transposed() const { return {data, 1, stride}; }
+};
+
+// `columns` is a whole number of vectors. Each element is summed in order of depth, so its bits do
+// not depend on how many rows or columns there are.
+struct Product {
+  int64_t rows, columns, depth;
+  Scalars left;
+  Rows right;
+};
+
+// out = left·right
+void multiply(const Product& product, Rows out);
+
+// out = diag(keep)·out + left·right. A null `keep` is all ones.
+void multiply_add(const Product& product, const float* keep, Rows out);
+
+}  // namespace cpuops::CPUOPS_ISA

@@ -1,0 +1,32 @@
+// RMSNorm over rows: out = x / sqrt(mean(x²) + eps) · scale · f(gate).
+#pragma once
+
+#include "kernels/matrix.h"
+
+namespace cpuops {
+
+struct NormRows {
+  int64_t rows, width;
+  float eps;
+  bool zero_centered;  // the scale is 1 + weight
+  bool sigmoid_gate;   // f is sigmoid, not SiLU
+  Matrix x, weight;
+  Matrix gate;  // may be absent
+};
+
+struct NormGradients {
+  Matrix out;      // given
+  Matrix x, gate;  // written
+  float* weight;   // written: the sum over these rows, `width` rounded up to kLineFloats
+};
+
+CPUOPS_SHARED int64_t norm_scratch_floats(int64_t width) {
+  return 4 * round_up(width, kLineFloats);
+}
+
+struct NormKernels {
+  void (*forward)(const NormRows&, Matrix out, float* scratch);
+  void (*backward)(const NormRows&, const NormGradients&, float* scratch);
+};
+
+}  // namespace cpuops

@@ -1,0 +1,64 @@
+// AArch64 NEON, with the dot-product extension when compiled as neon_dot. See portable.h and
+// dot_int16.h for what each function means.
+#pragma once
+
+#include <arm_neon.h>
+
+#if !defined(CPUOPS_ISA_neon_dot)
+#include "simd/dot_int16.h"
+#endif
+
+namespace cpuops::CPUOPS_ISA {
+
+constexpr int kRegisters = 32;
+
+CPUOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+
+CPUOPS_INLINE Vec at_least(Vec x, Vec low) { return vmaxq_f32(x, low); }
+CPUOPS_INLINE Vec at_most(Vec x, Vec high) { return vminq_f32(x, high); }
+
+CPUOPS_INLINE float reduce_add(Vec x) { return vaddvq_f32(x); }
+CPUOPS_INLINE int32_t reduce_max(VecI x) { return vmaxvq_s32(x); }
+
+CPUOPS_INLINE void zip(Vec a, Vec b, Vec& first, Vec& second) {
+  first = vzip1q_f32(a, b);
+  second = vzip2q_f32(a, b);
+}
+
+CPUOPS_INLINE VecU load_words(const void* from) { return vmovl_u16(load_as<uint16x4_t>(from)); }
+
+CPUOPS_INLINE void store_words(void* to, VecU x) {
+  const uint16x4_t words = vmovn_u32(x);
+  std::memcpy(to, &words, sizeof words);
+}
+
+CPUOPS_INLINE void store_bytes(void* to, VecI x) {
+  const int16x4_t words = vmovn_s32(x);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+  std::memcpy(to, &bytes, kLanes);
+}
+
+CPUOPS_INLINE Vec load_float16(const void* from) {
+  return vcvt_f32_f16(load_as<float16x4_t>(from));
+}
+
+CPUOPS_INLINE void store_float16(void* to, Vec x) {
+  const float16x4_t halves = vcvt_f16_f32(x);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+CPUOPS_INLINE Vec code_values(VecU codes) { return to_float(VecI(codes & 3) - 1); }
+
+#if defined(CPUOPS_ISA_neon_dot)
+
+CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
+
+CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
+  return VecU(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(inputs)));
+}
+
+CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
+
+#endif
+
+}  // namespace cpuops::CPUOPS_ISA

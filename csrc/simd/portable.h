@@ -1,0 +1,75 @@
+// Four lanes in plain C++: SSE2 on x86-64, and whatever the baseline has elsewhere.
+// The comments here define each function for all instruction sets.
+#pragma once
+
+#include "simd/dot_int16.h"
+
+namespace cpuops::CPUOPS_ISA {
+
+constexpr int kRegisters = 16;
+
+// a·b + c, fused where the hardware can.
+CPUOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// A NaN in `x` passes through both.
+CPUOPS_INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
+CPUOPS_INLINE Vec at_most(Vec x, Vec high) { return high < x ? high : x; }
+
+CPUOPS_INLINE float reduce_add(Vec x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+CPUOPS_INLINE int32_t reduce_max(VecI x) {
+  const int32_t a = x[0] > x[1] ? x[0] : x[1], b = x[2] > x[3] ? x[2] : x[3];
+  return a > b ? a : b;
+}
+
+// Interleaves the lanes of `a` and `b`: a0 b0 a1 b1 ...
+CPUOPS_INLINE void zip(Vec a, Vec b, Vec& first, Vec& second) {
+  first = Vec{a[0], b[0], a[1], b[1]};
+  second = Vec{a[2], b[2], a[3], b[3]};
+}
+
+// Between 32-bit lanes and narrower integers in memory. The values must fit.
+using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+CPUOPS_INLINE VecU load_words(const void* from) {
+  return __builtin_convertvector(load_as<Words>(from), VecU);
+}
+
+CPUOPS_INLINE void store_words(void* to, VecU x) {
+  const Words words = __builtin_convertvector(x, Words);
+  std::memcpy(to, &words, sizeof words);
+}
+
+CPUOPS_INLINE void store_bytes(void* to, VecI x) {
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// IEEE half precision. Neither direction passes through a subnormal float, so both still work
+// while subnormals are flushed.
+constexpr uint32_t kHalfRebias = (127 - 15) << 23;
+
+CPUOPS_INLINE Vec load_float16(const void* from) {
+  const VecU half = load_words(from);
+  const VecI magnitude = VecI(half & 0x7fff);
+  const VecU normal = (VecU(magnitude) << 13) + kHalfRebias;
+  const VecU finite = magnitude < 0x400 ? VecU(to_float(magnitude) * 0x1p-24f) : normal;
+  return Vec((magnitude < 0x7c00 ? finite : normal + kHalfRebias) | ((half & 0x8000) << 16));
+}
+
+CPUOPS_INLINE void store_float16(void* to, Vec x) {
+  const Vec magnitude = abs(x);
+  const VecU bits = VecU(magnitude);
+  const VecU normal = (bits - kHalfRebias + 0xfff + ((bits >> 13) & 1)) >> 13;
+  // Floats from 0.5 up are 2^-24 apart, as subnormal halves are: the addition rounds for us.
+  const VecU subnormal = VecU(magnitude + 0.5f) - VecU(splat(0.5f));
+  const VecU infinite = x == x ? splat_bits(0x7c00) : splat_bits(0x7e00);
+  const VecU finite = magnitude < 0x1p-14f ? subnormal : normal;
+  store_words(to, (magnitude < 0x1p16f ? finite : infinite) | ((VecU(x) >> 16) & 0x8000));
+}
+
+// The weight, -1 to 2, that the low two bits of each lane stand for.
+CPUOPS_INLINE Vec code_values(VecU codes) { return to_float(VecI(codes & 3) - 1); }
+
+}  // namespace cpuops::CPUOPS_ISA
