@@ -1,0 +1,204 @@
+#include "ops/activation.h"
+
+#include <torch/library.h>
+
+#include "ops/active_isa.h"
+#include "ops/parallel.h"
+#include "ops/tensors.h"
+
+namespace cpuops {
+namespace {
+
+Activation silu_activation() { return {ActivationKind::kSilu, 0, 0}; }
+
+Activation gelu_activation(std::string_view approximate) {
+  constexpr ActivationKind kKinds[] = {ActivationKind::kGelu, ActivationKind::kGeluTanh,
+                                       ActivationKind::kGeluQuick};
+  return {kKinds[check_choice("approximate", approximate, {"none", "tanh", "quick"})], 0, 0};
+}
+
+// Calls body(row, column, count) for runs that cover the matrix. Rows are cut into pieces, so that
+// even a single row can keep many threads busy.
+template <class Body>
+void for_each_run(int64_t rows, int64_t columns, double element_time, Body body) {
+  constexpr int64_t kPiece = 128;
+  const int64_t pieces = ceil_div(columns, kPiece);
+  parallel(rows * pieces, element_time * std::min(columns, kPiece), [&](Work& work) {
+    for (Range range; work.next(range);) {
+      for (int64_t item = range.begin; item < range.end;) {
+        const int64_t row = item / pieces, first = item % pieces;
+        const int64_t last = std::min(pieces, first + range.end - item);
+        body(row, first * kPiece, std::min(columns, last * kPiece) - first * kPiece);
+        item += last - first;
+      }
+    }
+  });
+}
+
+double element_time(const Activation& activation) {
+  return activation.kind == ActivationKind::kSilu ? 0.45 : 0.9;
+}
+
+void activation_forward(const Activation& activation, int64_t rows, int64_t columns, Matrix gate,
+                        Matrix up, Matrix out) {
+  const auto kernel = active_isa().activation.forward;
+  for_each_run(rows, columns, element_time(activation), [&](int64_t r, int64_t c, int64_t count) {
+    kernel(activation, out.dtype, count, gate.from(r, c).data, up.from(r, c).data,
+           out.from(r, c).data);
+  });
+}
+
+struct Halves {
+  Matrix gate, up;
+};
+
+// The gate and up of either calling form, and the shape of the result.
+class Gated {
+ public:
+  Gated(const Tensor& x, const OptionalTensor& up, bool swapped)
+      : x_(x), up_(or_undefined(up)), swapped_(swapped), sizes_(x.sizes()) {
+    check_float("x", x);
+    if (up_.defined()) {
+      check_dtype("up", up_, x.scalar_type());
+      check_shape("up", up_, x.sizes(), "x.shape");
+    } else {
+      check_has_last_axis("x", x);
+      TORCH_CHECK_VALUE(x.size(-1) % 2 == 0,
+                        "x holds gate and up, so its last axis must be even, got ", x.sizes());
+      sizes_.back() /= 2;
+    }
+  }
+
+  Tensor forward(const Activation& activation) const {
+    Tensor out = new_tensor(sizes_, x_.scalar_type());
+    write(activation, out);
+    return out;
+  }
+
+  void forward_into(const Activation& activation, const Tensor& out) const {
+    check_result("out", out);
+    check_elements_distinct("out", out);
+    const bool is_rows = row_stride(out) && (out.dim() == 0 || out.stride(-1) == 1);
+    if (is_rows && !may_overlap(out, x_) && !may_overlap(out, up_)) {
+      out.mutable_data_ptr();  // a copy-on-write tensor gets its own memory here
+      write(activation, out);
+    } else {
+      out.copy_(forward(activation));
+    }
+  }
+
+  std::tuple<Tensor, Tensor> backward(const Activation& activation, const Tensor& grad) const {
+    check_result("grad", grad);
+    const Tensor grad_x = new_like(x_), grad_up = new_gradient(up_);
+    const RowMajor x(x_, true), up(up_, true), grad_out(grad, true);
+    const Halves inputs = halves(x, up), grads = halves(RowMajor(grad_x), RowMajor(grad_up));
+    activation_backward(activation, grad_out.rows, grad_out.columns, inputs.gate, inputs.up,
+                        grad_out.matrix, grads.gate, grads.up);
+    return {grad_x, grad_up};
+  }
+
+ private:
+  void check_result(const char* name, const Tensor& result) const {
+    check_dtype(name, result, x_.scalar_type());
+    check_shape(name, result, sizes_, "gate.shape");
+  }
+
+  Halves halves(const RowMajor& x, const RowMajor& up) const {
+    if (up_.defined()) return {x.matrix, up.matrix};
+    const Matrix second = x.matrix.from(0, x.columns / 2);
+    return swapped_ ? Halves{second, x.matrix} : Halves{x.matrix, second};
+  }
+
+  void write(const Activation& activation, const Tensor& out) const {
+    const RowMajor x(x_, true), up(up_, true), result(out);
+    const Halves inputs = halves(x, up);
+    activation_forward(activation, result.rows, result.columns, inputs.gate, inputs.up,
+                       result.matrix);
+  }
+
+  const Tensor& x_;
+  const Tensor& up_;
+  const bool swapped_;
+  at::DimVector sizes_;
+};
+
+// The three ops of a gated activation, from the function that reads its options.
+template <auto Make>
+struct GatedOps;
+
+template <class... Options, Activation (*Make)(Options...)>
+struct GatedOps<Make> {
+  static Tensor forward(const Tensor& x, const OptionalTensor& up, bool swapped,
+                        Options... options) {
+    return Gated(x, up, swapped).forward(Make(options...));
+  }
+  static void into(const Tensor& out, const Tensor& x, const OptionalTensor& up, bool swapped,
+                   Options... options) {
+    Gated(x, up, swapped).forward_into(Make(options...), out);
+  }
+  static std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
+                                             const OptionalTensor& up, bool swapped,
+                                             Options... options) {
+    return Gated(x, up, swapped).backward(Make(options...), grad);
+  }
+  static void define(torch::Library& m, const std::string& name) {
+    m.impl(name.c_str(), TORCH_FN(forward));
+    m.impl((name + "_out").c_str(), TORCH_FN(into));
+    m.impl((name + "_backward").c_str(), TORCH_FN(backward));
+  }
+};
+
+Tensor gelu(const Tensor& x, std::string_view approximate) {
+  check_float("x", x);
+  const Activation activation = gelu_activation(approximate);
+  Tensor out = new_like(x);
+  const RowMajor input(x, true);
+  activation_forward(activation, input.rows, input.columns, input.matrix, {}, RowMajor(out).matrix);
+  return out;
+}
+
+Tensor gelu_backward(const Tensor& grad, const Tensor& x, std::string_view approximate) {
+  check_float("x", x);
+  check_dtype("grad", grad, x.scalar_type());
+  check_shape("grad", grad, x.sizes(), "x.shape");
+  const Activation activation = gelu_activation(approximate);
+  Tensor grad_x = new_like(x);
+  const RowMajor input(x, true), grad_out(grad, true);
+  activation_backward(activation, input.rows, input.columns, input.matrix, {}, grad_out.matrix,
+                      RowMajor(grad_x).matrix, {});
+  return grad_x;
+}
+
+// The bounds keep a cap and its inverse well inside float32.
+float checked_cap(const char* name, double cap) {
+  TORCH_CHECK_VALUE(cap >= 1e-30 && cap <= 1e30, name, " must be between 1e-30 and 1e+30, got ",
+                    cap);
+  return cap;
+}
+
+}  // namespace
+
+Activation situ_activation(double beta, std::optional<double> linear_beta) {
+  return {ActivationKind::kSitu, checked_cap("beta", beta),
+          linear_beta ? checked_cap("linear_beta", *linear_beta) : 0};
+}
+
+void activation_backward(const Activation& activation, int64_t rows, int64_t columns, Matrix gate,
+                         Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up) {
+  const auto kernel = active_isa().activation.backward;
+  for_each_run(
+      rows, columns, 2 * element_time(activation), [&](int64_t r, int64_t c, int64_t count) {
+        kernel(activation, gate.dtype, count, gate.from(r, c).data, up.from(r, c).data,
+               grad_out.from(r, c).data, grad_gate.from(r, c).data, grad_up.from(r, c).data);
+      });
+}
+
+TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
+  GatedOps<silu_activation>::define(m, "silu_and_mul");
+  GatedOps<situ_activation>::define(m, "situ_glu");
+  GatedOps<gelu_activation>::define(m, "gelu_and_mul");
+  m.impl("gelu", TORCH_FN(gelu));
+  m.impl("gelu_backward", TORCH_FN(gelu_backward));
+}
+
+}  // namespace cpuops

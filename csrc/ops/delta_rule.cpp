@@ -1,0 +1,238 @@
+#include <torch/library.h>
+
+#include <cmath>
+
+#include "ops/active_isa.h"
+#include "ops/flush_subnormals.h"
+#include "ops/parallel.h"
+#include "ops/sequences.h"
+#include "ops/tensors.h"
+
+namespace cpuops {
+namespace {
+
+// The checked inputs of one call. Axes are [B, T, head, channel], and a state's [slot, head, K, V].
+class DeltaRule {
+ public:
+  DeltaRule(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
+            std::optional<double> scale, bool normalize, const OptionalTensor& cu_seqlens)
+      : sequences(checked_sequences(q, k, v, g, beta, cu_seqlens)),
+        key_heads_(q.size(2)),
+        value_heads_(v.size(2)),
+        q_(q),
+        k_(k),
+        v_(v),
+        g_(g),
+        beta_(beta) {
+    TORCH_CHECK_VALUE(!scale || std::abs(*scale) <= 1e30,
+                      "scale must be between -1e+30 and 1e+30, got ", *scale);
+    shape_.key_size = q.size(3);
+    shape_.value_size = v.size(3);
+    shape_.scale = scale.value_or(1 / std::sqrt(double(shape_.key_size)));
+    shape_.normalize = normalize;
+    shape_.per_channel = g.dim() == 4;
+  }
+
+  at::DimVector state_sizes(int64_t slots) const {
+    return {slots, value_heads_, shape_.key_size, shape_.value_size};
+  }
+
+  void check_state(const char* name, const Tensor& state, int64_t slots) const {
+    check_dtype(name, state, at::kFloat);
+    check_shape(name, state, state_sizes(slots), "[N, HV, K, V]");
+  }
+
+  void forward(const View& initial_state, const View& out, const View& final_state) const {
+    const DeltaRuleKernels& kernels = active_isa().delta_rule;
+    const int64_t heads = sequences.count() * value_heads_;
+    if (heads == 0 || shape_.value_size == 0) return;
+    const int64_t width = panel_width(heads), panels = ceil_div(shape_.value_size, width);
+    DeltaHead widest = shape_;
+    widest.value_size = width;
+
+    parallel(heads * panels, head_time() / panels, [&](Work& work) {
+      float* const scratch = thread_scratch(kernels.scratch_floats(widest));
+      const FlushSubnormals flush;
+      // Sequences vary fastest, so that each thread's range has a mix of their lengths.
+      work.for_each([&](int64_t item) {
+        const Sequence sequence = sequences[item % sequences.count()];
+        if (sequence.slot < 0) return;
+        const int64_t panel = item / sequences.count(), j = panel / panels,
+                      column = panel % panels * width;
+        DeltaHead head = head_of(sequence, j, initial_state);
+        head.value_size = std::min(width, shape_.value_size - column);
+        head.v = head.v.from(0, column);
+        head.initial_state = head.initial_state.from(0, column);
+        kernels.forward(head, tokens_of(out, sequence, j).from(0, column),
+                        state_of(final_state, sequence, j).from(0, column), scratch);
+      });
+    });
+  }
+
+  struct Gradients {
+    View out, final_state, q, k, v, g, beta, initial_state;
+  };
+
+  // An item is a key head with all of its value heads, as they add to the same q and k.
+  void backward(const View& initial_state, const Gradients& grads) const {
+    const DeltaRuleBackwardKernels& kernels = active_isa().delta_rule_backward;
+    const int64_t group = value_heads_ / key_heads_;
+    parallel(sequences.count() * key_heads_, 4 * group * head_time(), [&](Work& work) {
+      const FlushSubnormals flush;
+      work.for_each([&](int64_t item) {
+        const Sequence sequence = sequences[item % sequences.count()];
+        const int64_t h = item / sequences.count();
+        DeltaHead head = head_of(sequence, h * group, initial_state);
+        const int64_t sums = sequence.length * round_up(shape_.key_size, kLineFloats);
+        float* const prepared = thread_scratch(2 * sums + kernels.scratch_floats(head));
+        float* const scratch = prepared + 2 * sums;
+        std::fill(prepared, scratch, 0.0f);
+
+        DeltaGradients to;
+        for (int64_t j = h * group; j < (h + 1) * group; ++j) {
+          head = head_of(sequence, j, initial_state);
+          to = {tokens_of(grads.out, sequence, j),
+                state_of(grads.final_state, sequence, j),
+                tokens_of(grads.v, sequence, j),
+                tokens_of(grads.g, sequence, j),
+                tokens_of(grads.beta, sequence, j),
+                state_of(grads.initial_state, sequence, j),
+                prepared,
+                prepared + sums};
+          kernels.backward(head, to, scratch);
+        }
+        kernels.finish_keys(head, to, tokens_of(grads.q, sequence, h),
+                            tokens_of(grads.k, sequence, h), scratch);
+      });
+    });
+  }
+
+  Sequences sequences;
+
+ private:
+  static Sequences checked_sequences(const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const Tensor& g, const Tensor& beta,
+                                     const OptionalTensor& cu_seqlens) {
+    check_float("q", q);
+    check_float("k", k);
+    check_float("v", v);
+    check_float("g", g);
+    check_float("beta", beta);
+    check_rank("q", q, 4, "[B, T, H, K]");
+    check_rank("v", v, 4, "[B, T, HV, V]");
+    const int64_t batch = q.size(0), tokens = q.size(1), heads = v.size(2);
+    TORCH_CHECK_VALUE(q.size(2) > 0 && q.size(3) > 0, "q must have H and K of at least 1, got ",
+                      q.sizes());
+    check_shape("k", k, q.sizes(), "[B, T, H, K]");
+    check_shape("v", v, {batch, tokens, heads, v.size(3)}, "[B, T, HV, V]");
+    TORCH_CHECK_VALUE(heads > 0 && heads % q.size(2) == 0, "v must have a multiple of q's ",
+                      q.size(2), " heads, got ", heads);
+    if (g.dim() == 4) {
+      check_shape("g", g, {batch, tokens, heads, q.size(3)}, "[B, T, HV, K]");
+    } else {
+      check_shape("g", g, {batch, tokens, heads}, "[B, T, HV]");
+    }
+    check_shape("beta", beta, {batch, tokens, heads}, "[B, T, HV]");
+    return {batch, tokens, cu_seqlens};
+  }
+
+  static Matrix tokens_of(const View& view, const Sequence& sequence, int64_t head) {
+    return view.matrix(1, 3, {sequence.batch, sequence.start, head, 0});
+  }
+
+  static Matrix state_of(const View& view, const Sequence& sequence, int64_t head) {
+    return view.matrix(2, 3, {sequence.slot, head, 0, 0});
+  }
+
+  DeltaHead head_of(const Sequence& sequence, int64_t j, const View& initial_state) const {
+    const int64_t h = j / (value_heads_ / key_heads_);
+    DeltaHead head = shape_;
+    head.tokens = sequence.length;
+    head.q = tokens_of(q_, sequence, h);
+    head.k = tokens_of(k_, sequence, h);
+    head.v = tokens_of(v_, sequence, j);
+    head.g = tokens_of(g_, sequence, j);
+    head.beta = tokens_of(beta_, sequence, j);
+    head.initial_state = state_of(initial_state, sequence, j);
+    return head;
+  }
+
+  double head_time() const {
+    return 200 + shape_.key_size * shape_.value_size * (0.12 + 0.06 * sequences.mean_length());
+  }
+
+  // Heads are cut into panels of columns only for want of work: each panel prepares q and k anew.
+  int64_t panel_width(int64_t heads) const {
+    const int64_t panels = ceil_div(available_threads(), heads);
+    if (panels == 1) return shape_.value_size;
+    return std::max(kLineFloats, shape_.value_size / panels / kLineFloats * kLineFloats);
+  }
+
+  const int64_t key_heads_, value_heads_;
+  const View q_, k_, v_, g_, beta_;
+  DeltaHead shape_ = {};
+};
+
+std::tuple<Tensor, Tensor> gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v,
+                                            const Tensor& g, const Tensor& beta,
+                                            std::optional<double> scale,
+                                            const OptionalTensor& initial_state,
+                                            bool output_final_state, bool normalize,
+                                            const OptionalTensor& cu_seqlens) {
+  const DeltaRule rule(q, k, v, g, beta, scale, normalize, cu_seqlens);
+  const int64_t count = rule.sequences.count();
+  if (initial_state) rule.check_state("initial_state", *initial_state, count);
+  const Tensor out = new_like(v);
+  const Tensor final_state =
+      new_tensor(rule.state_sizes(output_final_state ? count : 0), at::kFloat);
+  rule.forward(View(or_undefined(initial_state)), View(out), View(final_state));
+  return {out, final_state};
+}
+
+Tensor gated_delta_rule_update(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                               const Tensor& beta, const Tensor& state,
+                               const OptionalTensor& state_indices, std::optional<double> scale,
+                               bool normalize, const OptionalTensor& cu_seqlens) {
+  DeltaRule rule(q, k, v, g, beta, scale, normalize, cu_seqlens);
+  check_rank("state", state, 4, "[N, HV, K, V]");
+  rule.check_state("state", state, state_indices ? state.size(0) : rule.sequences.count());
+  if (state_indices) rule.sequences.assign_slots(*state_indices, state.size(0));
+  check_elements_distinct("state", state);
+  const View pool = View::writable(state);
+  check_apart("state", state, {{"q", &q}, {"k", &k}, {"v", &v}, {"g", &g}, {"beta", &beta}});
+  Tensor out = new_like(v);
+  if (rule.sequences.has_padding()) out.zero_();
+  rule.forward(pool, View(out), pool);
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_backward(
+    const Tensor& grad, const Tensor& grad_final_state, const Tensor& q, const Tensor& k,
+    const Tensor& v, const Tensor& g, const Tensor& beta, std::optional<double> scale,
+    const OptionalTensor& initial_state, bool output_final_state, bool normalize,
+    const OptionalTensor& cu_seqlens) {
+  const DeltaRule rule(q, k, v, g, beta, scale, normalize, cu_seqlens);
+  const int64_t count = rule.sequences.count();
+  if (initial_state) rule.check_state("initial_state", *initial_state, count);
+  check_float("grad", grad);
+  check_shape("grad", grad, v.sizes(), "[B, T, HV, V]");
+  rule.check_state("grad_final_state", grad_final_state, output_final_state ? count : 0);
+
+  const Tensor grad_q = new_like(q), grad_k = new_like(k), grad_v = new_like(v),
+               grad_g = new_like(g), grad_beta = new_like(beta),
+               grad_initial_state = new_gradient(or_undefined(initial_state));
+  rule.backward(View(or_undefined(initial_state)),
+                {View(grad), View(grad_final_state), View(grad_q), View(grad_k), View(grad_v),
+                 View(grad_g), View(grad_beta), View(grad_initial_state)});
+  return {grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
+  m.impl("gated_delta_rule", TORCH_FN(gated_delta_rule));
+  m.impl("gated_delta_rule_update", TORCH_FN(gated_delta_rule_update));
+  m.impl("gated_delta_rule_backward", TORCH_FN(gated_delta_rule_backward));
+}
+
+}  // namespace cpuops

@@ -1,0 +1,74 @@
+// Every op's schema. Python's functions, fakes and docs follow these.
+#include <torch/library.h>
+
+TORCH_LIBRARY(cpuops, m) {
+  const auto def = [&](const char* schema) { m.def(schema, {at::Tag::pt2_compliant_tag}); };
+
+  def("silu_and_mul(Tensor x, Tensor? up=None, bool swapped=False) -> Tensor");
+  def("situ_glu(Tensor x, Tensor? up=None, bool swapped=False, float beta=4.0, "
+      "float? linear_beta=25.0) -> Tensor");
+  def("gelu_and_mul(Tensor x, Tensor? up=None, bool swapped=False, str approximate='none') -> "
+      "Tensor");
+  def("gelu(Tensor x, str approximate='none') -> Tensor");
+
+  def("silu_and_mul_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped=False) -> ()");
+  def("situ_glu_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped=False, float beta=4.0, "
+      "float? linear_beta=25.0) -> ()");
+  def("gelu_and_mul_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped=False, "
+      "str approximate='none') -> ()");
+
+  def("gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale=None, "
+      "Tensor? initial_state=None, bool output_final_state=False, "
+      "bool use_qk_l2norm_in_kernel=False, Tensor? cu_seqlens=None) -> (Tensor, Tensor)");
+  def("gated_delta_rule_update(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
+      "Tensor(a!) state, Tensor? state_indices=None, float? scale=None, "
+      "bool use_qk_l2norm_in_kernel=False, Tensor? cu_seqlens=None) -> Tensor");
+
+  def("causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, "
+      "Tensor? initial_state=None, bool output_final_state=False, Tensor? cu_seqlens=None) "
+      "-> (Tensor, Tensor)");
+  def("causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, "
+      "str? activation=None, Tensor? state_indices=None, Tensor? cu_seqlens=None) -> Tensor");
+  def("rms_norm(Tensor x, Tensor weight, float eps=1e-06, bool zero_centered=False, "
+      "Tensor? gate=None, str gate_activation='silu') -> Tensor");
+
+  def("pq2_pack(Tensor blocks) -> Tensor");
+  def("pq2_unpack(Tensor data, int out_features) -> Tensor");
+  def("pq2_gemm(Tensor x, Tensor data, int out_features, Tensor? bias=None, "
+      "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor");
+  def("pq2_project(Tensor x, Tensor[] data, int[] out_features, Tensor?[] bias, "
+      "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor[]");
+  def("pq2_embedding(Tensor indices, Tensor data, int num_embeddings, ScalarType dtype, "
+      "Tensor? signs=None, int block_size=0) -> Tensor");
+#define CPUOPS_MLP_ARGUMENTS                                                                  \
+  "Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, int hidden_features, "       \
+  "int out_features, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, " \
+  "float beta=4.0, float? linear_beta=25.0, str activations='int8', Tensor? signs=None, "     \
+  "int block_size=0, Tensor? down_signs=None, int down_block_size=0"
+  def("pq2_mlp(" CPUOPS_MLP_ARGUMENTS ") -> Tensor");
+
+  // Their names matter: see Note [Backward ops are found by name].
+  def("silu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped) "
+      "-> (Tensor grad_x, Tensor grad_up)");
+  def("situ_glu_backward(Tensor grad, Tensor x, Tensor? up, bool swapped, float beta, "
+      "float? linear_beta) -> (Tensor grad_x, Tensor grad_up)");
+  def("gelu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped, str approximate) "
+      "-> (Tensor grad_x, Tensor grad_up)");
+  def("gelu_backward(Tensor grad, Tensor x, str approximate) -> (Tensor grad_x)");
+  def("gated_delta_rule_backward(Tensor grad, Tensor grad_final_state, Tensor q, Tensor k, "
+      "Tensor v, Tensor g, Tensor beta, float? scale, Tensor? initial_state, "
+      "bool output_final_state, bool use_qk_l2norm_in_kernel, Tensor? cu_seqlens) "
+      "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_g, Tensor grad_beta, "
+      "Tensor grad_initial_state)");
+  def("causal_conv1d_backward(Tensor grad, Tensor grad_final_state, Tensor x, Tensor weight, "
+      "Tensor? bias, str? activation, Tensor? initial_state, bool output_final_state, "
+      "Tensor? cu_seqlens) "
+      "-> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias, Tensor grad_initial_state)");
+  def("rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool zero_centered, "
+      "Tensor? gate, str gate_activation) -> (Tensor grad_x, Tensor grad_weight, Tensor "
+      "grad_gate)");
+  def("pq2_gemm_backward(Tensor grad, Tensor data, int out_features, Tensor? bias, Tensor? signs, "
+      "int block_size) -> (Tensor grad_x, Tensor grad_bias)");
+  def("pq2_mlp_backward(Tensor grad, " CPUOPS_MLP_ARGUMENTS
+      ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
+}

@@ -1,0 +1,51 @@
+// How a job of equal items is shared among threads.
+//
+// Each thread starts on a range of its own, then claims the rest in small pieces from one counter.
+// A fixed split leaves fast cores waiting for slow ones, while a counter costs more the more cores
+// fight over it. So a short job is split outright and never touches the counter, and a long one
+// leaves it half of the work.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace cpuops {
+
+struct Range {
+  int64_t begin, end;
+};
+
+struct Partition {
+  // Times are rough nanoseconds on one core.
+  static constexpr double kWorthThreads = 6'000;  // waking the pool costs a microsecond or two
+  static constexpr double kLeastShare = 250;
+  static constexpr double kWorthClaims = 40'000;  // of one thread's share
+  static constexpr double kLeastClaim = 10'000;
+  static constexpr int64_t kMostClaimsPerThread = 32;
+
+  int64_t items;
+  int64_t threads;
+  int64_t owned;  // the first items, dealt out evenly beforehand
+  int64_t claim;  // how many of the others are claimed at a time
+
+  static Partition of(int64_t items, double item_time, int64_t available_threads) {
+    const double total = items * item_time;
+    if (total < kWorthThreads || items <= 1 || available_threads <= 1) return {items, 1, items, 1};
+    const int64_t threads =
+        std::min<double>({total / kLeastShare, double(items), double(available_threads)});
+    if (total / threads < kWorthClaims) return {items, threads, items, 1};
+    const int64_t owned = std::max<int64_t>(items / threads / 2, 1) * threads;
+    const int64_t claim = std::max<int64_t>(
+        {1, int64_t(kLeastClaim / item_time), (items - owned) / (threads * kMostClaimsPerThread)});
+    return {items, threads, owned, claim};
+  }
+
+  Range own_range(int64_t thread) const {
+    const auto start = [&](int64_t t) {
+      return owned / threads * t + std::min(t, owned % threads);
+    };
+    return {start(thread), start(thread + 1)};
+  }
+};
+
+}  // namespace cpuops

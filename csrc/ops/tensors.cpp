@@ -1,0 +1,84 @@
+#include "ops/tensors.h"
+
+#include <ATen/EmptyTensor.h>
+#include <sys/mman.h>
+
+#include "ops/active_isa.h"
+#include "ops/parallel.h"
+
+namespace cpuops {
+
+View::View(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return;
+  data_ = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  dtype_ = dtype_of(tensor.scalar_type());
+  std::ranges::copy(tensor.strides(), strides_.begin());
+}
+
+View View::writable(const Tensor& tensor) {
+  tensor.mutable_data_ptr();  // a copy-on-write tensor gets its own memory here
+  return View(tensor);
+}
+
+std::optional<int64_t> row_stride(const Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  std::optional<int64_t> stride;
+  int64_t rows = 1;
+  for (int64_t d = tensor.dim() - 2; d >= 0; --d) {
+    if (sizes[d] == 1) continue;
+    if (!stride) stride = strides[d];
+    if (strides[d] != *stride * rows) return std::nullopt;
+    rows *= sizes[d];
+  }
+  return stride.value_or(0);
+}
+
+RowMajor::RowMajor(const Tensor& tensor, bool adjacent) {
+  if (!tensor.defined()) return;
+  const at::IntArrayRef sizes = tensor.sizes();
+  columns = sizes.empty() ? 1 : sizes.back();
+  rows = sizes.empty() ? 1 : c10::multiply_integers(sizes.begin(), sizes.end() - 1);
+  const void* data = tensor.const_data_ptr();
+  std::optional<int64_t> stride = tensor.is_contiguous() ? columns : row_stride(tensor);
+  int64_t column_stride = columns > 1 ? tensor.strides().back() : 1;
+  if (!stride || (adjacent && column_stride != 1)) {
+    copy = tensor.contiguous();
+    data = copy.const_data_ptr();
+    stride = columns;
+    column_stride = 1;
+  }
+  matrix = {const_cast<void*>(data), dtype_of(tensor.scalar_type()), *stride, column_stride};
+}
+
+Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) {
+  Tensor tensor = at::detail::empty_cpu(sizes, type);
+#ifdef MADV_HUGEPAGE
+  // Faulting in a large fresh result 4 KB at a time takes longer than computing it.
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (tensor.nbytes() >= 2 * kHugePage) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    const uintptr_t begin = (start + kHugePage - 1) & -kHugePage,
+                    end = (start + tensor.nbytes()) & -kHugePage;
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: may fail
+  }
+#endif
+  return tensor;
+}
+
+void sum_rows(Matrix from, int64_t rows, int64_t columns, Matrix to) {
+  constexpr int64_t kWidth = 256;
+  const TileKernels& tile = active_isa().tile;
+  parallel(ceil_div(columns, kWidth), 50.0 * (rows + 1), [&](Work& work) {
+    work.for_each([&](int64_t item) {
+      const int64_t first = item * kWidth, count = std::min(kWidth, columns - first);
+      float sums[kWidth] = {}, row[kWidth] = {};
+      for (int64_t r = 0; r < rows; ++r) {
+        tile.load(from.from(r, first), 1, count, row, 0);
+        for (int64_t c = 0; c < kWidth; ++c) sums[c] += row[c];
+      }
+      tile.store(sums, 0, 1, count, to.from(0, first));
+    });
+  });
+}
+
+}  // namespace cpuops
