@@ -1,0 +1,45 @@
+"""The `torch-cpuops` command. Each module of `commands` is a subcommand."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from . import commands
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torch-cpuops", description="Fast CPU kernels for PyTorch."
+    )
+    subcommands = parser.add_subparsers(dest="command", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        if found.name.startswith("_"):
+            continue
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        subcommand = subcommands.add_parser(found.name, help=summary, description=summary)
+        module.add_arguments(subcommand)
+        subcommand.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, `head` perhaps, has had enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
+        line = " ".join(str(error).split())
+        printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        print(f"torch-cpuops: {printable}", file=sys.stderr)
+        return 1
+    return 0
