@@ -63,7 +63,7 @@ def check_between(name: str, value: float, low: float, high: float) -> None:
     if not isinstance(value, int | float | torch.SymFloat):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not low <= value <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value:g}")
 
 
 def check_no_gradients(**tensors: Tensor | None) -> None:

@@ -1,9 +1,12 @@
 """What the composites and fakes have in common."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -26,3 +29,26 @@ def fake_gradients(*arguments: Tensor | None) -> tuple[Tensor, ...]:
         else tensor.new_empty(tensor.shape)
         for tensor in arguments
     )
+
+
+def register_fake(name: str) -> Callable[[Callable], Callable]:
+    """As torch's. One meta argument sends a call to its fake, whose results hold no values."""
+
+    def register(fake: Callable) -> Callable:
+        def checked(*args: Any) -> Any:
+            results = fake(*args)
+            if not all(result.is_meta for result in _tensors_in(results)):
+                schema = getattr(torch.ops.cpuops, name.removeprefix("cpuops::")).default._schema
+                for argument, value in zip(schema.arguments, args, strict=False):
+                    if any(tensor.is_meta for tensor in _tensors_in(value)):
+                        raise ValueError(f"{argument.name} must be on cpu, got meta")
+            return results
+
+        torch.library.register_fake(name, checked)
+        return fake
+
+    return register
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._dispatch import disabled, runs_native
+from ._dispatch import NATIVE_DTYPES, disabled, runs_native
 
 
 class CustomOp(nn.Module):
@@ -17,7 +17,9 @@ class CustomOp(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         for value in chain(args, kwargs.values()):
-            if isinstance(value, Tensor) and value.is_floating_point() and not runs_native(value):
+            if isinstance(value, Tensor) and not (
+                value.is_cpu and (value.dtype in NATIVE_DTYPES or not value.is_floating_point())
+            ):
                 return self.forward_native(*args, **kwargs)
         return (self.forward_cpu if runs_native() else self.forward_native)(*args, **kwargs)
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._checks import check_between, check_choice, check_float, check_has_last_axis, check_shape
-from ._composite import fake_gradients, widen
+from ._composite import fake_gradients, register_fake, widen
 from ._dispatch import call, runs_native
 from ._library import ops
 from .custom_op import CustomOp
@@ -91,7 +91,7 @@ def _check(
     _check_options(eps, gate_activation)
 
 
-@torch.library.register_fake("cpuops::rms_norm")
+@register_fake("cpuops::rms_norm")
 def _fake(
     x: Tensor,
     weight: Tensor,
@@ -104,7 +104,7 @@ def _fake(
     return x.new_empty(x.shape)
 
 
-@torch.library.register_fake("cpuops::rms_norm_backward")
+@register_fake("cpuops::rms_norm_backward")
 def _fake_backward(
     _grad: Tensor,
     x: Tensor,

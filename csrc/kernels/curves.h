@@ -45,7 +45,14 @@ struct TanhGeluInner {
 
 using Silu = SelfGated<Identity>;
 using QuickGelu = SelfGated<QuickGeluInner>;
-using TanhGelu = SelfGated<TanhGeluInner>;
+
+struct TanhGelu : SelfGated<TanhGeluInner> {
+  // From the smaller tail: 1 − tail rounds half as coarsely as 1 + e^-y does.
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const {
+    const Vec tail = sigmoid(-abs(TanhGeluInner{}.value(x)));
+    return x * (x > 0.0f ? 1.0f - tail : tail);
+  }
+};
 
 struct Gelu {
   CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return x * standard_normal(x).cdf; }

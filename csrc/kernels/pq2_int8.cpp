@@ -57,7 +57,7 @@ CPUOPS_INLINE void multiply_block(const QuantizedBlock* rows, Codes codes, const
     for (int step = 0; step < kGroupSteps; ++step) {
       VecU weights[Width];
       CPUOPS_UNROLL
-      for (int v = 0; v < Width; ++v) weights[v] = codes.at(step, v);
+      for (int v = 0; v < Width; ++v) weights[v] = in_register(codes.at(step, v));
       CPUOPS_UNROLL
       for (int r = 0; r < Height; ++r) {
         const VecU inputs =

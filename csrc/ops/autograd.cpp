@@ -153,7 +153,8 @@ void bump_versions(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) 
   const std::span<IValue> arguments = arguments_of(op, *stack);
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
-    if (alias && alias->isWrite()) torch::autograd::impl::bump_version(arguments[i].toTensor());
+    if (alias && alias->isWrite() && arguments[i].toTensor().defined())
+      torch::autograd::impl::bump_version(arguments[i].toTensor());
   }
   run_below_autograd(op, keys, *stack);
 }
@@ -203,6 +204,16 @@ TORCH_LIBRARY_IMPL(cpuops, Autograd, m) {
 TORCH_LIBRARY_IMPL(cpuops, ADInplaceOrView, m) {
   for (const char* name : kInPlace)
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<bump_versions>());
+}
+
+// torch's fallbacks for lazily negated and conjugated views take an op that writes an argument to
+// return it, and corrupt the heap if it does not. These views go on to our checks instead.
+TORCH_LIBRARY_IMPL(cpuops, Negative, m) {
+  for (const char* name : kInPlace) m.impl(name, torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(cpuops, Conjugate, m) {
+  for (const char* name : kInPlace) m.impl(name, torch::CppFunction::makeFallthrough());
 }
 
 TORCH_LIBRARY_IMPL(cpuops, AutocastCPU, m) {

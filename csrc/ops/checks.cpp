@@ -18,6 +18,8 @@ int64_t extent(const Tensor& tensor) {
 void check_memory(const char* name, const Tensor& tensor) {
   TORCH_CHECK_TYPE(tensor.defined(), name, " must be a tensor, got None");
   TORCH_CHECK_VALUE(tensor.is_cpu(), name, " must be on cpu, got ", tensor.device());
+  TORCH_CHECK_VALUE(!tensor.is_neg(), name, " must not be a lazily negated view here; call ", name,
+                    ".resolve_neg() first");
   // Sharded training frees a parameter's storage and keeps its shape.
   const size_t needed =
       tensor.numel() ? (tensor.storage_offset() + extent(tensor)) * tensor.itemsize() : 0;

@@ -3,13 +3,11 @@
 #include <ATen/Parallel.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
+#include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 
+#include <exception>
 #include <set>
-
-#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
-#error "Without OpenMP, at::parallel_for would silently run on one thread"
-#endif
 
 namespace cpuops {
 namespace {
@@ -28,6 +26,27 @@ struct JobLog {
   std::vector<int64_t> rows;  // for each job: items, threads planned, distinct threads that ran
 };
 thread_local JobLog job_log;
+
+// at::parallel_for is inline, so it would use the OpenMP runtime of our compiler: with clang, a
+// second pool that knows nothing of torch's. This is the copy that was compiled into torch.
+void run_on_torch_threads(int64_t threads, c10::function_ref<void(int64_t, int64_t)> run) {
+  struct Job {
+    c10::function_ref<void(int64_t, int64_t)> run;
+    std::atomic<bool> failed = false;
+    std::exception_ptr error = nullptr;  // torch's C interface would reduce it to a code
+  } job{run};
+  const auto guarded = [](int64_t first, int64_t last, void* context) {
+    Job& job = *static_cast<Job*>(context);
+    try {
+      job.run(first, last);
+    } catch (...) {
+      if (!job.failed.exchange(true)) job.error = std::current_exception();
+    }
+  };
+  const AOTITorchError status = torch_parallel_for(0, threads, 1, guarded, &job);
+  if (job.error) std::rethrow_exception(job.error);
+  TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "torch could not start a parallel region");
+}
 
 }  // namespace
 
@@ -52,7 +71,7 @@ void parallel(int64_t items, double item_time, c10::function_ref<void(Work&)> pe
       per_thread(work);
     }
   };
-  partition.threads == 1 ? run(0, 1) : at::parallel_for(0, partition.threads, 1, run);
+  partition.threads == 1 ? run(0, 1) : run_on_torch_threads(partition.threads, run);
 
   if (runners.empty()) return;
   const int64_t distinct = std::set(runners.begin(), runners.end()).size();

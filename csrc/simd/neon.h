@@ -54,7 +54,9 @@ CPUOPS_INLINE Vec code_values(VecU codes) { return to_float(VecI(codes & 3) - 1)
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 
 CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
-  return VecU(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(inputs)));
+  // By element, which saves the broadcast. Volatile, or GCC hoists all the loads and spills them.
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(codes), "w"(inputs[0]));
+  return sums;
 }
 
 CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }

@@ -52,6 +52,14 @@ CPUOPS_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
 }
 
+// Keeps a loaded vector in its register. Left alone, GCC loads it again for each use.
+CPUOPS_INLINE VecU in_register(VecU x) {
+#if defined(__AVX512F__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 CPUOPS_INLINE Vec splat(float value) { return value - Vec{}; }
 CPUOPS_INLINE VecU splat_bits(uint32_t value) { return value + VecU{}; }
 CPUOPS_INLINE Vec to_float(VecI value) { return __builtin_convertvector(value, Vec); }

@@ -16,7 +16,7 @@ from .._checks import (
     check_no_gradients,
     check_shape,
 )
-from .._composite import fake_gradients, widen
+from .._composite import fake_gradients, register_fake, widen
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -99,8 +99,8 @@ def _fake_backward(_grad: Tensor, x: Tensor, up: Tensor | None, *_: object) -> t
 
 
 for _name in ("silu_and_mul", "situ_glu", "gelu_and_mul"):
-    torch.library.register_fake(f"cpuops::{_name}", _fake)
-    torch.library.register_fake(f"cpuops::{_name}_out", _fake_out)
-    torch.library.register_fake(f"cpuops::{_name}_backward", _fake_backward)
-torch.library.register_fake("cpuops::gelu", lambda x, *_: x.new_empty(x.shape))
-torch.library.register_fake("cpuops::gelu_backward", lambda _grad, x, *_: x.new_empty(x.shape))
+    register_fake(f"cpuops::{_name}")(_fake)
+    register_fake(f"cpuops::{_name}_out")(_fake_out)
+    register_fake(f"cpuops::{_name}_backward")(_fake_backward)
+register_fake("cpuops::gelu")(lambda x, *_: x.new_empty(x.shape))
+register_fake("cpuops::gelu_backward")(lambda _grad, x, *_: x.new_empty(x.shape))

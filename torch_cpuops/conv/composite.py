@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _library  # noqa: F401  (defines the ops)
 from .._checks import check_choice, check_float, check_no_gradients, check_rank, check_shape
-from .._composite import fake_gradients, widen
+from .._composite import fake_gradients, register_fake, widen
 from .._sequences import count_sequences, count_slots, run_sequences, update_pool
 
 
@@ -105,7 +105,7 @@ def _checked_state_shape(
     return shape
 
 
-@torch.library.register_fake("cpuops::causal_conv1d")
+@register_fake("cpuops::causal_conv1d")
 def _fake(
     x: Tensor,
     weight: Tensor,
@@ -119,7 +119,7 @@ def _fake(
     return _new_in_order_of(x), x.new_empty(count if output_final_state else 0, *shape)
 
 
-@torch.library.register_fake("cpuops::causal_conv1d_update")
+@register_fake("cpuops::causal_conv1d_update")
 def _fake_update(
     x: Tensor,
     state: Tensor,
@@ -137,7 +137,7 @@ def _fake_update(
     return _new_in_order_of(x)
 
 
-@torch.library.register_fake("cpuops::causal_conv1d_backward")
+@register_fake("cpuops::causal_conv1d_backward")
 def _fake_backward(
     _grad: Tensor,
     _grad_final_state: Tensor,

@@ -15,7 +15,7 @@ from .._checks import (
     check_rank,
     check_shape,
 )
-from .._composite import fake_gradients, without_autocast
+from .._composite import fake_gradients, register_fake, without_autocast
 from .._sequences import count_sequences, count_slots, run_sequences, update_pool
 
 _CHUNK = 32
@@ -144,7 +144,7 @@ def _checked_state_shape(
     return shape
 
 
-@torch.library.register_fake("cpuops::gated_delta_rule")
+@register_fake("cpuops::gated_delta_rule")
 def _fake(
     q: Tensor,
     k: Tensor,
@@ -162,7 +162,7 @@ def _fake(
     return v.new_empty(v.shape), state
 
 
-@torch.library.register_fake("cpuops::gated_delta_rule_update")
+@register_fake("cpuops::gated_delta_rule_update")
 def _fake_update(
     q: Tensor,
     k: Tensor,
@@ -183,7 +183,7 @@ def _fake_update(
     return v.new_empty(v.shape)
 
 
-@torch.library.register_fake("cpuops::gated_delta_rule_backward")
+@register_fake("cpuops::gated_delta_rule_backward")
 def _fake_backward(
     _grad: Tensor,
     _grad_final_state: Tensor,

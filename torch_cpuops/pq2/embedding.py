@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_integer, check_tensor
+from .._composite import register_fake
 from .._dispatch import call, runs_native
 from .._library import ops
 from .module import PackedModule, zero_matrix
@@ -79,7 +80,7 @@ class PQ2Embedding(PackedModule):
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
-@torch.library.register_fake("cpuops::pq2_embedding")
+@register_fake("cpuops::pq2_embedding")
 def _fake(
     indices: Tensor, data: Tensor, num_embeddings: int, dtype: torch.dtype, *_: object
 ) -> Tensor:

@@ -7,7 +7,7 @@ from torch._C import _are_functorch_transforms_active
 from torch.utils.checkpoint import checkpoint
 
 from .._checks import check_choice, check_float, check_has_last_axis, check_shape
-from .._composite import fake_gradients, widen, without_autocast
+from .._composite import fake_gradients, register_fake, widen, without_autocast
 from .._dispatch import call, runs_native
 from .._library import ops
 from .blocks import row_slices
@@ -115,7 +115,7 @@ def check_product(
     check_rotation(signs, block_size, packed.in_features)
 
 
-@torch.library.register_fake("cpuops::pq2_gemm")
+@register_fake("cpuops::pq2_gemm")
 def _fake(
     x: Tensor,
     data: Tensor,
@@ -129,14 +129,14 @@ def _fake(
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-@torch.library.register_fake("cpuops::pq2_project")
+@register_fake("cpuops::pq2_project")
 def _fake_project(
     x: Tensor, data: list[Tensor], out_features: list[int], *_: object
 ) -> list[Tensor]:
     return [_fake(x, *matrix) for matrix in zip(data, out_features, strict=True)]
 
 
-@torch.library.register_fake("cpuops::pq2_gemm_backward")
+@register_fake("cpuops::pq2_gemm_backward")
 def _fake_backward(
     grad: Tensor, data: Tensor, out_features: int, bias: Tensor | None, *_: object
 ) -> tuple[Tensor, ...]:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .._composite import fake_gradients
+from .._composite import fake_gradients, register_fake
 from .._dispatch import call
 from .._library import ops
 from ..activations import GeluAndMul, SiluAndMul, SituGLU
@@ -82,7 +81,7 @@ def _activation_arguments(layer: Any) -> tuple[str, float, float | None] | None:
     return None
 
 
-@torch.library.register_fake("cpuops::pq2_mlp")
+@register_fake("cpuops::pq2_mlp")
 def _fake(
     x: Tensor,
     gate_data: Tensor,
@@ -96,7 +95,7 @@ def _fake(
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-@torch.library.register_fake("cpuops::pq2_mlp_backward")
+@register_fake("cpuops::pq2_mlp_backward")
 def _fake_backward(_grad: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gate_bias, up_bias, down_bias = arguments[5:8]
     return fake_gradients(x, gate_bias, up_bias, down_bias)

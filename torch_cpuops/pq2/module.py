@@ -5,7 +5,7 @@ which no CPU and no release will read differently.
 """
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -140,9 +140,9 @@ class PackedModule(CustomOp):
 
 
 class _Pickled:
-    """Pickles as `pack(blocks)`. Layers that share a matrix share one of these, and so stay tied."""
+    """Pickles as `pack(blocks)`. Tied layers share one of these, and so stay tied."""
 
-    _alive: "WeakValueDictionary[int, _Pickled]" = WeakValueDictionary()
+    _alive: ClassVar["WeakValueDictionary[int, _Pickled]"] = WeakValueDictionary()
 
     def __init__(self, packed: PackedWeight) -> None:
         self.data, self.out_features = packed

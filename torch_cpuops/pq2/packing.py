@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_dtype
+from .._composite import register_fake
 from .._dispatch import call
 from .._library import ops
 from .blocks import BLOCK, BLOCK_BYTES, check_blocks, read_scales
@@ -93,13 +94,13 @@ def _column_bytes(outputs: int) -> int:
     return _padded(outputs) * BLOCK_BYTES
 
 
-@torch.library.register_fake("cpuops::pq2_pack")
+@register_fake("cpuops::pq2_pack")
 def _fake_pack(blocks: Tensor) -> Tensor:
     check_blocks(blocks)
     return blocks.new_empty(_HEADER_BYTES + _padded(blocks.shape[0]) * blocks.shape[1])
 
 
-@torch.library.register_fake("cpuops::pq2_unpack")
+@register_fake("cpuops::pq2_unpack")
 def _fake_unpack(data: Tensor, out_features: int) -> Tensor:
     packed = PackedWeight(data, out_features)
     check_size(packed)

@@ -1,0 +1,88 @@
+"""Check the four core ops on real model shapes, and time them beside eager PyTorch."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _workloads as workloads
+from .. import disabled, gated_delta_rule, gated_delta_rule_update, isa, pq2, silu_and_mul, situ_glu
+from .._timing import check_agreement, race
+
+# bfloat16 results carry about 0.002 of rounding, and int8 activations about 0.005 more.
+_ERROR_LIMIT = 0.01
+
+
+class _Case(NamedTuple):
+    op: str
+    shape: str
+    ours: Callable[[], Tensor]
+    eager: Callable[[], object]
+    reference: Tensor
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-t", "--threads", type=int, help="default: torch's own choice")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.threads is not None:
+        if not 1 <= args.threads <= 1024:
+            raise ValueError(f"--threads must be between 1 and 1024, got {args.threads}")
+        torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    print(f"{isa()} kernels, {torch.get_num_threads()} threads, bfloat16 inputs")
+    print("error: relative L2 against float64; times: median ± half the interquartile range\n")
+    row = "{:<24} {:<26} {:>7} {:>15} {:>15} {:>9}".format
+    print(row("op", "shape", "error", "cpuops", "PyTorch", "speed-up"))
+    with torch.inference_mode():
+        for cases in (_activations, _delta_rule, _gemm):
+            for case in cases():
+                error = check_agreement(case.op, case.ours(), case.reference, _ERROR_LIMIT)
+                ours, eager = race({"ours": case.ours, "eager": case.eager}, rounds=3).values()
+                ratio = f"{eager.median / ours.median:.1f}x"
+                print(row(case.op, case.shape, f"{error:.0e}", str(ours), str(eager), ratio))
+
+
+def _activations() -> Iterator[_Case]:
+    x = torch.randn(512, 2 * 14336, dtype=torch.bfloat16)
+    for ours, eager in (
+        (silu_and_mul, workloads.eager_silu_and_mul),
+        (situ_glu, workloads.eager_situ_glu),
+    ):
+        shape = "512 x 14336"
+        yield _Case(ours.__name__, shape, partial(ours, x), partial(eager, x), eager(x.double()))
+
+
+def _delta_rule() -> Iterator[_Case]:
+    inputs, state = workloads.delta_rule_inputs(1, 512, 16, 32)
+    q, k, v, g, beta = inputs
+
+    def prefill() -> Tensor:
+        return gated_delta_rule(q, k, v, g, beta, initial_state=state, output_final_state=True)[0]
+
+    # For a long sequence the composite, which works in chunks, is the faster PyTorch form.
+    reference = workloads.eager_delta_rule([x.double() for x in inputs], state.double())[0]
+    eager = disabled()(prefill)
+    yield _Case("gated_delta_rule", "512 tokens, 16/32 x 128", prefill, eager, reference)
+
+    token = [x[:, :1] for x in inputs]
+    arguments = [*token, state.clone()]
+    step = partial(gated_delta_rule_update, *arguments)
+    eager_step = partial(workloads.eager_delta_rule, token, state)
+    shape = "1 token, 16/32 x 128"
+    yield _Case("gated_delta_rule_update", shape, step, eager_step, reference[:, :1])
+
+
+def _gemm() -> Iterator[_Case]:
+    blocks = workloads.ternary_blocks(6144, 2048)
+    packed, dense = pq2.pack(blocks), pq2.dequantize(blocks, torch.bfloat16)
+    for rows in (1, 512):
+        x = torch.randn(rows, 2048, dtype=torch.bfloat16)
+        ours, eager = partial(pq2.pq2_gemm, x, packed), partial(F.linear, x, dense)
+        reference = F.linear(x.double(), dense.double())
+        yield _Case("pq2_gemm", f"{rows} x 2048 -> 6144", ours, eager, reference)
