@@ -1,0 +1,117 @@
+"""The ops' definitions in float64, written as plainly as possible and without the package."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+
+def silu_and_mul(gate, up):
+    gate, up = gate.double(), up.double()
+    return gate * torch.sigmoid(gate) * up
+
+
+def situ_glu(gate, up, beta=4.0, linear_beta=25.0):
+    gate, up = gate.double(), up.double()
+    up = up if linear_beta is None else linear_beta * torch.tanh(up / linear_beta)
+    return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * up
+
+
+def gelu(x, approximate="none"):
+    x = x.double()
+    if approximate == "none":
+        return x * torch.erfc(-x / math.sqrt(2)) / 2
+    if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y), which does not cancel
+        return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return x * torch.sigmoid(1.702 * x)
+
+
+def gelu_and_mul(gate, up, approximate="none"):
+    return gelu(gate, approximate) * up.double()
+
+
+def _pieces(batch, tokens, cu_seqlens):
+    if cu_seqlens is None:
+        return [(b, 0, tokens) for b in range(batch)]
+    return [(0, start, end) for start, end in pairwise(cu_seqlens.tolist())]
+
+
+def gated_delta_rule(
+    q, k, v, g, beta, scale=None, initial_state=None, use_qk_l2norm_in_kernel=False, cu_seqlens=None
+):
+    q, k, v, g, beta = (x.double() for x in (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / torch.sqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    heads = v.shape[2]
+    key_head = [j // (heads // q.shape[2]) for j in range(heads)]
+    q, k = q[:, :, key_head], k[:, :, key_head]
+    decay = torch.exp(g if g.dim() == 4 else g[..., None])
+
+    outs, states = [], []
+    for n, (b, start, end) in enumerate(_pieces(*q.shape[:2], cu_seqlens)):
+        state = v.new_zeros(heads, q.shape[-1], v.shape[-1])
+        state = state if initial_state is None else initial_state[n].double()
+        for q_t, k_t, v_t, decay_t, beta_t in zip(
+            *(x[b, start:end].unbind() for x in (q, k, v, decay, beta)), strict=True
+        ):
+            state = decay_t[:, :, None] * state
+            update = beta_t[:, None] * (v_t - (state * k_t[:, :, None]).sum(1))
+            state = state + k_t[:, :, None] * update[:, None, :]
+            outs.append(scale * (state * q_t[:, :, None]).sum(1))
+        states.append(state)
+    return torch.stack(outs).view(v.shape) if outs else v.clone(), torch.stack(states)
+
+
+def causal_conv1d(x, weight, bias=None, activation=None, initial_state=None, cu_seqlens=None):
+    x, weight = x.double(), weight.double()
+    channels, taps = weight.shape
+    outs, states = [], []
+    for n, (b, start, end) in enumerate(_pieces(x.shape[0], x.shape[2], cu_seqlens)):
+        state = x.new_zeros(channels, taps - 1) if initial_state is None else initial_state[n]
+        for t in range(start, end):
+            window = torch.cat([state.double(), x[b, :, t : t + 1]], dim=1)
+            outs.append((window[:, -taps:] * weight).sum(1))
+            state = window[:, 1:]
+        states.append(state.double())
+    out = torch.stack(outs).view(x.mT.shape).mT if outs else x.clone()
+    out = out if bias is None else out + bias.double()[:, None]
+    return out * torch.sigmoid(out) if activation else out, torch.stack(states)
+
+
+def rms_norm(x, weight, eps=1e-6, zero_centered=False, gate=None, gate_activation="silu"):
+    x, weight = x.double(), weight.double()
+    out = x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps) * (weight + zero_centered)
+    if gate is None:
+        return out
+    return out * torch.sigmoid(gate.double()) * (gate if gate_activation == "silu" else 1)
+
+
+def pq2_blocks(codes, scales):
+    """GGUF's bytes for `[N, K]` codes and `[N, K / 128]` scales."""
+    fours = codes.numpy().reshape(*scales.shape, 32, 4)
+    code_bytes = (fours * np.array([1, 4, 16, 64])).sum(-1).astype(np.uint8)
+    scale_bytes = scales.numpy().astype("<f2")[..., None].view(np.uint8)
+    return torch.from_numpy(np.concatenate([scale_bytes, code_bytes], -1)).flatten(1)
+
+
+def pq2_weight(codes, scales):
+    return (codes.double() - 1) * scales.half().double().repeat_interleave(128, dim=1)
+
+
+def int8_activations(x):
+    """Rounded as the contract says, in float32, with a straight-through gradient."""
+    groups = x.detach().float().numpy().reshape(-1, 32)
+    scales = np.abs(groups).max(-1, keepdims=True, initial=0) / np.float32(127)
+    steps = np.rint(groups / np.where(scales == 0, np.float32(1), scales))
+    rounded = torch.from_numpy(steps.astype(np.float64) * scales).view(x.shape)
+    return rounded + (x.double() - x.detach().double())
+
+
+def rotation_matrix(block_size, signs):
+    """`R` such that the rotated input is `x @ R`."""
+    index = range(block_size)
+    rows = [[(-1.0) ** (i & j).bit_count() for j in index] for i in index]
+    block = torch.tensor(rows, dtype=torch.float64) / math.sqrt(block_size)
+    return signs.double()[:, None] * torch.block_diag(*[block] * (len(signs) // block_size))

@@ -1,0 +1,22 @@
+"""The manual's Python blocks run, in order within each page, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+each_page = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+
+
+@each_page
+def test_page(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists()
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(block, str(page), "exec"), namespace)

@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+from tests.support import ROOT, run_python
+from torch_cpuops.cli import main
+
+
+def output_of(example):
+    result = run_python(ROOT / "examples" / example)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("example", ["drop_in_mlp.py", "compile_decode.py"])
+def test_examples_match_their_references(example):
+    assert float(re.search(r"largest difference: (\S+)", output_of(example))[1]) < 1e-5
+
+
+def test_lora_on_a_packed_model_lowers_the_loss():
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output_of("lora_ternary.py")))
+    assert last < first / 4
+
+
+def test_bad_flags_give_one_line(capsys):
+    assert main(["bench", "--threads", "0"]) == 1
+    assert capsys.readouterr().err == "torch-cpuops: --threads must be between 1 and 1024, got 0\n"
+
+
+def test_the_demo_checks_and_times_every_core_op(capsys):
+    assert main(["bench"]) == 0
+    timed = set(re.findall(r"^(\w+) .*\dx$", capsys.readouterr().out, re.MULTILINE))
+    assert timed >= {"silu_and_mul", "situ_glu", "gated_delta_rule", "pq2_gemm"}

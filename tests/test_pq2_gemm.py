@@ -1,0 +1,152 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torch_cpuops as cpuops
+from tests import oracles
+from tests.support import (
+    assert_gradients_near,
+    assert_near,
+    assert_same_bits,
+    draw_layout,
+    random_rotation,
+    relaid,
+    ternary,
+)
+from torch_cpuops import pq2
+
+each_precision = pytest.mark.parametrize("activations", ["int8", "float"])
+
+
+def product(x, weight, activations="int8"):
+    return (oracles.int8_activations(x) if activations == "int8" else x.double()) @ weight.T
+
+
+@each_precision
+@pytest.mark.parametrize("shape", [(1, 128), (15, 384), (17, 128), (200, 1152)])
+def test_every_row_count(isa, dtype, activations, shape):
+    blocks, weight = ternary(*shape)
+    x, bias = torch.randn(200, shape[1]).to(dtype), torch.randn(shape[0]).to(dtype)
+    gemm = partial(cpuops.pq2_gemm, packed=pq2.pack(blocks), bias=bias, activations=activations)
+    whole = gemm(x)
+    assert whole.dtype == dtype
+    assert_near(whole, product(x, weight, activations) + bias.double())
+    for rows in [*range(41), 95, 96, 97]:
+        assert_same_bits(gemm(x[200 - rows :]), whole[200 - rows :])
+
+
+@each_precision
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 151_669), (3, 151_669), (1201, 70)])
+def test_a_whole_vocabulary_and_several_slabs(backend, activations, rows, outputs):
+    blocks, weight = ternary(min(outputs, 997), 128)
+    picks = torch.arange(outputs) % len(weight)
+    x = torch.randn(rows, 128)
+    result = cpuops.pq2_gemm(x, pq2.pack(blocks[picks]), activations=activations)
+    assert_near(result, product(x, weight, activations)[:, picks])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7])
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sums_do_not_saturate(backend, rows, code, sign):
+    scales = torch.tensor([[1.0], [-0.5], [0.0], [2.0**-24]]).repeat(5, 2)
+    packed = pq2.pack(oracles.pq2_blocks(torch.full((20, 256), code), scales))
+    result = cpuops.pq2_gemm(torch.full((rows, 256), sign * 127.0), packed)
+    assert_same_bits(result, (sign * 127 * 256 * (code - 1) * scales[:, 0]).expand(rows, 20))
+
+
+@each_precision
+def test_rows_of_any_size_are_each_accurate(backend, activations):
+    blocks, weight = ternary(40, 256)
+    x = torch.randn(5, 256) * torch.tensor([[0], [1e-30], [1e30], [1], [1]])
+    x[4, 77] = 1e4
+    result = cpuops.pq2_gemm(x, pq2.pack(blocks), activations=activations)
+    for row, expected in zip(result, product(x, weight, activations), strict=True):
+        assert_near(row, expected)
+    dense = x[1:].double() @ weight.T
+    assert ((result[1:] - dense).norm(dim=1) < 0.01 * dense.norm(dim=1)).all()
+
+
+def test_subnormal_activations_stay_finite_and_close(backend):
+    (blocks, weight), x = ternary(8, 128), torch.randn(3, 128) * 1e-39
+    assert_near(cpuops.pq2_gemm(x, pq2.pack(blocks)), x.double() @ weight.T, 0.02)
+
+
+@each_precision
+@pytest.mark.parametrize("rows", [1, 2, 8])
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
+def test_a_non_finite_input_spoils_its_row_and_no_other(backend, dtype, activations, rows, bad):
+    gemm = partial(cpuops.pq2_gemm, packed=pq2.pack(ternary(70, 256)[0]), activations=activations)
+    x = torch.randn(rows, 256).to(dtype)
+    clean = gemm(x)
+    x[-1, 133] = bad
+    assert not gemm(x)[-1].isfinite().any()
+    assert_same_bits(gemm(x)[:-1], clean[:-1])
+
+
+@given(data=st.data())
+def test_any_shape_and_strides(isa, data):
+    shape = data.draw(st.lists(st.integers(0, 5), max_size=3))
+    outputs, inputs = data.draw(st.integers(0, 140)), 128 * data.draw(st.integers(0, 3))
+    (blocks, weight), x, bias = (
+        ternary(outputs, inputs),
+        torch.randn(*shape, inputs),
+        torch.randn(outputs),
+    )
+    packed = pq2.PackedWeight(draw_layout(data, pq2.pack(blocks).data), outputs)
+    result = cpuops.pq2_gemm(draw_layout(data, x), packed, draw_layout(data, bias))
+    assert result.is_contiguous()
+    assert_near(result, product(x, weight) + bias)
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 4, 8, 16, 32, 128, 512])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_rotation(backend, block_size, rows):
+    (blocks, weight), x = ternary(30, 1024), torch.randn(rows, 1024)
+    rotation = random_rotation(1024, block_size)
+    expected = x.double() @ oracles.rotation_matrix(block_size, rotation.signs) @ weight.T
+    gemm = partial(cpuops.pq2_gemm, x, pq2.pack(blocks), rotation=rotation)
+    assert_near(gemm(activations="float"), expected)
+    assert (gemm() - expected).norm() < 0.01 * expected.norm()
+
+
+@each_precision
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (7, 131), (600, 20)])
+def test_gradients_pass_straight_through(backend, dtype, activations, rotated, rows, outputs):
+    blocks, weight = ternary(outputs, 256)
+    rotation = random_rotation(256) if rotated else None
+    dense = oracles.rotation_matrix(64, rotation.signs) @ weight.T if rotated else weight.T
+    options = {"activations": activations, "rotation": rotation}
+    assert_gradients_near(
+        lambda x, bias: cpuops.pq2_gemm(x, pq2.pack(blocks), bias, **options),
+        lambda x, bias: x @ dense + bias,
+        relaid(torch.randn(rows, 256).to(dtype)),
+        torch.randn(outputs).to(dtype),
+    )
+
+
+def test_the_forward_pass_is_the_same_with_a_gradient(isa):
+    packed, x = pq2.pack(ternary(20, 128)[0]), torch.randn(3, 128)
+    assert_same_bits(cpuops.pq2_gemm(x, packed), cpuops.pq2_gemm(x.requires_grad_(), packed))
+
+
+def test_autograd_keeps_no_expanded_weights(backend):
+    packed, saved = pq2.pack(ternary(512, 256)[0]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        cpuops.pq2_gemm(torch.randn(2, 256, requires_grad=True), packed)
+    assert 0 < sum(t.nbytes for t in saved) < 2 * packed.data.nbytes
+
+
+def test_autocast_casts_as_linear_does(backend):
+    packed, x, bias = pq2.pack(ternary(20, 128)[0]), torch.randn(3, 128), torch.randn(20)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        result = cpuops.pq2_gemm(x.requires_grad_(), packed, bias.requires_grad_())
+        assert cpuops.pq2_gemm(x.double(), packed).dtype == torch.float64
+    assert_same_bits(result, cpuops.pq2_gemm(x.bfloat16(), packed, bias.bfloat16()))
+    result.sum().backward()
+    assert_same_bits(bias.grad, torch.full((20,), 3.0))
+    assert x.grad.dtype == torch.float32
