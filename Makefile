@@ -5,13 +5,17 @@ export PATH := $(BIN):$(PATH)
 
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test build lint format clean
+.PHONY: demo test bench build lint format clean
 
 demo: build
 	$(BIN)/python -m torch_cpuops bench
 
 test: build
 	$(BIN)/python -m pytest
+
+bench: build
+	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace

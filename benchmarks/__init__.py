@@ -1,0 +1,1 @@
+"""The full benchmarks: `make bench`, or `python -m benchmarks --help`."""

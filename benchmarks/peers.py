@@ -1,0 +1,61 @@
+"""ONNX Runtime doing the same work as two of our ops, at torch's thread count."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+NAME = "ONNX Runtime"
+
+
+def _session(
+    node: onnx.NodeProto, inputs: list[str], constants: dict[str, np.ndarray]
+) -> onnxruntime.InferenceSession:
+    def values(names: list[str]) -> list[onnx.ValueInfoProto]:
+        return [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in names]
+
+    initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = helper.make_graph([node], "peer", values(inputs), values(node.output), initializers)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+
+
+def matmul_2bit(blocks: Tensor) -> Callable[[np.ndarray], np.ndarray]:
+    """`MatMulNBits` with int8 activations. It takes PQ2_0's codes and scales as they are."""
+    raw = blocks.unflatten(1, (-1, 34))
+    outputs, count, _ = raw.shape
+    constants = {
+        "codes": raw[..., 2:].contiguous().numpy(),
+        "scales": raw[..., :2].contiguous().view(torch.float16).float().squeeze(-1).numpy(),
+        "zero_points": np.full((outputs, (count + 3) // 4), 0x55, np.uint8),
+    }
+    sizes = {"K": count * 128, "N": outputs, "bits": 2, "block_size": 128, "accuracy_level": 4}
+    node = helper.make_node(
+        "MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes
+    )
+    session = _session(node, ["x"], constants)
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+def linear_attention(inputs: list[Tensor], state: Tensor) -> Callable[[], list[np.ndarray]]:
+    """`LinearAttention`, in float32 and with a key for each value head. That is done untimed."""
+    q, k, v, g, beta = inputs
+    heads = v.shape[2]
+    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
+    tensors = {"q": q.flatten(2), "k": k.flatten(2), "v": v.flatten(2), "state": state}
+    feed = {name: x.float().numpy().copy() for name, x in {**tensors, "g": g, "beta": beta}.items()}
+    options = {"q_num_heads": heads, "kv_num_heads": heads, "update_rule": "gated_delta"}
+    node = helper.make_node(
+        "LinearAttention", list(feed), ["out", "final"], domain="com.microsoft", **options
+    )
+    session = _session(node, list(feed), {})
+    return lambda: session.run(None, feed)

@@ -1,0 +1,34 @@
+"""Tables of results, printed as Markdown and kept as JSON."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch_cpuops._timing import Timing
+
+Row = dict[str, Any]
+
+
+class Ratio(float):
+    def __str__(self) -> str:
+        return f"{self:.2f}×"
+
+
+class Share(float):
+    def __str__(self) -> str:
+        return f"{self:.0%}"
+
+
+def speedup(ours: Timing, *peers: Timing) -> Ratio:
+    """Over the fastest of the peers."""
+    return Ratio(min(peer.median for peer in peers) / ours.median)
+
+
+def print_table(rows: Iterable[Row]) -> list[Row]:
+    """Print rows as they arrive, and return them in a form that JSON can hold."""
+    kept: list[Row] = []
+    for row in rows:
+        if not kept:
+            print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
+        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+        kept.append({k: v._asdict() if isinstance(v, Timing) else v for k, v in row.items()})
+    return kept
