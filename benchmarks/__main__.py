@@ -67,6 +67,9 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     results: Row = {"machine": describe_machine(), "tables": {}}
+    if args.tables and args.json.exists():  # a run of some tables keeps this machine's others
+        earlier = json.loads(args.json.read_text())
+        results = earlier if earlier["machine"] == results["machine"] else results
     print(", ".join(f"{name}: {value}" for name, value in results["machine"].items()))
     args.json.parent.mkdir(parents=True, exist_ok=True)
     for name in args.tables or TABLES:

@@ -118,9 +118,9 @@ def delta_state(inputs, count=None):
     return torch.randn(len(q) if count is None else count, v.shape[2], q.shape[3], v.shape[3])
 
 
-def ternary(outputs, inputs):
-    """Blocks that use all four codes and both signs of scale, and their float64 matrix."""
-    codes = torch.randint(4, (outputs, inputs))
+def ternary(outputs, inputs, codes=4):
+    """Blocks that use so many codes and both signs of scale, and their float64 matrix."""
+    codes = torch.randint(codes, (outputs, inputs))
     scales = torch.randn(outputs, inputs // 128) / max(inputs, 1) ** 0.5
     return oracles.pq2_blocks(codes, scales), oracles.pq2_weight(codes, scales)
 

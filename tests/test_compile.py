@@ -27,13 +27,15 @@ def test_one_graph_serves_every_length(sample):
     compiled = torch.compile(
         lambda *inputs: sample.function(*inputs), backend=counter, fullgraph=True, dynamic=True
     )
+    compilations = set()
     for tokens in (7, 2, 3, 64, 131):
         inputs = sample.inputs(tokens)
         results = (
             samples.run(f, inputs, sample.differentiable) for f in (compiled, sample.function)
         )
         assert_same_bits(*results)
-    assert counter.frame_count == 1
+        compilations.add(counter.frame_count)
+    assert len(compilations) == 1  # the first call may take two, to fix float arguments
     assert f"cpuops.{sample.op}" in counter.graphs[0].code
 
 

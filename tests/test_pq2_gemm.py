@@ -15,6 +15,7 @@ from tests.support import (
     random_rotation,
     relaid,
     ternary,
+    threads,
 )
 from torch_cpuops import pq2
 
@@ -46,6 +47,21 @@ def test_a_whole_vocabulary_and_several_slabs(backend, activations, rows, output
     x = torch.randn(rows, 128)
     result = cpuops.pq2_gemm(x, pq2.pack(blocks[picks]), activations=activations)
     assert_near(result, product(x, weight, activations)[:, picks])
+
+
+@pytest.mark.parametrize("rows", [29, 32, 128, 129, 250, 577])
+@pytest.mark.parametrize("stray_code_3", [False, True])
+def test_wide_ternary_matrices(isa, rows, stray_code_3):
+    """Without a byte dot product these go by table lookup, which must not show."""
+    codes, scales = torch.randint(3, (2400, 256)), torch.randn(2400, 2)
+    codes[0], codes[1], codes[-1, -1] = 0, 2, 3 * stray_code_3
+    packed, bias = pq2.pack(oracles.pq2_blocks(codes, scales)), torch.randn(2400)
+    x = torch.randn(rows, 256)
+    x[0], x[5, 9], x[-1] = 3, float("nan"), -3
+    with threads(1):
+        result = cpuops.pq2_gemm(x, packed, bias)
+    assert_near(result[6:], product(x[6:], oracles.pq2_weight(codes, scales)) + bias)
+    assert_same_bits(result, torch.cat([cpuops.pq2_gemm(few, packed, bias) for few in x.split(9)]))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7])

@@ -17,6 +17,7 @@ from tests.support import (
     random_rotation,
     ternary,
     ternary_linear,
+    threads,
 )
 from torch_cpuops import PQ2MLP, PQ2Embedding, PQ2Linear, pq2
 
@@ -173,6 +174,16 @@ def test_fused_mlp_has_the_bits_of_its_parts(isa, activation, activations, rotat
         assert called.names == ["pq2_mlp"]
         assert_same_bits(result, mlp.down_proj(mlp.activation(mlp.gate_proj(x), mlp.up_proj(x))))
         assert_same_bits(mlp(x.bfloat16()), result.bfloat16())
+
+
+def test_wide_ternary_layers_fuse_with_the_same_bits(isa):
+    shapes = ((2432, 128), (2432, 128), (16, 128), (2100, 2432))
+    gate, up, narrow, down = (PQ2Linear.from_blocks(ternary(*s, codes=3)[0]) for s in shapes)
+    mlp, x = PQ2MLP(gate, up, down, cpuops.SiluAndMul()), torch.randn(140, 128)
+    with threads(1):
+        results = mlp(x), pq2.project(x, [narrow, gate])
+    assert_same_bits(results[0], torch.cat([mlp(few) for few in x.split(9)]))
+    assert_same_bits(results[1], (narrow(x), gate(x)))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

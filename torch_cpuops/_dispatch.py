@@ -15,7 +15,8 @@ NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
 
 class _Switch(threading.local):  # torch.compile traces this, unlike a ContextVar
-    off = os.environ.get("CPUOPS_DISABLE", "") not in ("", "0")
+    def __init__(self) -> None:
+        self.off = os.environ.get("CPUOPS_DISABLE", "") not in ("", "0")
 
 
 _switch = _Switch()

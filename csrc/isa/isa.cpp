@@ -19,6 +19,7 @@
   extern const NormKernels norm_kernels;                             \
   extern const pq2::FloatKernels pq2_float_kernels;                  \
   extern const pq2::Int8Kernels pq2_int8_kernels;                    \
+  extern const pq2::LookupKernels pq2_lookup_kernels;                \
   }
 
 #define CPUOPS_FLOAT_KERNELS(isa)                                             \
@@ -80,12 +81,14 @@ constexpr Isa kIsas[] = {
 #if defined(__x86_64__)
     {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512), avx512::pq2_int8_kernels},
     {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), avx_vnni::pq2_int8_kernels},
-    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::pq2_int8_kernels},
+    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::pq2_int8_kernels,
+     &avx2::pq2_lookup_kernels},
 #elif defined(__aarch64__)
     {"neon", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::pq2_int8_kernels},
-    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::pq2_int8_kernels},
+    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::pq2_int8_kernels, &neon::pq2_lookup_kernels},
 #endif
-    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::pq2_int8_kernels},
+    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::pq2_int8_kernels,
+     &portable::pq2_lookup_kernels},
 };
 
 }  // namespace

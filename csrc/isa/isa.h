@@ -23,6 +23,7 @@ struct Isa {
   const NormKernels& norm;
   const pq2::FloatKernels& pq2_float;
   const pq2::Int8Kernels& pq2_int8;
+  const pq2::LookupKernels* pq2_lookup = nullptr;  // only where there is no byte dot product
 };
 
 // All that were built, fastest first. Entries may share a name; the first supported one counts.

@@ -10,6 +10,19 @@ CPUOPS_INLINE void scale_row(float* to, const float* from, int64_t count, float 
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i) * factor);
 }
 
+// A head's rows lie pages apart, where the hardware's prefetcher does not follow.
+CPUOPS_INLINE void prefetch_token(const DeltaHead& head, int64_t token) {
+  if (token < 0 || token >= head.tokens) return;
+  const auto prefetch_row = [token](Matrix matrix, int64_t columns) {
+    if (matrix.column_stride != 1) return;
+    const void* const row = matrix.from(token).data;
+    for (int64_t byte = 0; byte < columns * size_of(matrix.dtype); byte += 64) prefetch(row, byte);
+  };
+  prefetch_row(head.q, head.key_size);
+  prefetch_row(head.k, head.key_size);
+  prefetch_row(head.v, head.value_size);
+}
+
 // Earlier tokens linked to one token at a time; each takes two sums.
 constexpr int kLinkBatch = 4;
 
@@ -49,8 +62,9 @@ void link_to_earlier(const Chunk& chunk, int64_t t) {
   chunk.query_links[t][t] = dot(chunk.q[t], chunk.k[t], chunk.key_floats);
 }
 
-void relate_per_channel(const Chunk& chunk) {
+void relate_per_channel(const Chunk& chunk, int64_t upcoming) {
   for (int64_t t = 0; t < chunk.tokens; ++t) {
+    prefetch_token(chunk.head, upcoming + t);
     link_to_earlier<true>(chunk, t);
     for (int64_t i = 0; i < chunk.key_floats; i += kLanes) {
       const Vec so_far = load(chunk.decay[t] + i) * (t ? load(chunk.total_decay + i) : splat(1));
@@ -62,11 +76,12 @@ void relate_per_channel(const Chunk& chunk) {
   }
 }
 
-void relate_per_head(const Chunk& chunk) {
+void relate_per_head(const Chunk& chunk, int64_t upcoming) {
   const int64_t floats = chunk.key_floats;
   float since[kChunk];  // R(t,s) for the current t
   float so_far = 1;
   for (int64_t t = 0; t < chunk.tokens; ++t) {
+    prefetch_token(chunk.head, upcoming + t);
     link_to_earlier<false>(chunk, t);
     const float decay = chunk.decay.data[t];
     for (int64_t s = 0; s < t; ++s) {
@@ -178,7 +193,9 @@ void Chunk::read(int64_t first, int64_t count) {
   }
 }
 
-void Chunk::relate() { head.per_channel ? relate_per_channel(*this) : relate_per_head(*this); }
+void Chunk::relate(int64_t upcoming) {
+  head.per_channel ? relate_per_channel(*this, upcoming) : relate_per_head(*this, upcoming);
+}
 
 void Chunk::solve(Rows state, bool with_output) {
   const int64_t rows = with_output ? 2 * tokens : tokens;

@@ -41,8 +41,9 @@ struct Chunk {
 
   // Reads up to kChunk tokens from `first` on.
   void read(int64_t first, int64_t count);
-  // Fills in all that does not depend on the state.
-  void relate();
+  // Fills in all that does not depend on the state. Meanwhile it prefetches the chunk that starts
+  // at token `upcoming`, if there is one.
+  void relate(int64_t upcoming);
   // Computes `update`, and `output` if asked, from the state before the chunk.
   void solve(Rows state, bool with_output);
   void advance(Rows state) const;

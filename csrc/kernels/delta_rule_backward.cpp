@@ -57,14 +57,14 @@ class Backward {
     return to;
   }
 
-  void solve(int64_t first, Rows state) {
+  void solve(int64_t first, int64_t upcoming, Rows state) {
     chunk_.read(first, lesser(kChunk, head_.tokens - first));
-    chunk_.relate();
+    chunk_.relate(upcoming);
     chunk_.solve(state, false);
   }
 
   void replay(int64_t first, Rows state) {
-    solve(first, state);
+    solve(first, first + kChunk, state);
     chunk_.advance(state);
   }
 
@@ -78,7 +78,7 @@ class Backward {
     }
     for (int64_t c = chunks - 1; c >= 0; --c) {
       const Rows state = state_at(chunk_states_, c);
-      solve(first + c * kChunk, state);
+      solve(first + c * kChunk, first + (c - 1) * kChunk, state);
       reverse_values(grads, first + c * kChunk);
       reverse_products(state);
       reverse_keys(grads, first + c * kChunk);

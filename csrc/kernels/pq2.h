@@ -57,12 +57,22 @@ struct FloatBlock {
 constexpr int64_t kPanelFloats = kStrip * kBlock;
 
 // Up to this many rows, the int8 product takes single tiles. Otherwise `outputs` is a whole strip.
-constexpr int64_t kStreamedRows = 2;
+constexpr int64_t kStreamedRows = 6;
 
 // `sums` is [rows, kStrip], and the outputs lie within one strip.
 struct Int8Kernels {
   // Fills `groups` groups of `to`, from `first_group` on.
   void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
+  void (*multiply)(Inputs<QuantizedBlock>, Weights, int64_t first_output, int64_t outputs,
+                   float* sums, float* scratch);
+};
+
+// The most outputs and rows of one product by lookup.
+constexpr int64_t kSpan = 512, kSpanRows = 128;
+
+// For weights without code 3. `sums` is one [rows, kStrip] for each strip of the outputs.
+struct LookupKernels {
+  int64_t scratch_floats;
   void (*multiply)(Inputs<QuantizedBlock>, Weights, int64_t first_output, int64_t outputs,
                    float* sums, float* scratch);
 };

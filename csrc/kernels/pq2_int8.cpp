@@ -88,8 +88,8 @@ CPUOPS_INLINE void multiply_block(const QuantizedBlock* rows, Codes codes, const
 
 // Few rows are bound by memory: each tile's codes are streamed once, straight into registers.
 template <int Height>
-void stream_tiles(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_output,
-                  int64_t outputs, float* sums) {
+void stream_tiles(const QuantizedBlock* rows, int64_t block_stride, Weights weights,
+                  int64_t first_output, int64_t outputs, float* sums) {
   constexpr int64_t kPrefetchBytes = 2048;
   for (int64_t n = 0; n < outputs; n += kTileVectors * kLanes) {
     const uint8_t* codes = weights.codes_at(first_output + n, 0);
@@ -103,8 +103,8 @@ void stream_tiles(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_
       CPUOPS_UNROLL
       for (int v = 0; v < kTileVectors; ++v)
         weight_scales[v] = load_float16(scales + v * kLanes * 2);
-      multiply_block<Height, kTileVectors>(inputs.data + block * inputs.block_stride,
-                                           PackedCodes{codes}, weight_scales, sums + n);
+      multiply_block<Height, kTileVectors>(rows + block * block_stride, PackedCodes{codes},
+                                           weight_scales, sums + n);
       codes += kCodeBytes;
       scales += kScaleBytes;
     }
@@ -154,9 +154,21 @@ void multiply_panels(Inputs<QuantizedBlock> inputs, Weights weights, int64_t fir
 void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_output, int64_t outputs,
               float* sums, float* scratch) {
   std::memset(sums, 0, inputs.rows * kStrip * sizeof(float));
-  if (inputs.rows == 1) return stream_tiles<1>(inputs, weights, first_output, outputs, sums);
-  if (inputs.rows == 2) return stream_tiles<2>(inputs, weights, first_output, outputs, sums);
-  multiply_panels(inputs, weights, first_output, outputs, sums, scratch);
+  if (inputs.rows > kStreamedRows)
+    return multiply_panels(inputs, weights, first_output, outputs, sums, scratch);
+  const auto stream = [&](auto kernel, int64_t row) {
+    kernel(inputs.data + row, inputs.block_stride, weights, first_output, outputs,
+           sums + row * kStrip);
+  };
+  // Five or six rows take two passes, and the second finds the codes in the cache.
+  const int64_t last_pass = inputs.rows > 4 ? 3 : 0;
+  if (last_pass) stream(stream_tiles<3>, 0);
+  switch (inputs.rows - last_pass) {
+    case 1: return stream(stream_tiles<1>, last_pass);
+    case 2: return stream(stream_tiles<2>, last_pass);
+    case 3: return stream(stream_tiles<3>, last_pass);
+    case 4: return stream(stream_tiles<4>, last_pass);
+  }
 }
 
 // A NaN or infinity in a group becomes its scale, and so reaches every output of the row.

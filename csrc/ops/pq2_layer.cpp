@@ -22,7 +22,8 @@ struct Header {
   char magic[4];
   uint32_t version;
   int64_t outputs, inputs;
-  char reserved[40];
+  uint8_t is_ternary;  // no code is 3, which some kernels can exploit
+  char reserved[39];
 };
 static_assert(sizeof(Header) == kLineBytes);
 
@@ -46,6 +47,12 @@ void copy_transposed(const uint8_t* from, uint8_t* to) {
   swapped = (word ^ (word >> 12)) & 0x0000f0f0;
   word ^= swapped ^ (swapped << 12);
   std::memcpy(to, &word, 4);
+}
+
+bool has_code_three(const uint8_t* codes) {
+  uint8_t both_bits = 0;
+  for (int64_t i = 0; i < kBlock / 4; ++i) both_bits |= codes[i] & (codes[i] >> 1);
+  return both_bits & 0x55;
 }
 
 // Calls body(output, block) for every block, a tile to a thread.
@@ -72,9 +79,7 @@ Tensor pack(const Tensor& raw_blocks) {
 
   Tensor data = new_tensor(
       {int64_t(sizeof(Header)) + padded_outputs(outputs) * blocks * kRawBlockBytes}, at::kByte);
-  Header header = {{}, kLayoutVersion, outputs, blocks * kBlock, {}};
-  std::memcpy(header.magic, kMagic, sizeof kMagic);
-  std::memcpy(data.mutable_data_ptr(), &header, sizeof header);
+  std::atomic<bool> is_ternary = true;
   const Weights weights = weights_in(data.const_data_ptr(), outputs, blocks);
   for_each_block(padded_outputs(outputs), blocks, [&](int64_t n, int64_t block) {
     static constexpr uint8_t kPadding[kRawBlockBytes] = {};  // its scale is zero
@@ -83,7 +88,12 @@ Tensor pack(const Tensor& raw_blocks) {
     std::memcpy(const_cast<uint8_t*>(weights.scales_at(n, block)), from, 2);
     for (int64_t j = 0; j < kCodeBytes / kLineBytes; ++j)
       copy_transposed(from + 2 + 4 * j, lines + j * kLineBytes);
+    if (is_ternary && has_code_three(from + 2)) is_ternary = false;
   });
+
+  Header header = {{}, kLayoutVersion, outputs, blocks * kBlock, is_ternary, {}};
+  std::memcpy(header.magic, kMagic, sizeof kMagic);
+  std::memcpy(data.mutable_data_ptr(), &header, sizeof header);
   return data;
 }
 
@@ -123,6 +133,7 @@ Layer::Layer(const Tensor& data, int64_t outputs, const OptionalTensor& bias_vec
   // Divisions only: the header's numbers may be anything, and products of them could overflow.
   const int64_t body = data.numel() - sizeof header;
   inputs = header.inputs;
+  is_ternary = header.is_ternary;
   const bool is_sane = outputs >= 0 && outputs < (int64_t(1) << 48) && inputs % kBlock == 0;
   const int64_t column_bytes = is_sane ? padded_outputs(outputs) * kRawBlockBytes : 1;
   TORCH_CHECK_VALUE(is_sane && body % column_bytes == 0 && body / column_bytes == inputs / kBlock,

@@ -31,6 +31,7 @@ struct Layer {
   Tensor storage;
   Weights weights;
   int64_t inputs, outputs;
+  bool is_ternary;  // no code is 3
   Matrix bias = {};
 };
 

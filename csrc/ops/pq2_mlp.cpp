@@ -107,18 +107,23 @@ class Mlp {
   // Calls emit(row, first feature, kStrip values) as each strip of the hidden layer is finished.
   template <class Emit>
   void activate(const Operand& input, Emit emit) const {
-    const int64_t strips = hidden_ / kStrip;
-    parallel(input.row_batches() * strips, 2 * kStrip * input.output_time(), [&](Work& work) {
-      const Operand::Multiplier multiplier(input, 2);
+    Tiling tiling = input.tiling(hidden_);
+    tiling.outputs = round_up(tiling.outputs, kStrip);
+    const int64_t columns = ceil_div(hidden_, tiling.outputs);
+    parallel(tiling.row_batches() * columns, 2 * input.item_time(tiling), [&](Work& work) {
+      const Operand::Multiplier multiplier(input, tiling, 2);
       work.for_each([&](int64_t item) {
-        const Range rows = input.row_batch(item / strips);
-        const Range features = {item % strips * kStrip, (item % strips + 1) * kStrip};
-        float* const gate = multiplier.multiply(gate_, rows, features, 0);
+        const Range rows = tiling.row_batch(item / columns);
+        const int64_t first = item % columns * tiling.outputs;
+        const Range features = {first, std::min(first + tiling.outputs, hidden_)};
+        float* values = multiplier.multiply(gate_, rows, features, 0);
         const float* const up = multiplier.multiply(up_, rows, features, 1);
-        isa_.activation.forward(activation_, DType::kFloat32, (rows.end - rows.begin) * kStrip,
-                                gate, up, gate);
-        for (int64_t r = rows.begin; r < rows.end; ++r)
-          emit(r, features.begin, gate + (r - rows.begin) * kStrip);
+        const int64_t count = (rows.end - rows.begin) * (features.end - first);
+        isa_.activation.forward(activation_, DType::kFloat32, count, values, up, values);
+        for (int64_t feature = first; feature < features.end; feature += kStrip) {
+          for (int64_t r = rows.begin; r < rows.end; ++r, values += kStrip)
+            emit(r, feature, values);
+        }
       });
     });
   }

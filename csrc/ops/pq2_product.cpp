@@ -8,12 +8,12 @@ namespace cpuops::pq2 {
 namespace {
 
 // Up to this many rows, each thread prepares its own copy of the activations.
-constexpr int64_t kUnsharedRows = 2;
+constexpr int64_t kUnsharedRows = 4;
 
-// Splits rows into batches of nearly equal size. Six is a whole number of every register tile.
-Range batch_of(int64_t rows, int64_t index) {
-  const int64_t size = round_up(ceil_div(rows, ceil_div(rows, kItemRows)), 6);
-  return {std::min(index * size, rows), std::min((index + 1) * size, rows)};
+// An item's sums and an unpacked panel share L1. Six rows are a whole number of every register
+// tile.
+Tiling panel_tiling(int64_t rows, int64_t outputs) {
+  return {rows, even_share(rows, 96, 6), outputs};
 }
 
 template <class Block>
@@ -71,68 +71,89 @@ void Operand::quantize(int64_t row, int64_t first_feature, const float* strip) c
                         blocks + first_feature / kBlock * rows + row);
 }
 
-Range Operand::row_batch(int64_t index) const { return batch_of(rows, index); }
-
-double Operand::output_time() const {
-  const double row_time = precision == Precision::kInt8 ? 0.005 : 0.02;
-  return 1 + features * row_time * (2 + std::min(rows, kItemRows));
+Tiling Operand::tiling(int64_t outputs) const {
+  if (precision == Precision::kFloat) return panel_tiling(rows, kStrip);
+  if (rows <= kStreamedRows) return {rows, rows, kTile};
+  // Lookup is faster unless it pads too many rows, or its large items leave threads idle.
+  constexpr int64_t kLookupRows = 16;
+  const Tiling spans = {rows, even_share(rows, kSpanRows, kLookupRows), kSpan};
+  const bool fills_rows = rows > kLookupRows && round_up(rows, kLookupRows) <= rows + rows / 8;
+  const bool fills_threads = spans.row_batches() * (outputs / kSpan) >= 4 * available_threads();
+  return isa.pq2_lookup && fills_rows && fills_threads ? spans : panel_tiling(rows, kStrip);
 }
 
-Operand::Multiplier::Multiplier(const Operand& operand, int strips) : operand_(operand) {
-  const int64_t sum_floats = strips * kItemRows * kStrip;
-  const int64_t own_floats =
-      operand.shared_.defined() ? 0 : operand.prepared_floats() + operand.features;
-  sums_ = thread_scratch(sum_floats + kPanelFloats + own_floats);
-  panel_ = sums_ + sum_floats;
-  if (operand.shared_.defined()) {
-    blocks_ = operand.shared_.const_data_ptr();
-    return;
-  }
-  float* const own = panel_ + kPanelFloats;
+double Operand::item_time(const Tiling& tiling) const {
+  const double product_time = precision == Precision::kInt8 ? 0.005 : 0.02;
+  return tiling.outputs * (1 + features * product_time * (2 + std::min(rows, tiling.rows)));
+}
+
+Operand::Multiplier::Multiplier(const Operand& operand, const Tiling& tiling, int results)
+    : operand_(operand), result_floats_(tiling.rows * round_up(tiling.outputs, kStrip)) {
+  const bool is_shared = operand.shared_.defined();
+  const int64_t own_floats = is_shared ? 0 : operand.prepared_floats() + operand.features;
+  const int64_t scratch_floats =
+      tiling.outputs == kSpan ? operand.isa.pq2_lookup->scratch_floats : kPanelFloats;
+  float* const own = thread_scratch(own_floats + results * result_floats_ + scratch_floats);
+  results_ = own + own_floats;
+  scratch_ = results_ + results * result_floats_;
+  blocks_ = is_shared ? operand.shared_.const_data_ptr() : own;
+  if (is_shared) return;
   for (int64_t row = 0; row < operand.rows; ++row)
     operand.prepare_row(row, own, own + operand.prepared_floats());
-  blocks_ = own;
 }
 
 float* Operand::Multiplier::multiply(const Layer& layer, Range rows, Range outputs,
-                                     int strip) const {
+                                     int result) const {
   const Isa& isa = operand_.isa;
-  float* const sums = sums_ + strip * kItemRows * kStrip;
-  const int64_t count = outputs.end - outputs.begin;
-  if (operand_.precision == Precision::kInt8) {
-    isa.pq2_int8.multiply(inputs_of<QuantizedBlock>(blocks_, rows, operand_.rows), layer.weights,
-                          outputs.begin, count, sums, panel_);
-  } else {
-    isa.pq2_float.multiply(inputs_of<FloatBlock>(blocks_, rows, operand_.rows), layer.weights,
-                           outputs.begin, count, sums, panel_);
+  float* const sums = results_ + result * result_floats_;
+  const int64_t height = rows.end - rows.begin, width = outputs.end - outputs.begin;
+  const auto quantized = [&] { return inputs_of<QuantizedBlock>(blocks_, rows, operand_.rows); };
+  const bool by_lookup = layer.is_ternary && width > kSpan / 2;
+  if (by_lookup)
+    isa.pq2_lookup->multiply(quantized(), layer.weights, outputs.begin, width, sums, scratch_);
+
+  for (int64_t n = 0; n < width; n += kStrip) {
+    const int64_t first = outputs.begin + n, count = std::min(kStrip, width - n);
+    float* const strip = sums + n * height;
+    if (operand_.precision == Precision::kFloat) {
+      isa.pq2_float.multiply(inputs_of<FloatBlock>(blocks_, rows, operand_.rows), layer.weights,
+                             first, count, strip, scratch_);
+    } else if (!by_lookup) {
+      isa.pq2_int8.multiply(quantized(), layer.weights, first, count, strip, scratch_);
+    }
+    if (layer.bias.data) isa.pq2_float.add_bias(layer.bias.from(0, first), height, count, strip);
   }
-  if (layer.bias.data)
-    isa.pq2_float.add_bias(layer.bias.from(0, outputs.begin), rows.end - rows.begin, count, sums);
   return sums;
 }
 
 void multiply(const Operand& x, std::span<const Destination> destinations) {
-  const int64_t width = x.least_outputs();
+  int64_t outputs = 0;
+  for (const Destination& to : destinations) outputs += to.layer->outputs;
+  const Tiling tiling = x.tiling(outputs);
+  const int64_t width = tiling.outputs;
   const auto columns_of = [&](const Destination& to) { return ceil_div(to.layer->outputs, width); };
   int64_t columns = 0;
   for (const Destination& to : destinations) columns += columns_of(to);
 
   // Outputs vary fastest, so that a batch of rows stays in the cache while the weights pass it.
-  parallel(x.row_batches() * columns, width * x.output_time(), [&](Work& work) {
-    const Operand::Multiplier multiplier(x, 1);
+  parallel(tiling.row_batches() * columns, x.item_time(tiling), [&](Work& work) {
+    const Operand::Multiplier multiplier(x, tiling, 1);
     for (Range range; work.next(range);) {
       for (int64_t item = range.begin; item < range.end;) {
-        const Range rows = x.row_batch(item / columns);
+        const Range rows = tiling.row_batch(item / columns);
         const Destination* to = destinations.data();
         int64_t column = item % columns;
         for (; column >= columns_of(*to); ++to) column -= columns_of(*to);
         // Neighbouring items of one strip go together.
         const int64_t first = column * width;
-        const int64_t last = std::min(
-            {first + (range.end - item) * width, round_up(first + 1, kStrip), to->layer->outputs});
+        const int64_t last = std::min({first + (range.end - item) * width,
+                                       round_up(first + width, kStrip), to->layer->outputs});
         const float* const sums = multiplier.multiply(*to->layer, rows, {first, last});
-        x.isa.tile.store(sums, kStrip, rows.end - rows.begin, last - first,
-                         to->out.from(rows.begin, first));
+        const int64_t height = rows.end - rows.begin;
+        for (int64_t n = first; n < last; n += kStrip) {
+          x.isa.tile.store(sums + (n - first) * height, kStrip, height, std::min(kStrip, last - n),
+                           to->out.from(rows.begin, n));
+        }
         item += ceil_div(last - first, width);
       }
     }
@@ -146,17 +167,18 @@ void multiply_transposed(const Isa& isa, int64_t rows, std::span<const Destinati
   const Tensor unrotated = rotation ? new_tensor({rows, features}, at::kFloat) : Tensor();
   const Matrix target = rotation ? RowMajor(unrotated).matrix : grad_x;
 
-  const double item_time = 0.02 * kBlock * sources.size() * (1 + sources[0].layer->outputs) *
-                           (2 + std::min(rows, kItemRows));
-  parallel(ceil_div(rows, kItemRows) * blocks, item_time, [&](Work& work) {
-    float* const sums = thread_scratch(kItemRows * (kBlock + kStrip) + kPanelFloats);
+  const Tiling tiling = panel_tiling(rows, kBlock);
+  const double item_time =
+      0.02 * kBlock * sources.size() * (1 + sources[0].layer->outputs) * (2 + tiling.rows);
+  parallel(tiling.row_batches() * blocks, item_time, [&](Work& work) {
+    float* const sums = thread_scratch(tiling.rows * (kBlock + kStrip) + kPanelFloats);
     work.for_each([&](int64_t item) {
-      const Range batch = batch_of(rows, item / blocks);
+      const Range batch = tiling.row_batch(item / blocks);
       const int64_t block = item % blocks, count = batch.end - batch.begin;
       std::fill_n(sums, count * kBlock, 0.0f);
       for (const auto& [layer, grad] : sources) {
         isa.pq2_float.add_transposed(grad.from(batch.begin), count, layer->outputs, layer->weights,
-                                     block, sums, sums + kItemRows * kBlock);
+                                     block, sums, sums + tiling.rows * kBlock);
       }
       isa.tile.store(sums, kBlock, count, kBlock, target.from(batch.begin, block * kBlock));
     });

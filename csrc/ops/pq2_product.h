@@ -10,19 +10,32 @@ namespace cpuops::pq2 {
 
 // Long inputs are taken this many rows at a time, which bounds the prepared copy.
 constexpr int64_t kSlabRows = 576;
-// The most rows of one work item: their sums and an unpacked panel share L1.
-constexpr int64_t kItemRows = 96;
 
 enum class Precision { kInt8, kFloat };
 
 Precision checked_precision(std::string_view activations);
 
+// The size of the fewest nearly equal parts of `total` that are at most `most`, in whole `units`.
+inline int64_t even_share(int64_t total, int64_t most, int64_t unit) {
+  return round_up(ceil_div(total, ceil_div(total, most)), unit);
+}
+
 template <class Body>
 void for_each_slab(int64_t rows, Body body) {
   if (rows == 0) return;
-  const int64_t slab = ceil_div(rows, ceil_div(rows, kSlabRows));
+  const int64_t slab = even_share(rows, kSlabRows, 48);
   for (int64_t first = 0; first < rows; first += slab) body(first, std::min(slab, rows - first));
 }
+
+// How a product is cut into items of work.
+struct Tiling {
+  int64_t all_rows, rows, outputs;
+
+  int64_t row_batches() const { return ceil_div(all_rows, rows); }
+  Range row_batch(int64_t index) const {
+    return {index * rows, std::min((index + 1) * rows, all_rows)};
+  }
+};
 
 // A slab of activations as the kernels read them: rotated, and quantized or widened.
 class Operand {
@@ -36,30 +49,26 @@ class Operand {
 
   void quantize(int64_t row, int64_t first_feature, const float* strip) const;
 
-  // One thread's access to the operand, with scratch for `strips` results.
+  // One thread's access to the operand, with scratch for `results` results.
   class Multiplier {
    public:
-    Multiplier(const Operand& operand, int strips);
-    // Leaves rows × outputs of x·weightᵀ + bias in result `strip`, as rows of kStrip floats.
-    float* multiply(const Layer& layer, Range rows, Range outputs, int strip = 0) const;
+    Multiplier(const Operand& operand, const Tiling& tiling, int results);
+    // Computes an item of x·weightᵀ + bias, as one [rows, kStrip] for each strip of its outputs.
+    float* multiply(const Layer& layer, Range rows, Range outputs, int result = 0) const;
 
    private:
     const Operand& operand_;
     const void* blocks_;
-    float *panel_, *sums_;
+    const int64_t result_floats_;
+    float *results_, *scratch_;
   };
 
   const Isa& isa;
   const int64_t rows, features;
   const Precision precision;
 
-  // Items of work are cut from rows and outputs like this.
-  int64_t row_batches() const { return ceil_div(rows, kItemRows); }
-  Range row_batch(int64_t index) const;
-  int64_t least_outputs() const {
-    return precision == Precision::kInt8 && rows <= kStreamedRows ? kTile : kStrip;
-  }
-  double output_time() const;
+  Tiling tiling(int64_t outputs) const;
+  double item_time(const Tiling& tiling) const;
 
  private:
   int64_t prepared_floats() const;

@@ -32,7 +32,9 @@ def pq2_gemm(
     straight through that. `"float"` is slower and matches the dense product to rounding.
     """
     check_is_packed(packed)
-    return gemm(x, *packed, bias, activations, *rotation_arguments(rotation))
+    data, out_features = packed
+    signs, block_size = (None, 0) if rotation is None else rotation_arguments(rotation)
+    return gemm(x, data, out_features, bias, activations, signs, block_size)
 
 
 def gemm(
@@ -46,6 +48,8 @@ def gemm(
 ) -> Tensor:
     """`pq2_gemm` with the op's own arguments."""
     if runs_native(x, bias) and data.is_cpu:
+        if signs is None and activations == "int8":  # torch fills in defaults faster than it parses
+            return call(_gemm, x, data, out_features, bias)
         return call(_gemm, x, data, out_features, bias, activations, signs, block_size)
 
     packed = PackedWeight(data, out_features)

@@ -5,6 +5,7 @@ which no CPU and no release will read differently.
 """
 
 import copy
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -153,3 +154,8 @@ class _Pickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pack, (unpack(PackedWeight(self.data, self.out_features)),)
+
+
+# A worker process gets the matrix itself, in shared memory: unpacked blocks would be a temporary,
+# freed before a spawned worker could open it.
+ForkingPickler.register(_Pickled, lambda held: (PackedWeight, (held.data, held.out_features)))
