@@ -13,6 +13,7 @@ from tests.support import (
     assert_same_bits,
     delta_inputs,
     delta_state,
+    ternary_linear,
 )
 
 
@@ -36,7 +37,7 @@ def test_one_graph_serves_every_length(sample):
         assert_same_bits(*results)
         compilations.add(counter.frame_count)
     assert len(compilations) == 1  # the first call may take two, to fix float arguments
-    assert f"cpuops.{sample.op}" in counter.graphs[0].code
+    assert f"cpuops.{sample.op}" in counter.graphs[-1].code
 
 
 def test_inductor_forward_and_backward():
@@ -94,3 +95,16 @@ def test_the_composite_compiles_without_a_break(sample):
     inputs = sample.inputs(3)
     with cpuops.disabled():
         assert_same_bits(compiled(*inputs), sample.function(*inputs))
+
+
+def test_a_projection_exported_without_gradients_still_gives_them():
+    class Projections(torch.nn.ModuleList):
+        def forward(self, x):
+            return cpuops.pq2.project(x, list(self))
+
+    module, x = Projections(ternary_linear(128, 4) for _ in range(2)), torch.randn(2, 128)
+    with torch.no_grad():
+        program = torch.export.export(module, (x,))
+    assert_same_bits(
+        *(samples.run(f, [x], with_gradients=True) for f in (program.module(), module))
+    )

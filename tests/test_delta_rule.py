@@ -136,7 +136,7 @@ def test_a_cut_sequence_continues_from_its_state(backend):
 
 
 @pytest.mark.parametrize("poisoned", [2, 3, 4])
-def test_a_nan_stays_in_its_head_and_after_its_token(isa, poisoned):
+def test_a_nan_stays_in_its_head_and_after_its_token(backend, poisoned):
     inputs = delta_inputs(batch=2)
     clean, clean_state = rule(*inputs)
     inputs[poisoned][1, 5, 2] = math.nan

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -193,3 +194,17 @@ def test_an_instruction_set_that_the_cpu_lacks_is_an_error():
     result = run_python("-c", "import torch_cpuops", CPUOPS_ISA=lacking)
     assert result.returncode != 0
     assert f"portable), got '{lacking}'" in result.stderr
+
+
+def test_a_tensor_is_refused_as_a_number_since_it_would_get_no_gradient(backend):
+    x, inputs, number = torch.ones(2, 4), delta_inputs(), torch.tensor(0.5, requires_grad=True)
+    calls = [
+        lambda value: cpuops.situ_glu(x, beta=value),
+        lambda value: cpuops.situ_glu(x, linear_beta=value),
+        lambda value: cpuops.rms_norm(x, x[0], eps=value),
+        lambda value: cpuops.gated_delta_rule(*inputs, scale=value)[0],
+    ]
+    for call in calls:
+        assert_near(call(np.float32(0.5)), call(0.5))
+        with pytest.raises(TypeError, match="must be a number, got Tensor"):
+            call(number)

@@ -214,7 +214,7 @@ def test_what_only_the_kernels_see():
     state = delta_state(inputs)
     found = messages(
         lambda: ops.silu_and_mul(x.double()),
-        lambda: cpuops.situ_glu(x, beta="4"),
+        lambda: cpuops.gelu(x, approximate=None),
         lambda: cpuops.silu_and_mul(x, out=zeros(3).expand(2, 3)),
         lambda: cpuops.gated_delta_rule_update(state[:, :, :1], *inputs[1:], state),
         lambda: cpuops.gated_delta_rule_update(*inputs, state.requires_grad_()),
@@ -223,9 +223,15 @@ def test_what_only_the_kernels_see():
         found,
         """\
 TypeError: x must be float32, bfloat16 or float16, got float64
-TypeError: cpuops::situ_glu() Expected a value of type 'float' for argument 'beta' but instead found type 'str'.
+TypeError: cpuops::gelu() Expected a value of type 'str' for argument 'approximate' but instead found type 'NoneType'.
 ValueError: out is written in place, so its elements must not share memory, got shape [2, 3] with strides [0, 1]
 ValueError: state is written in place, so it must not share memory with q
 ValueError: state requires a gradient, which cpuops::gated_delta_rule_update does not give; call it under torch.no_grad(), or use the functional op
 """,
     )
+
+
+def test_none_is_not_a_tensor(backend):
+    for call in (cpuops.silu_and_mul, cpuops.gelu, lambda x: cpuops.rms_norm(x, zeros(2))):
+        with pytest.raises(TypeError, match="x must be a tensor, got None"):
+            call(None)

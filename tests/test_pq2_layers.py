@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import torch_cpuops as cpuops
 from tests import oracles
@@ -221,3 +222,29 @@ def test_mlp_does_not_fuse_past_a_hook_or_a_wrapper(part):
     for mlp in (hooked, wrapped):
         expected = mlp.down_proj.bias * (part != "down_proj")
         assert_same_bits(mlp(x), expected.expand(2, 50))
+
+
+def test_functional_call_cannot_ignore_the_blocks():
+    layer, other = (ternary_linear(128, 4) for _ in range(2))
+    with pytest.raises(ValueError, match="blocks cannot be assigned"):
+        torch.func.functional_call(layer, other.state_dict(), torch.randn(128))
+
+
+def test_an_ensemble_under_vmap():
+    layers, x = [ternary_linear(128, 4) for _ in range(3)], torch.randn(2, 128)
+    call = torch.vmap(lambda state: torch.func.functional_call(layers[0], state, x))
+    assert_near(call(torch.func.stack_module_state(layers)), torch.stack([f(x) for f in layers]))
+
+
+def test_a_layer_can_be_built_from_fake_tensors():
+    with FakeTensorMode():
+        layer = PQ2Linear(128, 4, rotation=pq2.Rotation(64, torch.ones(128)))
+        assert layer(torch.randn(2, 128)).shape == (2, 4)
+
+
+def test_fusion_notices_changed_signs_and_dtypes():
+    mlp, x = copy.deepcopy(mlp_of(rotated=True)), torch.randn(2, 128)
+    for change in (lambda: setattr(mlp.up_proj, "signs", -mlp.up_proj.signs), mlp.down_proj.double):
+        change()
+        assert_same_bits(mlp(x), mlp.down_proj(mlp.activation(mlp.gate_proj(x), mlp.up_proj(x))))
+        mlp.up_proj.signs = mlp.gate_proj.signs

@@ -1,13 +1,26 @@
 """Argument checks for the composites and fakes. The kernels make the same ones in C++."""
 
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
+from torch._subclasses.fake_tensor import is_fake
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether a check may read the tensor."""
+    return not (
+        torch.compiler.is_compiling()
+        or tensor.is_meta
+        or is_batchedtensor(tensor)
+        or is_fake(tensor)
+    )
 
 
 def check_tensor(name: str, tensor: object, beside: Tensor | None = None) -> None:
@@ -59,9 +72,14 @@ def check_choice(name: str, value: str, *choices: str) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def check_between(name: str, value: float, low: float, high: float) -> None:
-    if not isinstance(value, int | float | torch.SymFloat):
+def check_number(name: str, value: object) -> None:
+    """Also before a kernel: torch would read a tensor as a float, and lose its gradient."""
+    if type(value) is not float and not isinstance(value, Real | torch.SymFloat):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def check_between(name: str, value: float, low: float, high: float) -> None:
+    check_number(name, value)
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value:g}")
 

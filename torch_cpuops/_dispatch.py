@@ -48,6 +48,9 @@ def call(op: torch._ops.OpOverload, *args: Any) -> Any:
     try:
         return op(*args)
     except RuntimeError as error:
-        if "Expected a value of type" not in str(error):
-            raise
-        raise TypeError(str(error).partition("\n")[0]) from None
+        if "Expected a value of type" in str(error):
+            raise TypeError(str(error).partition("\n")[0]) from None
+        for argument, value in zip(op._schema.arguments, args, strict=False):
+            if value is None and isinstance(argument.type, torch.TensorType):
+                raise TypeError(f"{argument.name} must be a tensor, got None") from None
+        raise

@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._checks import check_between, check_choice, check_float, check_has_last_axis, check_shape
+from ._checks import (
+    check_between,
+    check_choice,
+    check_float,
+    check_has_last_axis,
+    check_number,
+    check_shape,
+)
 from ._composite import fake_gradients, register_fake, widen
 from ._dispatch import call, runs_native
 from ._library import ops
@@ -28,6 +35,7 @@ def rms_norm(
     by its `"silu"` or `"sigmoid"`.
     """
     if runs_native(x, weight, gate):
+        check_number("eps", eps)
         return call(_rms_norm, x, weight, eps, zero_centered, gate, gate_activation)
 
     _check(x, weight, eps, gate, gate_activation)

@@ -8,6 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
+from .._checks import check_number
 from .._dispatch import call, runs_native
 from .._library import ops
 from . import composite
@@ -46,6 +47,9 @@ def situ_glu(
     if not runs_native(x, up, out):
         formula = partial(composite.situ_formula, beta, linear_beta)
         return composite.gated(formula, x, up, swapped, out)
+    check_number("beta", beta)
+    if linear_beta is not None:
+        check_number("linear_beta", linear_beta)
     if out is None:
         return call(_situ, x, up, swapped, beta, linear_beta)
     call(_situ_out, out, x, up, swapped, beta, linear_beta)

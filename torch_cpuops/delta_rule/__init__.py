@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._checks import check_number
 from .._dispatch import call, runs_native
 from .._library import ops
 from ..custom_op import CustomOp
@@ -39,6 +40,8 @@ def gated_delta_rule(
     Returns:
         `out`, shaped and typed like `v`, and the final state if asked for.
     """
+    if scale is not None:
+        check_number("scale", scale)
     options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
     if runs_native(q, k, v, g, beta, initial_state):
         out, state = call(_rule, q, k, v, g, beta, *options)
@@ -65,6 +68,8 @@ def gated_delta_rule_update(
     With `state_indices` (`[N]`), `state` is a pool `[slots, HV, K, V]`. A negative index marks a
     padding sequence: its output is zero and nothing is written for it.
     """
+    if scale is not None:
+        check_number("scale", scale)
     options = (state_indices, scale, use_qk_l2norm_in_kernel, cu_seqlens)
     if runs_native(q, k, v, g, beta, state):
         return call(_update, q, k, v, g, beta, state, *options)

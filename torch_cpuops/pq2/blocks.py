@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._checks import check_dtype, check_float, dtype_name
+from .._checks import check_dtype, check_float
 from .._composite import widen
 
 BLOCK = 128
@@ -95,8 +95,8 @@ def _refusal(values: Tensor, rounded: Tensor, held: Tensor, rows: slice) -> str:
 def dequantize(blocks: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The `[N, K]` matrix that `blocks` hold."""
     check_blocks(blocks)
-    if not dtype.is_floating_point:
-        raise TypeError(f"dtype must be a floating-point dtype, got {dtype_name(dtype)}")
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
     rows, count = blocks.shape[0], blocks.shape[1] // BLOCK_BYTES
     weight = blocks.new_empty(rows, count, BLOCK, dtype=dtype)
     for part in row_slices(rows, count * BLOCK):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from .._checks import check_float, check_shape
+from .._checks import check_float, check_shape, has_values
 from .._dispatch import call, runs_native
 from .._library import ops
 from .blocks import quantize
@@ -84,6 +84,8 @@ class PQ2Linear(PackedModule):
         rotation: Rotation | None = None,
     ) -> "PQ2Linear":
         """A layer from one whose weights are ternary; see `quantize`."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         blocks = quantize(linear.weight, lossy=lossy)
         layer = cls.from_blocks(blocks, linear.bias, activations=activations, rotation=rotation)
         return layer.train(linear.training)
@@ -110,6 +112,8 @@ def is_plain(module: nn.Module, kind: type) -> bool:
         or "forward" in module.__dict__
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
     )
 
 
@@ -120,15 +124,26 @@ def can_share_input(x: Tensor, layers: Sequence[PQ2Linear]) -> bool:
         if not (
             is_plain(layer, PQ2Linear)
             and layer.activations == first.activations
-            and layer._rotation_key == first._rotation_key
+            and runs_native(x, layer.bias)
+            and (layer is first or _rotate_alike(layer, first))
         ):
             return False
-    return x is not None and runs_native(x, first.bias) and first.packed_data.is_cpu
+    return first.packed_data.is_cpu
+
+
+def _rotate_alike(a: PQ2Linear, b: PQ2Linear) -> bool:
+    if a.block_size != b.block_size:
+        return False
+    ours, theirs = a.signs, b.signs
+    if ours is None or theirs is None or ours is theirs:
+        return ours is theirs
+    return has_values(ours) and torch.equal(ours, theirs)
 
 
 def project(x: Tensor, layers: Sequence[PQ2Linear]) -> tuple[Tensor, ...]:
     """`tuple(layer(x) for layer in layers)`, in one call of the kernel where that is the same."""
-    if layers and can_share_input(x, layers):
+    # The shared call gives no gradients, and an exported program may be asked for them later.
+    if layers and not torch.compiler.is_exporting() and can_share_input(x, layers):
         biases = [layer.bias for layer in layers]
         if not (
             torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._composite import fake_gradients, register_fake
-from .._dispatch import call
+from .._dispatch import call, runs_native
 from .._library import ops
 from ..activations import GeluAndMul, SiluAndMul, SituGLU
 from ..custom_op import CustomOp
@@ -56,6 +56,7 @@ class PQ2MLP(CustomOp):
             and can_share_input(x, (gate, up))
             and is_plain(down, PQ2Linear)
             and down.activations == gate.activations
+            and runs_native(down.bias)
         ):
             return down(self.activation(gate(x), up(x)))
         return call(

@@ -52,6 +52,16 @@ class PackedModule(CustomOp):
         return PackedWeight(self.packed_data, self._rows)
 
     @property
+    def blocks(self) -> Tensor:
+        """A copy of the matrix, as PQ2_0 blocks."""
+        return unpack(self.packed)
+
+    @blocks.setter
+    def blocks(self, _: Tensor) -> None:
+        # Or torch.func.functional_call with a state dict would silently keep the old matrix.
+        raise ValueError("blocks cannot be assigned: use load_state_dict, or swap packed_data")
+
+    @property
     def rotation(self) -> Rotation | None:
         return None if self.signs is None else Rotation(self.block_size, self.signs)
 
@@ -61,12 +71,9 @@ class PackedModule(CustomOp):
         check_rotation(signs, block_size, self.packed.in_features)
         self.signs = None if signs is None else signs.to(self.packed_data.device)
         self.block_size = block_size
-        # Tells which layers can share a rotated input, without a look at their signs on each call.
-        known = signs is not None and not signs.is_meta
-        self._rotation_key = (block_size, bytes(signs.add(1).tolist()) if known else b"")  # type: ignore[union-attr]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "blocks"] = unpack(self.packed)
+        destination[prefix + "blocks"] = self.blocks
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.signs is not None:
             destination[prefix + "rotation_signs"] = self.signs.clone()  # others may share them

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import check_dtype
+from .._checks import check_dtype, has_values
 from .._composite import register_fake
 from .._dispatch import call
 from .._library import ops
@@ -62,7 +62,7 @@ def check_size(packed: PackedWeight, beside: Tensor | None = None) -> None:
 
 
 def check_header(packed: PackedWeight) -> None:
-    if packed.data.is_meta or torch.compiler.is_compiling():
+    if not has_values(packed.data):
         return
     numbers = [(1, 4), (packed.out_features, 8), (packed.in_features, 8)]
     header = b"PQ2T" + b"".join(n.to_bytes(size, "little", signed=True) for n, size in numbers)

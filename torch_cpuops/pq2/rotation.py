@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._checks import check_dtype, check_shape
+from .._checks import check_dtype, check_shape, has_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Rotation:
         if signs.dim() != 1:
             raise ValueError(f"signs must have shape [K], got {list(signs.shape)}")
         _check_block_size(self.block_size, signs.shape[0])
-        if not (signs.is_meta or torch.compiler.is_compiling() or (signs.abs() == 1).all()):
+        if has_values(signs) and not (signs.abs() == 1).all():
             raise ValueError(f"signs must be +1 or -1, got {signs[signs.abs() != 1][0].item()}")
         object.__setattr__(self, "signs", signs.to(torch.int8).contiguous())
 
