@@ -4,16 +4,23 @@ from pathlib import Path
 
 import torch
 
+from ._rebuild import matching_library
+
 
 def _load() -> None:
-    path = Path(__file__).with_name("_C.so")
+    package = Path(__file__).parent
+    path = matching_library(package)
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
+        if path.parent != package:
+            remedy = "Delete that file, and the next import will build it again."
+        elif (package.parent / "setup.py").exists():
+            remedy = "This is the source folder: run `make build` there, or start Python elsewhere."
+        else:
+            remedy = "Reinstall with `pip install --no-build-isolation .` in the source folder."
         raise ImportError(
-            f"torch_cpuops could not load its compiled library {path}: {error.__cause__ or error}. "
-            "In a checkout, run `make build`; otherwise reinstall with "
-            "`pip install --no-build-isolation .`"
+            f"torch_cpuops could not load its library {path}: {error.__cause__ or error}. {remedy}"
         ) from error
 
 

@@ -1,0 +1,103 @@
+"""The compiler's commands, shared by setup.py and the rebuild for another torch.
+
+setup.py loads this file by its path, so it imports nothing from the package.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+# The files that a build puts into the package.
+LIBRARY = "_C.so"
+BUILT_FOR = "_C.torch"  # the torch_identity() of the build
+KIT = "_C.zip"  # what a rebuild needs: the torch-free objects, and the other sources
+
+_TORCH = Path(torch.__file__).parent
+_FLAGS = ["-std=c++20", "-fPIC", "-g0", "-DNDEBUG", "-fvisibility=hidden", "-Wall", "-Icsrc"]
+# Only the kernels' explicit fma() may fuse, or a loop's body and its tail could round differently.
+KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-Wextra"]
+# There is no -fopenmp: the ops run on torch's threads, through a function compiled into torch.
+OPS_FLAGS = [
+    *("-O2", "-fwrapv", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"),
+    *("-isystem", str(_TORCH / "include")),
+    *("-isystem", str(_TORCH / "include/torch/csrc/api/include")),
+]
+_INSTALL_COMPILER = {
+    "xcode-select": "xcode-select --install",
+    "apt-get": "sudo apt-get install g++",
+    "dnf": "sudo dnf install gcc-c++",
+    "zypper": "sudo zypper install gcc-c++",
+    "pacman": "sudo pacman -S gcc",
+}
+
+
+class BuildError(Exception):
+    """There is no compiler, or it failed."""
+
+
+def torch_identity() -> str:
+    """What must agree for a library to load: torch keeps no C++ ABI between builds."""
+    abi = "cxx11" if torch.compiled_with_cxx11_abi() else "pre-cxx11"
+    return f"{torch.__version__} {torch.version.git_version} {abi}"
+
+
+class Compiler:
+    """The C++ compiler that `CXX` names, or else the system's. Commands run beside `csrc`."""
+
+    def __init__(self) -> None:
+        chosen = _from_environment("CXX")
+        candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+        for command in candidates:
+            # It is run, since macOS has a `c++` that only offers to install one.
+            with_version = [*command, "--version"]
+            if (
+                shutil.which(command[0])
+                and subprocess.run(with_version, capture_output=True).returncode == 0
+            ):
+                self._command = [*command, *_from_environment("CXXFLAGS")]
+                return
+        if chosen:
+            raise BuildError(f"CXX is {shlex.join(chosen)!r}, which does not run. Run `unset CXX`.")
+        install = next(
+            (command for tool, command in _INSTALL_COMPILER.items() if shutil.which(tool)),
+            "conda install -c conda-forge cxx-compiler",
+        )
+        raise BuildError(f"No C++ compiler was found. Install one with `{install}`.")
+
+    def compile(self, source: Path, output: Path, flags: list[str]) -> list[str]:
+        return [*self._command, *_FLAGS, *flags, "-c", str(source), "-o", str(output)]
+
+    def link(self, objects: Iterable[Path], output: Path) -> list[str]:
+        # No run path: torch is loaded first, and the one that we link with may be pip's temporary.
+        libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-pthread"]
+        # Apple's linker refuses undefined symbols unasked, and does not know this option.
+        strict = [] if sys.platform == "darwin" else ["-Wl,--no-undefined"]
+        flags = [*libraries, *strict, *_from_environment("LDFLAGS")]
+        return [*self._command, "-shared", *map(str, objects), *flags, "-o", str(output)]
+
+
+def run(command: list[str], root: Path) -> str:
+    """Run a compiler's command in `root`, and return its warnings."""
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise BuildError(
+            f"This command failed with status {result.returncode}:\n"
+            f"{shlex.join(command)}\n{result.stderr[:4000]}"
+        )
+    return result.stderr
+
+
+def ops_as_one_source(root: Path) -> str:
+    """Reading torch's headers takes most of a file's time, so a fresh build reads them once."""
+    names = sorted(path.name for path in root.glob("csrc/ops/*.cpp"))
+    return "".join(f'#include "ops/{name}"\n' for name in names)
+
+
+def _from_environment(name: str) -> list[str]:
+    return shlex.split(os.environ.get(name, ""))
