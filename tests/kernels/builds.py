@@ -1,0 +1,103 @@
+"""Compiles the kernels of every instruction set and links them with the program in this folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CSRC = HERE.parents[1] / "csrc"
+OUTPUT = HERE.parents[1] / "build/check-kernels"
+TARGETS = json.loads((CSRC / "isa/targets.json").read_text())
+
+COMPILERS = {"x86_64": os.environ.get("CXX", "g++"), "aarch64": "aarch64-linux-gnu-g++"}
+FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-ffp-contract=off", "-fno-math-errno", f"-I{CSRC}"]
+AS_SHIPPED = ["-O3", "-fPIC", "-fvisibility=hidden"]
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+ON_AVX2 = [*TARGETS["x86_64"]["avx2"]["flags"], f"-I{HERE / 'emulated'}", "-Wno-psabi"]
+
+# The assembler refuses whatever the oldest CPU that picks a set lacks.
+HASWELL = "generic64+avx2+fma+f16c+bmi+bmi2+lzcnt+popcnt+movbe"
+OLDEST_CPU = {
+    "avx2": HASWELL,
+    "avx_vnni": f"{HASWELL}+avx_vnni",
+    "avx512": f"{HASWELL}+avx512f+avx512cd+avx512bw+avx512vl+avx512dq+avx512_vnni",  # Cascade Lake
+}
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def run(*command: str | Path) -> str:
+    """Returns all that the command printed."""
+    words = [str(word) for word in command]
+    result = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        raise CheckFailed(f"{shlex.join(words)}\n{result.stdout}exit status {result.returncode}")
+    return result.stdout
+
+
+def is_fresh(output: Path, source: Path) -> bool:
+    shared = [*CSRC.rglob("*.h"), *HERE.rglob("*.h"), CSRC / "isa/targets.json", Path(__file__)]
+    newest = max(path.stat().st_mtime for path in [source, *shared])
+    return output.exists() and output.stat().st_mtime > newest
+
+
+@dataclass(frozen=True)
+class Build:
+    machine: str
+    sanitized: bool = False  # with avx512 and avx_vnni on emulated intrinsics
+
+    @property
+    def targets(self) -> dict[str, dict[str, list[str]]]:
+        return {**TARGETS["any"], **TARGETS[self.machine]}
+
+    @property
+    def compiler(self) -> str:
+        return COMPILERS[self.machine]
+
+    @property
+    def folder(self) -> Path:
+        return OUTPUT / self.machine / Path(self.compiler).name
+
+    def compile(self, sources: list[Path], name: str, flags: list[str]) -> list[Path]:
+        def compile_one(source: Path) -> Path:
+            output = self.folder / name / f"{source.stem}.o"
+            if not is_fresh(output, source):
+                print(run(self.compiler, *FLAGS, *flags, "-c", source, "-o", output), end="")
+            return output
+
+        (self.folder / name).mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return list(pool.map(compile_one, sources))
+
+    def flags(self, isa: str) -> list[str]:
+        flags = self.targets[isa]["flags"]
+        if self.sanitized:
+            flags = [*SANITIZERS, "-Og", "-g1", *(ON_AVX2 if isa in OLDEST_CPU else flags)]
+        elif isa in OLDEST_CPU:
+            external = ["-fno-integrated-as"] if "clang" in self.compiler else []
+            flags = [*AS_SHIPPED, *flags, *external, f"-Wa,-march={OLDEST_CPU[isa]}"]
+        else:
+            flags = [*AS_SHIPPED, *flags]
+        return [*flags, f"-DCPUOPS_ISA={isa}", f"-DCPUOPS_ISA_{isa}"]
+
+    def kernels(self, isa: str) -> list[Path]:
+        patterns = self.targets[isa].get("only", ["*.cpp"])
+        sources = sorted(path for pattern in patterns for path in CSRC.glob(f"kernels/{pattern}"))
+        return self.compile(sources, f"{isa}-sanitized" if self.sanitized else isa, self.flags(isa))
+
+    def program(self) -> Path:
+        objects = self.compile([*sorted(HERE.glob("*.cpp")), CSRC / "isa/isa.cpp"], "main", ["-O1"])
+        objects += [path for isa in self.targets for path in self.kernels(isa)]
+        program = self.folder / ("check-sanitized" if self.sanitized else "check")
+        run(
+            self.compiler, *(SANITIZERS if self.sanitized else ["-static"]), *objects, "-o", program
+        )
+        return program

@@ -1,0 +1,186 @@
+#include "autodiff.h"
+#include "checks.h"
+#include "ops/flush_subnormals.h"
+
+namespace cpuops::test {
+namespace {
+
+constexpr float kScale = 0.3f;
+constexpr Tolerance kTolerance{.absolute = 1e-7, .of_largest = 1e-5};
+
+struct Shape {
+  int64_t tokens, keys, values;
+};
+
+// Around the sizes of a vector, a register tile, a chunk and the backward pass's segment.
+constexpr Shape kShapes[] = {{0, 7, 5},   {1, 3, 1},    {1, 33, 80}, {1, 16, 7},
+                             {2, 8, 16},  {4, 14, 113}, {15, 7, 33}, {16, 16, 16},
+                             {17, 35, 7}, {35, 19, 65}, {530, 3, 2}};
+
+struct Case {
+  const char* name;
+  Shape shape;
+  bool per_channel;
+  bool normalize = true, initial_state = true, final_state = true;
+  bool backward = true;
+  Elements keys = uniform(-1, 1), values = uniform(-1, 1);
+  Elements g = uniform(-0.3, 0), beta = uniform(0, 1);
+};
+
+Grid prepared(Grid x, const Case& c, double scale) {
+  for (int64_t t = 0; t < c.shape.tokens; ++t) {
+    Number squares = 1e-6;
+    for (int64_t i = 0; i < c.shape.keys; ++i) squares = squares + x(t, i) * x(t, i);
+    const Number factor = scale * (c.normalize ? inverse_sqrt(squares) : 1);
+    for (int64_t i = 0; i < c.shape.keys; ++i) x(t, i) = x(t, i) * factor;
+  }
+  return x;
+}
+
+// The rule as it is defined, a token at a time.
+struct Oracle {
+  Grid q, k, v, g, beta, initial;
+  Grid state = initial, out = v;
+
+  void run(const Case& c) {
+    const auto [tokens, keys, values] = c.shape;
+    Grid query = prepared(q, c, kScale), key = prepared(k, c, 1);
+    for (int64_t t = 0; t < tokens; ++t) {
+      std::vector<Number> decay;
+      for (int64_t i = 0; i < keys; ++i) decay.push_back(exp(g(t, c.per_channel ? i : 0)));
+      for (int64_t j = 0; j < values; ++j) {
+        Number recalled, read;
+        for (int64_t i = 0; i < keys; ++i) {
+          state(i, j) = state(i, j) * decay[i];
+          recalled = recalled + state(i, j) * key(t, i);
+        }
+        const Number update = beta(t, 0) * (v(t, j) - recalled);
+        for (int64_t i = 0; i < keys; ++i) {
+          state(i, j) = state(i, j) + key(t, i) * update;
+          read = read + state(i, j) * query(t, i);
+        }
+        out(t, j) = read;
+      }
+    }
+  }
+};
+
+void check_forward(const Isa& isa, const Case& c, DeltaHead head, Oracle& oracle, Layout of_state,
+                   bool in_place) {
+  const Tensor out(any(head.v.dtype), head.tokens, head.value_size);
+  Tensor state({DType::kFloat32, of_state}, head.key_size, head.value_size);
+  if (in_place) {
+    state.fill(oracle.initial.values());
+    head.initial_state = state;
+  }
+  isa.delta_rule.forward(head, out, state.only_if(c.final_state),
+                         Scratch(isa.delta_rule.scratch_floats(head)));
+  expect_close("out", out, oracle.out.values(), kTolerance);
+  if (c.final_state) expect_close("final_state", state, oracle.state.values(), kTolerance);
+}
+
+void check_backward(const Isa& isa, const Case& c, const DeltaHead& head, Oracle& oracle) {
+  const auto [tokens, keys, values] = c.shape;
+  const DType dtype = head.v.dtype;
+  const Tensor grad_out(any(dtype), tokens, values, uniform(-1, 1));
+  const Tensor grad_final(any(DType::kFloat32), keys, values,
+                          c.final_state ? uniform(-1, 1) : zeros);
+  oracle.out.add_gradients(grad_out);
+  oracle.state.add_gradients(grad_final);
+  tape.backpropagate();
+
+  const Tensor q(any(dtype), tokens, keys), k(any(dtype), tokens, keys);
+  const Tensor v(any(dtype), tokens, values), initial(any(DType::kFloat32), keys, values);
+  const Tensor g(any(head.g.dtype), tokens, c.per_channel ? keys : 1), beta(any(dtype), tokens, 1);
+  Tensor q_sums({}, tokens, round_up(keys, kLineFloats)), k_sums({}, tokens, q_sums.columns);
+  q_sums.fill(zeros);
+  k_sums.fill(zeros);
+  const DeltaGradients grads{grad_out,
+                             grad_final.only_if(c.final_state),
+                             v,
+                             g,
+                             beta,
+                             initial.only_if(c.initial_state),
+                             q_sums.floats(),
+                             k_sums.floats()};
+
+  const DeltaRuleBackwardKernels& kernels = isa.delta_rule_backward;
+  const int value_heads = tokens < 20 ? 2 : 1;  // that share q and k
+  for (int i = 0; i < value_heads; ++i)
+    kernels.backward(head, grads, Scratch(kernels.scratch_floats(head)));
+  kernels.finish_keys(head, grads, q, k, Scratch(kernels.scratch_floats(head)));
+  expect_close("grad_q", q, oracle.q.gradients(value_heads), kTolerance);
+  expect_close("grad_k", k, oracle.k.gradients(value_heads), kTolerance);
+  expect_close("grad_v", v, oracle.v.gradients(), kTolerance);
+  expect_close("grad_g", g, oracle.g.gradients(), kTolerance);
+  expect_close("grad_beta", beta, oracle.beta.gradients(), kTolerance);
+  if (c.initial_state)
+    expect_close("grad_initial", initial, oracle.initial.gradients(), kTolerance);
+}
+
+void check_head(const Isa& isa, DType dtype, const Case& c) {
+  const auto [tokens, keys, values] = c.shape;
+  start_case("delta rule (%s), %ld tokens of %ld x %ld, dtype %d, per_channel %d", c.name, tokens,
+             keys, values, int(dtype), c.per_channel);
+  const Tensor q(any(dtype), tokens, keys, c.keys), k(any(dtype), tokens, keys, c.keys);
+  const Tensor v(any(dtype), tokens, values, c.values), beta(any(dtype), tokens, 1, c.beta);
+  const Tensor g(any(random_below(2) ? dtype : DType::kFloat32), tokens, c.per_channel ? keys : 1,
+                 c.g);
+  const Tensor initial({}, keys, values, c.initial_state ? uniform(-1, 1) : zeros);
+
+  tape.clear();
+  Oracle oracle{Grid(q), Grid(k), Grid(v), Grid(g), Grid(beta), Grid(initial)};
+  oracle.run(c);
+
+  const DeltaHead head{tokens, keys, values, kScale, c.normalize, c.per_channel,
+                       q,      k,    v,      g,      beta,        initial.only_if(c.initial_state)};
+  check_forward(isa, c, head, oracle, Layout::kRows, false);
+  check_forward(isa, c, head, oracle, Layout::kPaddedRows, true);
+  check_forward(isa, c, head, oracle, any(dtype).layout, true);
+  if (c.backward) check_backward(isa, c, head, oracle);
+}
+
+Elements once(int64_t token, double value, Elements elsewhere) {
+  return [=](int64_t t, int64_t i) { return t == token && i == 0 ? value : elsewhere(t, i); };
+}
+
+void check_hard_cases(const Isa& isa, DType dtype, bool per_channel) {
+  const auto check = [&](const char* name, Shape shape, auto change) {
+    Case c{name, shape, per_channel};
+    change(c);
+    check_head(isa, dtype, c);
+  };
+  // With the norm, one key channel has no gradient but rounding error.
+  check("one channel", {3, 1, 1}, [](Case& c) { c.normalize = false; });
+  for (Shape shape : {Shape{1, 6, 32}, Shape{18, 9, 5}}) {
+    check("no initial state", shape, [](Case& c) { c.initial_state = false; });
+    check("no final state", shape, [](Case& c) { c.final_state = false; });
+    check("no norm", shape, [](Case& c) { c.normalize = false, c.keys = uniform(-0.4, 0.4); });
+    check("tiny keys", shape, [](Case& c) { c.keys = uniform(-1e-4, 1e-4); });
+    check("zero keys", shape, [](Case& c) { c.keys = zeros; });
+    check("no decay", shape, [](Case& c) { c.g = zeros; });
+    check("steep decay", shape, [](Case& c) { c.g = uniform(-28, -27); });
+    check("a reset", shape, [&](Case& c) { c.g = once(shape.tokens / 2, -INFINITY, c.g); });
+    check("a NaN value", shape, [&](Case& c) {
+      c.values = once(shape.tokens / 2, NAN, c.values);
+      c.backward = false;
+    });
+    check("alike keys", shape, [](Case& c) {
+      c.keys = uniform(0.9, 1), c.g = uniform(-1e-3, 0), c.beta = uniform(1.8, 2);
+    });
+  }
+}
+
+}  // namespace
+
+void check_delta_rule(const Isa& isa) {
+  const FlushSubnormals as_in_the_op;
+  for (DType dtype : kDTypes) {
+    for (bool per_channel : {false, true}) {
+      for (Shape shape : kShapes) check_head(isa, dtype, {"random", shape, per_channel});
+      check_hard_cases(isa, dtype, per_channel);
+    }
+  }
+}
+
+}  // namespace cpuops::test

@@ -1,0 +1,16 @@
+// One check for each family of kernels.
+#pragma once
+
+#include "expect.h"
+#include "isa/isa.h"
+
+namespace cpuops::test {
+
+void check_tile(const Isa& isa);
+void check_activation(const Isa& isa);
+void check_delta_rule(const Isa& isa);
+void check_conv(const Isa& isa);
+void check_norm(const Isa& isa);
+void check_pq2(const Isa& isa);
+
+}  // namespace cpuops::test

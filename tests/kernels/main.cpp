@@ -1,0 +1,86 @@
+// Checks the kernels of every instruction set that this CPU supports, without torch.
+//
+//   check-kernels [--chosen NAME] [--only NAME] [--emulated]
+//
+// --chosen    fails unless NAME is the set that the library would pick
+// --only      skips the other sets
+// --emulated  does not ask the CPU, for a build on emulated/immintrin.h
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "checks.h"
+
+namespace cpuops::test {
+namespace {
+
+struct Options {
+  std::string chosen, only;
+  bool emulated = false;
+};
+
+Options parse(int count, char** arguments) {
+  Options options;
+  for (int i = 1; i < count; ++i) {
+    const std::string option = arguments[i];
+    if (option == "--emulated") {
+      options.emulated = true;
+    } else if ((option == "--chosen" || option == "--only") && i + 1 < count) {
+      (option == "--chosen" ? options.chosen : options.only) = arguments[++i];
+    } else {
+      std::fprintf(stderr, "usage: %s [--chosen NAME] [--only NAME] [--emulated]\n", arguments[0]);
+      std::exit(2);
+    }
+  }
+  return options;
+}
+
+// Where the next entry has the same name, as with NEON, this one adds the dot-product extension.
+std::string name_of(std::span<const Isa> isas, size_t index) {
+  const std::string name = isas[index].name;
+  return index + 1 < isas.size() && name == isas[index + 1].name ? name + "_dot" : name;
+}
+
+bool passes(const Isa& isa, const std::string& name) {
+  tally = {};
+  for (auto check :
+       {check_tile, check_activation, check_delta_rule, check_conv, check_norm, check_pq2}) {
+    reseed();
+    check(isa);
+  }
+  std::printf("%s: %ld cases, %ld values, %ld failures\n", name.c_str(), tally.cases, tally.values,
+              tally.failures);
+  return tally.failures == 0;
+}
+
+bool run(const Options& options) {
+  const std::span<const Isa> isas = built_isas();
+  size_t chosen = 0;
+  while (!isas[chosen].supported()) ++chosen;
+  if (!options.chosen.empty() && options.chosen != name_of(isas, chosen)) {
+    std::printf("FAILED: chose %s, not %s\n", name_of(isas, chosen).c_str(),
+                options.chosen.c_str());
+    return false;
+  }
+
+  int checked = 0, passed = 0;
+  for (size_t i = 0; i < isas.size(); ++i) {
+    const std::string name = name_of(isas, i);
+    if (!options.only.empty() && name != options.only) continue;
+    if (!options.emulated && !isas[i].supported()) continue;
+    ++checked;
+    passed += passes(isas[i], name);
+  }
+  if (checked == 0) std::printf("FAILED: this CPU has no set named %s\n", options.only.c_str());
+  return checked > 0 && passed == checked;
+}
+
+}  // namespace
+}  // namespace cpuops::test
+
+int main(int count, char** arguments) {
+  using namespace cpuops::test;
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  name_the_case_on_crashes();
+  return run(parse(count, arguments)) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
