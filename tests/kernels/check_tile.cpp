@@ -5,28 +5,14 @@
 namespace cpuops::test {
 namespace {
 
-// Ties, overflow and underflow of each dtype.
-constexpr double kEdges[] = {NAN,
-                             INFINITY,
-                             -INFINITY,
-                             0,
-                             0x1.01p0,
-                             0x1.03p0,
-                             0x1.010002p0,
-                             0x1.002p0,
-                             0x1.006p0,
-                             -0x1.002002p0,
-                             65504,
-                             65519.996,
-                             65520,
-                             -1e30,
-                             0x1.fffffep127,
-                             0x1p-14,
-                             0x1.ffcp-15,
-                             0x1p-24,
-                             0x1p-25,
-                             0x1.8p-24,
-                             -0x1.000002p-25};
+// clang-format off
+constexpr double kEdges[] = {
+    NAN, INFINITY, -INFINITY, 0, -1e30, 0x1.fffffep127,
+    0x1.01p0, 0x1.03p0, 0x1.010002p0,                            // ties of bfloat16
+    0x1.002p0, 0x1.006p0, -0x1.002002p0,                         // ties of float16
+    65504, 65519.996, 65520,                                     // its overflow
+    0x1p-14, 0x1.ffcp-15, 0x1p-24, 0x1p-25, 0x1.8p-24, -0x1.000002p-25};  // its underflow
+// clang-format on
 
 double edgy(int64_t, int64_t) {
   if (random_below(4) == 0) return kEdges[random_below(std::size(kEdges))];

@@ -14,7 +14,7 @@
 namespace cpuops::test {
 namespace {
 
-constexpr int64_t kReportedFailures = 20;
+constexpr int64_t kReportedFailures = 50;
 
 char case_name[200];
 struct sigaction earlier_actions[NSIG];

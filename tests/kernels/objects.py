@@ -9,7 +9,7 @@ from builds import Build, CheckFailed, run
 
 # Each must be refused, with a message that holds the key.
 PLANTED_FAULTS = {
-    "weak": "#include <vector>\nnamespace cpuops::avx512 { void f(std::vector<int>& v) { v.resize(9); } }",
+    "exports weak code": "namespace cpuops::avx512 { inline void helper() {} auto* used = helper; }",
     "outside its namespace": "void helper() {}",
     "static initializer": "int read(); namespace cpuops::avx512 { int value = read(); }",
     "vpermb": 'asm("vpermb %zmm0, %zmm1, %zmm2");',  # VBMI
