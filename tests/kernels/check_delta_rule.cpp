@@ -1,6 +1,5 @@
 #include "autodiff.h"
 #include "checks.h"
-#include "ops/flush_subnormals.h"
 
 namespace cpuops::test {
 namespace {
@@ -174,7 +173,6 @@ void check_hard_cases(const Isa& isa, DType dtype, bool per_channel) {
 }  // namespace
 
 void check_delta_rule(const Isa& isa) {
-  const FlushSubnormals as_in_the_op;
   for (DType dtype : kDTypes) {
     for (bool per_channel : {false, true}) {
       for (Shape shape : kShapes) check_head(isa, dtype, {"random", shape, per_channel});

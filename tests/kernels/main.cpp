@@ -1,22 +1,25 @@
 // Checks the kernels of every instruction set that this CPU supports, without torch.
 //
-//   check-kernels [--chosen NAME] [--only NAME] [--emulated]
+//   check-kernels [--chosen NAME] [--only NAME] [--emulated] [--no-flush]
 //
 // --chosen    fails unless NAME is the set that the library would pick
 // --only      skips the other sets
 // --emulated  does not ask the CPU, for a build on emulated/immintrin.h
+// --no-flush  keeps subnormals in the delta rule, whose op flushes them
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 #include <string>
 
 #include "checks.h"
+#include "ops/flush_subnormals.h"
 
 namespace cpuops::test {
 namespace {
 
 struct Options {
   std::string chosen, only;
-  bool emulated = false;
+  bool emulated = false, flush = true;
 };
 
 Options parse(int count, char** arguments) {
@@ -25,10 +28,12 @@ Options parse(int count, char** arguments) {
     const std::string option = arguments[i];
     if (option == "--emulated") {
       options.emulated = true;
+    } else if (option == "--no-flush") {
+      options.flush = false;
     } else if ((option == "--chosen" || option == "--only") && i + 1 < count) {
       (option == "--chosen" ? options.chosen : options.only) = arguments[++i];
     } else {
-      std::fprintf(stderr, "usage: %s [--chosen NAME] [--only NAME] [--emulated]\n", arguments[0]);
+      std::fprintf(stderr, "unknown or incomplete option: %s\n", option.c_str());
       std::exit(2);
     }
   }
@@ -41,10 +46,12 @@ std::string name_of(std::span<const Isa> isas, size_t index) {
   return index + 1 < isas.size() && name == isas[index + 1].name ? name + "_dot" : name;
 }
 
-bool passes(const Isa& isa, const std::string& name) {
+bool passes(const Isa& isa, const std::string& name, bool flush) {
   tally = {};
   for (auto check :
        {check_tile, check_activation, check_delta_rule, check_conv, check_norm, check_pq2}) {
+    std::optional<FlushSubnormals> flushing;
+    if (flush && check == check_delta_rule) flushing.emplace();
     reseed();
     check(isa);
   }
@@ -69,7 +76,7 @@ bool run(const Options& options) {
     if (!options.only.empty() && name != options.only) continue;
     if (!options.emulated && !isas[i].supported()) continue;
     ++checked;
-    passed += passes(isas[i], name);
+    passed += passes(isas[i], name, options.flush);
   }
   if (checked == 0) std::printf("FAILED: this CPU has no set named %s\n", options.only.c_str());
   return checked > 0 && passed == checked;

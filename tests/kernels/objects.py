@@ -9,7 +9,7 @@ from builds import Build, CheckFailed, run
 
 # Each must be refused, with a message that holds the key.
 PLANTED_FAULTS = {
-    "exports weak code": "namespace cpuops::avx512 { inline void helper() {} auto* used = helper; }",
+    "exports weak code": "namespace cpuops::avx512 { inline void f() {} auto* used = f; }",
     "outside its namespace": "void helper() {}",
     "static initializer": "int read(); namespace cpuops::avx512 { int value = read(); }",
     "vpermb": 'asm("vpermb %zmm0, %zmm1, %zmm2");',  # VBMI

@@ -32,7 +32,9 @@ def checks_as_shipped(machine: str) -> Iterator[Check]:
     build = Build(machine)
     program = build.program()
     for cpu, isa in EMULATED_CPUS[machine].items():
-        yield f"{qemu} as {cpu}", partial(run, qemu, "-cpu", cpu, program, "--chosen", isa)
+        # QEMU 7.2's F16C conversions flush subnormal halves along with floats. A real CPU's do not.
+        options = ["--chosen", isa, *(["--no-flush"] if cpu == "Haswell" else [])]
+        yield f"{qemu} as {cpu}", partial(run, qemu, "-cpu", cpu, program, *options)
     yield f"{machine} objects", partial(check_objects, build)
     if machine == "x86_64":
         yield "this CPU", partial(run, program)
