@@ -82,7 +82,7 @@ class Build:
         if self.sanitized:
             flags = [*SANITIZERS, "-Og", "-g1", *(ON_AVX2 if isa in OLDEST_CPU else flags)]
         elif isa in OLDEST_CPU:
-            external = ["-fno-integrated-as"] if "clang" in self.compiler else []
+            external = ["-fno-integrated-as", "-fno-addrsig"] if "clang" in self.compiler else []
             flags = [*AS_SHIPPED, *flags, *external, f"-Wa,-march={OLDEST_CPU[isa]}"]
         else:
             flags = [*AS_SHIPPED, *flags]
