@@ -12,22 +12,21 @@ using namespace pq2;
 
 constexpr Tolerance kOfSums{.of_largest = 4e-6};
 
-// A matrix of two strips, packed as Note [Packed layout] words it.
+// A matrix packed as Note [Packed layout] words it.
 class Packed {
  public:
-  static constexpr int64_t kOutputs = 2 * kStrip;
-
-  Packed(int64_t blocks, const Elements& codes)
+  Packed(int64_t blocks, const Elements& codes, int64_t outputs = 2 * kStrip)
       : blocks(blocks),
         inputs(blocks * kBlock),
-        codes_(kOutputs * inputs / 4),
-        scales_({DType::kFloat16}, kOutputs / kTile * blocks, kTile, any_scale) {
-    std::memset(codes_.as<void>(), 0, kOutputs * inputs / 4);
-    for (int64_t n = 0; n < kOutputs; ++n) {
+        codes_(outputs * inputs / 4),
+        scales_({DType::kFloat16}, outputs / kTile * blocks, kTile, any_scale) {
+    std::memset(codes_.as<void>(), 0, outputs * inputs / 4);
+    for (int64_t n = 0; n < outputs; ++n) {
       for (int64_t k = 0; k < inputs; ++k) {
         const int64_t tile_block = n / kTile * blocks + k / kBlock;
         const int64_t line = k % kBlock / 16, plane = k % 16 / 4, byte = k % 4;
         const int code = codes(n, k);
+        is_ternary &= code != 3;
         codes_.as<uint8_t>()[(tile_block * 8 + line) * 64 + n % kTile * 4 + byte] |= code
                                                                                      << 2 * plane;
         values_.push_back((code - 1) * scales_(tile_block, n % kTile));
@@ -44,6 +43,7 @@ class Packed {
   }
 
   const int64_t blocks, inputs;
+  bool is_ternary = true;
 
  private:
   static double any_scale(int64_t, int64_t) {
@@ -61,10 +61,12 @@ struct Outputs {
 };
 
 // `x` holds the activations row by row. Each output is judged by the size of its own terms.
+// `sums` has a [rows, kStrip] for each strip of the outputs.
 void expect_products(const Tensor& sums, const std::vector<double>& x, const Packed& weights,
                      Outputs outputs) {
+  const int64_t rows = x.size() / weights.inputs;
   bool close = true;
-  for (int64_t r = 0; r < sums.rows; ++r) {
+  for (int64_t r = 0; r < rows; ++r) {
     for (int64_t n = 0; n < outputs.count; ++n, ++tally.values) {
       double sum = 0, size = 0;
       for (int64_t k = 0; k < weights.inputs; ++k) {
@@ -72,8 +74,9 @@ void expect_products(const Tensor& sums, const std::vector<double>& x, const Pac
         sum += term;
         size += std::abs(term);
       }
-      close &= std::isfinite(sum) ? std::abs(sums(r, n) - sum) <= 2e-6 * size + 1e-36
-                                  : !std::isfinite(sums(r, n));
+      const double actual = sums(n / kStrip * rows + r, n % kStrip);
+      close &= std::isfinite(sum) ? std::abs(actual - sum) <= 2e-6 * size + 1e-36
+                                  : !std::isfinite(actual);
     }
   }
   expect(close, "the sums equal the products in double");
@@ -126,6 +129,14 @@ void check_multiply(const Isa& isa, const char* name, const Packed& weights, int
     }
   }
 
+  if (weights.is_ternary && isa.pq2_lookup) {
+    const Tensor sums({}, ceil_div(outputs.count, kStrip) * rows, kStrip);
+    isa.pq2_lookup->multiply({quantized.as<QuantizedBlock>(), rows, stride}, weights, outputs.first,
+                             outputs.count, sums.floats(), Scratch(isa.pq2_lookup->scratch_floats));
+    expect_products(sums, rounded, weights, outputs);
+  }
+  if (outputs.count > kStrip) return;
+
   const Tensor int8_sums({}, rows, kStrip), float_sums({}, rows, kStrip);
   isa.pq2_int8.multiply({quantized.as<QuantizedBlock>(), rows, stride}, weights, outputs.first,
                         outputs.count, int8_sums.floats(), Scratch(kPanelFloats));
@@ -165,6 +176,20 @@ void check_products(const Isa& isa, const Packed& one_block, const Packed& three
             [&](int64_t r, int64_t k) { return r == 0 && k == 77 ? odd : random(r, k); });
     }
   }
+}
+
+void check_lookup(const Isa& isa) {
+  const Packed wide(1, uniform(0, 3), kStrip + kSpan), deep(3, uniform(0, 3));
+  const Packed ones(1, [](int64_t, int64_t) { return 2; }), minus_ones(1, zeros);
+  const Elements random = uniform(-3, 3);
+  check_multiply(isa, "lookup", wide, 16, {kStrip, kSpan}, random);
+  check_multiply(isa, "lookup", wide, 17, {4 * kStrip, 4 * kStrip + 1}, random);
+  check_multiply(isa, "lookup", wide, kSpanRows, {kSpan, 15}, random);
+  check_multiply(isa, "lookup", deep, 29, {0, 2 * kStrip}, random);
+  check_multiply(isa, "lookup, largest sums", ones, 3, {0, kStrip}, uniform(1, 1));
+  check_multiply(isa, "lookup, smallest sums", minus_ones, 3, {0, kStrip}, uniform(1, 1));
+  check_multiply(isa, "lookup, a NaN", deep, 3, {0, kStrip},
+                 [&](int64_t r, int64_t k) { return r == 1 && k == 77 ? NAN : random(r, k); });
 }
 
 void check_transposed(const Isa& isa, const Packed& weights, DType dtype, int64_t rows,
@@ -230,8 +255,9 @@ void check_rotation(const Isa& isa, int64_t count, int64_t size) {
 void check_pq2(const Isa& isa) {
   const Packed one_block(1, uniform(0, 4)), three_blocks(3, uniform(0, 4));
   check_products(isa, one_block, three_blocks);
+  if (isa.pq2_lookup) check_lookup(isa);
   for (DType dtype : kDTypes) {
-    check_transposed(isa, three_blocks, dtype, 1, Packed::kOutputs);
+    check_transposed(isa, three_blocks, dtype, 1, 2 * kStrip);
     check_transposed(isa, three_blocks, dtype, 17, 17);
     check_transposed(isa, one_block, dtype, 3, 67);
     for (int64_t outputs : {1, 17, 64}) check_bias(isa, dtype, outputs);
