@@ -78,7 +78,7 @@ def test_this_build_records_its_torch_and_carries_a_kit():
     installed = Path(torch_cpuops.__file__).parent
     assert (installed / BUILT_FOR).read_text().strip() == torch_identity()
     with zipfile.ZipFile(installed / KIT) as kit:
-        assert {"csrc/ops/library.cpp", "csrc/isa/isa.o"} <= set(kit.namelist())
+        assert {"csrc/ops/library.cpp", "baseline/csrc/isa/isa.o"} <= set(kit.namelist())
 
 
 def test_a_matching_library_is_used_as_it_is(package, capsys):

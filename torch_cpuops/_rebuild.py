@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from . import _toolchain
-from ._toolchain import BUILT_FOR, KIT, LIBRARY, OPS_FLAGS, BuildError, Compiler, torch_identity
+from ._toolchain import BUILT_FOR, KIT, LIBRARY, BuildError, Compiler, torch_identity
 
 
 def matching_library(package: Path) -> Path:
@@ -85,6 +85,6 @@ def _build(compiler: Compiler, kit: Path, root: Path) -> Path:
         kernels = [Path(name) for name in archive.namelist() if name.endswith(".o")]
     source, ops = Path("ops.cpp"), Path("ops.o")
     (root / source).write_text(_toolchain.ops_as_one_source(root))
-    _toolchain.run(compiler.compile(source, ops, OPS_FLAGS), root)
+    _toolchain.run(compiler.compile(source, ops), root)
     _toolchain.run(compiler.link([ops, *kernels], Path(LIBRARY)), root)
     return root / LIBRARY

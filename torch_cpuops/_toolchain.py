@@ -1,4 +1,4 @@
-"""The compiler's commands, shared by setup.py and the rebuild for another torch.
+"""The compiler's flags, which setup.py shares, and the commands of a rebuild for another torch.
 
 setup.py loads this file by its path, so it imports nothing from the package.
 """
@@ -19,11 +19,12 @@ BUILT_FOR = "_C.torch"  # the torch_identity() of the build
 KIT = "_C.zip"  # what a rebuild needs: the torch-free objects, and the other sources
 
 _TORCH = Path(torch.__file__).parent
-_FLAGS = ["-std=c++20", "-fPIC", "-g0", "-DNDEBUG", "-fvisibility=hidden", "-Wall", "-Icsrc"]
+_FLAGS = ["-std=c++20", "-fPIC", "-g0", "-DNDEBUG", "-fvisibility=hidden", "-Wall"]
 # Only the kernels' explicit fma() may fuse, or a loop's body and its tail could round differently.
-KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-Wextra"]
+KERNEL_FLAGS = [*_FLAGS, "-O3", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-Wextra"]
 # There is no -fopenmp: the ops run on torch's threads, through a function compiled into torch.
 OPS_FLAGS = [
+    *_FLAGS,
     *("-O2", "-fwrapv", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"),
     *("-isystem", str(_TORCH / "include")),
     *("-isystem", str(_TORCH / "include/torch/csrc/api/include")),
@@ -70,11 +71,11 @@ class Compiler:
         )
         raise BuildError(f"No C++ compiler was found. Install one with `{install}`.")
 
-    def compile(self, source: Path, output: Path, flags: list[str]) -> list[str]:
-        return [*self._command, *_FLAGS, *flags, "-c", str(source), "-o", str(output)]
+    def compile(self, source: Path, output: Path) -> list[str]:
+        return [*self._command, *OPS_FLAGS, "-Icsrc", "-c", str(source), "-o", str(output)]
 
     def link(self, objects: Iterable[Path], output: Path) -> list[str]:
-        # No run path: torch is loaded first, and the one that we link with may be pip's temporary.
+        # No run path: torch is loaded first.
         libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-pthread"]
         # Apple's linker refuses undefined symbols unasked, and does not know this option.
         strict = [] if sys.platform == "darwin" else ["-Wl,--no-undefined"]
@@ -82,15 +83,13 @@ class Compiler:
         return [*self._command, "-shared", *map(str, objects), *flags, "-o", str(output)]
 
 
-def run(command: list[str], root: Path) -> str:
-    """Run a compiler's command in `root`, and return its warnings."""
+def run(command: list[str], root: Path) -> None:
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise BuildError(
             f"This command failed with status {result.returncode}:\n"
             f"{shlex.join(command)}\n{result.stderr[:4000]}"
         )
-    return result.stderr
 
 
 def ops_as_one_source(root: Path) -> str:

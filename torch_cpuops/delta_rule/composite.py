@@ -77,7 +77,7 @@ def _chunk(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         upper=False,
         unitriangular=True,
     )
-    # The zeros of a triangle would carry a NaN back to earlier tokens, so NaNs go round the product.
+    # A triangle's zeros would carry a NaN back to earlier tokens, so NaNs go round the product.
     spoiled = (updates.detach() * 0).cumsum(2)
     out = (q * so_far) @ state + links(q).tril() @ updates.nan_to_num(0, 0, 0) + spoiled
     return out, so_far[:, :, -1:].mT * state + (k * since[:, :, -1]).mT @ updates
