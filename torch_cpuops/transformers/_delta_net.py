@@ -1,0 +1,121 @@
+"""Gated delta-net and Kimi Delta Attention layers: their own `forward`, calling our kernels."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._delta_checks import verify
+from ._delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
+from ._packing import boundaries_of
+from ._rebinding import globals_used, rebind
+from ._releases import is_tested_release
+from ._replacement import NotEquivalent, Replacement
+
+
+class _Rebound(Replacement):
+    """Runs the class's own method on our versions of the functions that it calls."""
+
+    def __init__(self, module: nn.Module, description: str) -> None:
+        super().__init__(module, description)
+        self.rebound = _rebound(type(module), self.method)
+
+    def run_packed(self, cu_seqlens: Tensor, ops: set[str], *args: Any, **kwargs: Any) -> Tensor:
+        module, call = self.module(), Call(cu_seqlens)
+        out = self.rebound(module, *args, cpuops_call=call, **kwargs)
+        if set(call.kept_apart_by) != ops:
+            raise ValueError(f"{type(module).__name__} cannot keep packed sequences apart")
+        return out
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "rebound": None}  # a copied function cannot be pickled
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.rebound = _rebound(type(state["module"]), self.method)
+
+
+class DeltaNet(_Rebound):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, "gated_delta_rule, causal_conv1d")
+        # No probe can show that a layer is done with its old state once it has the new one.
+        self.in_place = is_tested_release()
+
+    def __call__(
+        self, hidden_states: Tensor, cache: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if cache is None:
+            cache = kwargs.pop("cache_params", None)  # its name before it was `cache`
+        if not hidden_states.is_cpu or not (cache is None or hasattr(cache, "get_conv_state")):
+            return self.stock(hidden_states, cache, *args, **kwargs)
+
+        cu_seqlens = boundaries_of(kwargs)
+        if cu_seqlens is not None:
+            if cache is not None:
+                raise ValueError("packed sequences cannot share a cache: pass use_cache=False")
+            ops = {"gated_delta_rule", "causal_conv1d"}
+            return self.run_packed(cu_seqlens, ops, hidden_states, None, *args, **kwargs)
+
+        module = self.module()
+        if cache is not None and self.in_place:
+            kwargs["cpuops_call"] = Call(spent_state=_spent_state(cache, module.layer_idx))
+        return self.rebound(module, hidden_states, cache, *args, **kwargs)
+
+
+class NGramConv(_Rebound):
+    """Qwen4 has a second convolution over the tokens, which packing must not cross either."""
+
+    method = "_short_conv"
+
+    def __call__(self, hidden_states: Tensor, cache: Any, **kwargs: Any) -> Tensor:
+        if not hidden_states.is_cpu:
+            return self.stock(hidden_states, cache, **kwargs)
+        cu_seqlens = boundaries_of(kwargs)
+        if cu_seqlens is None:
+            return self.rebound(self.module(), hidden_states, cache, **kwargs)
+        return self.run_packed(cu_seqlens, {"causal_conv1d"}, hidden_states, cache, **kwargs)
+
+
+def recognise(module: nn.Module) -> Replacement | None:
+    kind = type(module)
+    if "causal_conv1d_fn" in globals_used(getattr(kind, NGramConv.method, None)):
+        _verify_functions(kind, NGramConv.method)
+        return NGramConv(module, "causal_conv1d")
+
+    used = globals_used(kind.forward)
+    if not any(name in used for name in RULES):
+        if any(word in kind.__name__ for word in ("DeltaNet", "DeltaAttention")):
+            raise NotEquivalent("it does not call the delta-rule functions of the tested releases")
+        return None
+    parameters = inspect.signature(kind.forward).parameters
+    takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    familiar = takes_kwargs and list(parameters)[1:3] == ["hidden_states", "cache"]
+    if not (familiar and "causal_conv1d_forward" in used and hasattr(module, "layer_idx")):
+        raise NotEquivalent("its forward is not laid out as in the tested releases")
+    if getattr(module, "activation", "unknown") not in ("silu", "swish"):
+        raise NotEquivalent("its convolution's activation is not SiLU")
+    if any("forward" in vars(kernel) for kernel in getattr(module, "_kernel_funcs", {}).values()):
+        raise NotEquivalent("it runs kernels from the Hub")
+    _verify_functions(kind, "forward")
+    return DeltaNet(module)
+
+
+def _verify_functions(kind: type[nn.Module], method: str) -> None:
+    for name, function in globals_used(getattr(kind, method)).items():
+        if name in BY_STOCK_NAME:
+            verify(name, function)
+
+
+@functools.cache
+def _rebound(kind: type[nn.Module], method: str) -> Any:
+    return rebind(getattr(kind, method), BY_STOCK_NAME)
+
+
+def _spent_state(cache: Any, layer_idx: int) -> Tensor | None:
+    """The cached state, if transformers' own cache is about to copy the new one over it anyway."""
+    state = cache.get_recurrent_state(layer_idx)
+    if not may_overwrite(state, cache, layer_idx) or state.dtype is not torch.float32:
+        return None
+    return state if type(cache.layers[layer_idx]).__module__ == "transformers.cache_utils" else None

@@ -1,0 +1,94 @@
+"""The walk over a model that installs the replacements, and the one that removes them."""
+
+from torch import nn
+
+from . import _activations, _delta_net, _experts, _linear, _mlp, _norms, _packing
+from ._probing import failure_means, laboratory
+from ._releases import TESTED, is_tested_release, loaded_release
+from ._replacement import NotEquivalent, Replacement, install, installed, uninstall
+from ._report import Entry, Report
+
+# Each gives a replacement, `None` for a module of another kind, or raises `NotEquivalent`.
+_RECOGNISERS = (
+    _linear.recognise,
+    _delta_net.recognise,
+    _experts.recognise,
+    _norms.recognise,
+    _activations.recognise,
+    _mlp.recognise,
+)
+
+
+def patch(model: nn.Module) -> Report:
+    """Runs this model's delta-net layers, gated MLPs, GELUs and RMSNorms on the CPU kernels.
+
+    Only this instance changes, and its parameters, hooks and `state_dict` do not. Each module is
+    first run on probe values, and is left alone unless it computes what the kernel does. Patching
+    again is harmless, and picks up modules that were added since.
+
+    Returns:
+        A report, which prints as a table of what was replaced and what was left, and why.
+    """
+    _require_module(model)
+    entries: list[Entry] = []
+    covered: set[nn.Module] = set()
+    with laboratory():
+        for name, module in model.named_modules():
+            if module in covered or type(module).__module__.startswith("torch_cpuops."):
+                continue
+            try:
+                with failure_means("it could not be examined"):
+                    replacement = installed(module) or _replace(module)
+            except NotEquivalent as reason:
+                entries.append(Entry(name, type(module).__name__, False, str(reason)))
+                continue
+            if replacement is None:
+                continue
+            entries.append(Entry(name, type(module).__name__, True, replacement.description))
+            for child in replacement.bypassed.values():
+                covered.update(child.modules())
+            if isinstance(replacement, _delta_net.DeltaNet):
+                _allow_packing(model, name)
+    return Report(tuple(entries), _notes())
+
+
+def unpatch(model: nn.Module) -> None:
+    """Restores the stock code of `model`, which may be a whole model or any module in one."""
+    _require_module(model)
+    for module in model.modules():
+        uninstall(module)
+        _packing.uninstall(module)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, got {type(model).__name__}"
+            + ("; pass its .model" if hasattr(model, "model") else "")
+        )
+
+
+def _replace(module: nn.Module) -> Replacement | None:
+    for recognise in _RECOGNISERS:
+        if (replacement := recognise(module)) is not None:
+            install(replacement)
+            return replacement
+    return None
+
+
+def _allow_packing(model: nn.Module, layer_name: str) -> None:
+    """Prepares the innermost text model around a delta-net layer."""
+    while layer_name:
+        layer_name = layer_name.rpartition(".")[0]
+        if _packing.takes_positions(parent := model.get_submodule(layer_name)):
+            _packing.install(parent)
+            return
+
+
+def _notes() -> tuple[str, ...]:
+    if loaded_release() is None or is_tested_release():
+        return ()
+    return (
+        f"transformers {loaded_release()} is untested (tested: {', '.join(TESTED)}): only modules "
+        "that passed their probes were replaced, and delta-rule states are not updated in place.",
+    )

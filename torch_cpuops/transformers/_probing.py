@@ -1,0 +1,118 @@
+"""Tools to find out what a module computes without disturbing it."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._replacement import NotEquivalent, Replacement
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+@contextlib.contextmanager
+def laboratory() -> Iterator[None]:
+    """Shields the probes from the caller's modes, and the caller's random stream from them."""
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
+def failure_means(reason: str) -> Iterator[None]:
+    """Probes run other people's code on made-up input: whatever it raises, it is left alone."""
+    try:
+        yield
+    except NotEquivalent:
+        raise
+    except Exception as error:
+        raise NotEquivalent(f"{reason} ({type(error).__name__})") from error
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.float32)
+
+
+def twin(module: nn.Module) -> Any:
+    """A module of the same class and settings, without the hooks, weights and replaced methods.
+
+    Children that hold no weights are twinned too. The twin is in training mode, so dropout shows.
+    """
+    copy = object.__new__(type(module))
+    nn.Module.__init__(copy)
+    for name, value in vars(module).items():
+        if (
+            name not in _MODULE_INTERNALS
+            and name != "forward"
+            and not isinstance(value, Replacement)
+        ):
+            vars(copy)[name] = value.copy() if type(value) in (list, dict, set) else value
+    for name, parameter in module._parameters.items():
+        if parameter is None:
+            copy.register_parameter(name, None)
+    for name, child in module._modules.items():
+        if child is None or is_stateless(child):
+            copy._modules[name] = None if child is None else twin(child)
+    return copy
+
+
+def settings(module: nn.Module) -> dict[str, tuple[int, int]]:
+    """A fingerprint of the attributes, which changes if `forward` records anything in them."""
+    return {
+        name: (id(value), len(value) if type(value) in (list, dict, set) else 0)
+        for name, value in vars(module).items()
+    }
+
+
+def own_tensors(module: nn.Module) -> list[str]:
+    """The names of the parameters and buffers that are the module's, not its children's."""
+    tensors = {**module._parameters, **module._buffers}
+    return [name for name, tensor in tensors.items() if tensor is not None]
+
+
+def is_stateless(module: nn.Module) -> bool:
+    # Quantized linear layers may keep their weights outside the parameters and buffers.
+    return not any(own_tensors(part) or hasattr(part, "in_features") for part in module.modules())
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    """The arguments of the class's `forward`; none if it takes `*args` or the like."""
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    if any(parameter.kind is not parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):
+        return []
+    return [parameter.name for parameter in parameters]
+
+
+def close(actual: Any, expected: Tensor, slack: Tensor | float = 1e-6) -> bool:
+    """Whether two float32 results differ by no more than rounding, element by element."""
+    if not isinstance(actual, Tensor) or (actual.shape, actual.dtype) != (
+        expected.shape,
+        expected.dtype,
+    ):
+        return False
+    return bool(((actual - expected).abs() <= 2e-5 * expected.abs() + slack).all())
+
+
+def same_gradients(
+    stock: Callable[..., Tensor], ours: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> bool:
+    """Equal values can hide a `detach` or a straight-through estimator."""
+
+    def gradients(function: Callable[..., Tensor]) -> Sequence[Tensor]:
+        with torch.enable_grad():
+            leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+            out = function(*leaves)
+            weights = torch.arange(out.numel(), dtype=out.dtype).cos().view(out.shape)
+            return torch.autograd.grad((out * weights).sum(), leaves, materialize_grads=True)
+
+    pairs = zip(gradients(stock), gradients(ours), strict=True)
+    return all(close(actual, expected, 1e-4 * expected.abs().max()) for actual, expected in pairs)

@@ -1,0 +1,89 @@
+"""How a method is replaced on one module instance, and put back.
+
+A `Replacement` sits in the instance's `__dict__`, where it hides the class's method. The module
+keeps its class, parameters, children and hooks, and no other instance sees a change.
+"""
+
+import weakref
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+
+class NotEquivalent(Exception):
+    """A module looks like one that has a kernel, but could not be shown to equal it."""
+
+
+class Replacement:
+    """A callable that stands in for one method of one module."""
+
+    method = "forward"
+
+    def __init__(self, module: nn.Module, description: str, bypassed: Sequence[str] = ()) -> None:
+        # Weak, so that dropping a patched model frees its weights without a garbage collection.
+        self.module: Any = weakref.ref(module)
+        self.description = description
+        self.bypassed = {name: module.get_submodule(name) for name in bypassed}
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the method that the module's class defines."""
+        module = self.module()
+        return getattr(type(module), self.method)(module, *args, **kwargs)
+
+    def can_bypass(self, module: nn.Module) -> bool:
+        """Whether the children that a kernel makes needless are still in place, and unhooked."""
+        for name, child in self.bypassed.items():
+            if module._modules[name] is not child or _is_hooked(child):
+                return False
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "module": self.module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, module=weakref.ref(state["module"]))
+
+
+def installed(module: nn.Module) -> Replacement | None:
+    return next((value for value in vars(module).values() if isinstance(value, Replacement)), None)
+
+
+def install(replacement: Replacement) -> None:
+    module = replacement.module()
+    if is_overridden(module, replacement.method):
+        raise NotEquivalent(f"other code has replaced its {replacement.method}")
+    vars(module)[_slot(module, replacement.method)] = replacement
+
+
+def uninstall(module: nn.Module) -> None:
+    for slot, value in list(vars(module).items()):
+        if not isinstance(value, Replacement):
+            continue
+        if slot == value.method:
+            del vars(module)[slot]
+        else:  # a wrapper moved it here and goes on calling it
+            vars(module)[slot] = MethodType(getattr(type(module), value.method), module)
+
+
+def is_overridden(module: nn.Module, method: str = "forward") -> bool:
+    """Whether this instance runs somebody else's code in place of its class's method."""
+    current = vars(module).get(_slot(module, method))
+    if current is None or isinstance(current, Replacement):
+        return False
+    return getattr(current, "__func__", None) is not getattr(type(module), method)
+
+
+def _slot(module: nn.Module, method: str) -> str:
+    # accelerate's offloading wraps `forward` and keeps the real one under another name.
+    return "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
+
+
+def _is_hooked(module: Any) -> bool:
+    if module._forward_hooks or module._forward_pre_hooks:
+        return True
+    if module._backward_hooks or module._backward_pre_hooks:
+        return True
+    children = module._modules
+    return bool(children) and any(_is_hooked(c) for c in children.values() if c is not None)
