@@ -1,0 +1,91 @@
+"""Packed sequences give what the stock model gives for each sequence on its own."""
+
+import pytest
+import torch
+import transformers
+
+from tests.models.small_models import DELTA_FAMILIES, assert_same, logits, stock_and_patched, tokens
+
+LENGTHS = [6, 1, 14]
+CU_SEQLENS = torch.tensor([0, 6, 7, 21], dtype=torch.int32)
+PACKED = tokens(1, 21)
+
+
+def one_by_one(stock):
+    return torch.cat([logits(stock, sequence) for sequence in PACKED.split(LENGTHS, 1)], 1)
+
+
+@pytest.mark.parametrize("family", DELTA_FAMILIES)
+def test_boundaries_alone_keep_sequences_apart(family):
+    stock, patched = stock_and_patched(family)
+    assert_same(logits(patched, PACKED, cu_seq_lens_q=CU_SEQLENS), one_by_one(stock))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [  # many indexer heads, since tied scores may be broken either way
+        ("qwen4_moe", {"indexer_budget": 8, "indexer_n_heads": 24}),
+        ("glm5_next", {"index_topk": 8, "index_n_heads": 24}),
+    ],
+)
+def test_sparse_attention_selects_within_each_sequence(family, settings):
+    stock, patched = stock_and_patched(family, **settings)
+    assert_same(logits(patched, PACKED, cu_seq_lens_q=CU_SEQLENS), one_by_one(stock))
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"return_flash_attn_kwargs": True},
+        {"return_seq_idx": True},
+        {"return_flash_attn_kwargs": True, "return_seq_idx": True},
+    ],
+)
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+def test_batches_of_the_flattening_collator(family, extras):
+    stock, patched = stock_and_patched(family)
+    examples = [{"input_ids": sequence[0].tolist()} for sequence in PACKED.split(LENGTHS, 1)]
+    batch = transformers.DataCollatorWithFlattening(**extras)(examples)
+    assert_same(logits(patched, **batch), one_by_one(stock))
+
+
+def test_stock_refuses_what_the_patched_model_takes():
+    stock, _ = stock_and_patched("qwen3_5")
+    with pytest.raises(ValueError, match="packed sequences"):
+        logits(stock, PACKED, cu_seq_lens_q=CU_SEQLENS, use_cache=False)
+
+
+def test_empty_sequences_embeddings_and_a_mask_of_ones():
+    stock, patched = stock_and_patched("qwen3_5")
+    with torch.no_grad():
+        actual = patched(
+            inputs_embeds=patched.get_input_embeddings()(PACKED),
+            attention_mask=torch.ones_like(PACKED),
+            cu_seq_lens_q=torch.tensor([0, 0, 6, 6, 7, 21, 21]),
+        )
+    assert_same(actual.logits, one_by_one(stock))
+
+
+def test_gradients_equal_the_sum_over_sequences():
+    stock, patched = stock_and_patched("qwen3_5")
+    patched(PACKED, cu_seq_lens_q=CU_SEQLENS).logits.sin().sum().div(21).backward()
+    for sequence in PACKED.split(LENGTHS, 1):
+        stock(sequence, use_cache=False).logits.sin().sum().div(21).backward()
+    assert_same(*({n: p.grad for n, p in model.named_parameters()} for model in (patched, stock)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"use_cache": True}, "cannot share a cache"),
+        ({"position_ids": torch.arange(21)[None]}, "position_ids must restart"),
+        ({"attention_mask": (torch.arange(21) > 0)[None]}, "cannot be padded"),
+        ({"cu_seq_lens_q": torch.tensor([0, 6, 20])}, "cu_seq"),
+        ({"cu_seq_lens_q": torch.tensor([0, 30, 21])}, "cu_seq"),
+        ({"input_ids": tokens(2, 21)}, "cu_seq"),
+    ],
+)
+def test_what_would_mix_sequences_is_refused(arguments, message):
+    _, patched = stock_and_patched("qwen3_5")
+    with pytest.raises(ValueError, match=message):
+        logits(patched, **{"input_ids": PACKED, "cu_seq_lens_q": CU_SEQLENS} | arguments)
