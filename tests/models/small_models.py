@@ -88,26 +88,7 @@ DELTA_FAMILIES = {
         ),
     ),
     "bailing_hybrid": ("bailing_hybrid", dict(**_KDA, num_local_experts=4, qk_rope_head_dim=8)),
-    "glm5_next": (
-        "glm5_next_text",
-        {
-            **_KDA,
-            **{
-                "n_routed_experts": 4,
-                "q_lora_rank": 16,
-                "linear_head_dim": 8,
-                "linear_num_heads": 4,
-            },
-            **{
-                "index_topk": 64,
-                "index_head_dim": 8,
-                "index_n_heads": 2,
-                "index_kpool": 4,
-                "hc_mult": 2,
-            },
-            "head_dim": 0,
-        },
-    ),
+    "glm5_next": ("glm5_next_text", {**_KDA, **_GLM5}),
 }
 FAMILIES = {
     **DELTA_FAMILIES,

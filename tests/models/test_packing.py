@@ -82,6 +82,7 @@ def test_gradients_equal_the_sum_over_sequences():
         ({"attention_mask": (torch.arange(21) > 0)[None]}, "cannot be padded"),
         ({"cu_seq_lens_q": torch.tensor([0, 6, 20])}, "cu_seq"),
         ({"cu_seq_lens_q": torch.tensor([0, 30, 21])}, "cu_seq"),
+        ({"cu_seq_lens_q": CU_SEQLENS[None]}, "cu_seq_lens_q must have shape"),
         ({"input_ids": tokens(2, 21)}, "cu_seq"),
     ],
 )

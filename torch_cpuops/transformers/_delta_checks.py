@@ -27,6 +27,7 @@ def verify(name: str, stock: Callable[..., Any]) -> None:
     if unknown:
         raise NotEquivalent(f"its {name} has unknown arguments: {', '.join(sorted(unknown))}")
 
+    trial: Callable[[Callable[..., Any]], Iterator[Tensor]]
     if native is ours.delta_rule:
         trial = functools.partial(_try_rule, per_channel="kimi" in name)
     else:
@@ -36,7 +37,7 @@ def verify(name: str, stock: Callable[..., Any]) -> None:
         for function in (stock, native):
             torch.default_generator.manual_seed(0)
             results.append(list(trial(function)))
-        if not all(close(*pair, slack=1e-4) for pair in zip(*results, strict=True)):
+        if not all(close(theirs, mine, slack=1e-4) for theirs, mine in zip(*results, strict=True)):
             raise NotEquivalent(f"its {name} gives other values than the kernel")
 
 

@@ -86,12 +86,11 @@ def cached_conv(
 
     tokens, width = hidden_states.size(2), weight.size(1)
     state = cache.get_conv_state(layer_idx, state_idx=state_idx)
-    if (
-        tokens == 1
-        and may_overwrite(state, cache, layer_idx)
-        and state.dtype is hidden_states.dtype
-    ):
-        cache.increase_count(layer_idx, state_idx)
+    # The cache counts in-place tokens one by one: cheaper than its own concatenation, until traced.
+    countable = tokens == 1 or not torch.compiler.is_compiling()
+    if countable and may_overwrite(state, cache, layer_idx) and state.dtype is hidden_states.dtype:
+        for _ in range(tokens):
+            cache.increase_count(layer_idx, state_idx)
         return cpuops.causal_conv1d_update(
             hidden_states, state, weight, bias, activation=activation
         )

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class _Rebound(Replacement):
 
     def __init__(self, module: nn.Module, description: str) -> None:
         super().__init__(module, description)
-        self.rebound = _rebound(type(module), self.method)
+        self.rebound = _rebound(getattr(type(module), self.method))
 
     def run_packed(self, cu_seqlens: Tensor, ops: set[str], *args: Any, **kwargs: Any) -> Tensor:
         module, call = self.module(), Call(cu_seqlens)
@@ -34,7 +35,7 @@ class _Rebound(Replacement):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.rebound = _rebound(type(state["module"]), self.method)
+        self.rebound = _rebound(getattr(type(state["module"]), self.method))
 
 
 class DeltaNet(_Rebound):
@@ -109,8 +110,8 @@ def _verify_functions(kind: type[nn.Module], method: str) -> None:
 
 
 @functools.cache
-def _rebound(kind: type[nn.Module], method: str) -> Any:
-    return rebind(getattr(kind, method), BY_STOCK_NAME)
+def _rebound(method: Callable[..., Any]) -> Any:
+    return rebind(method, BY_STOCK_NAME)
 
 
 def _spent_state(cache: Any, layer_idx: int) -> Tensor | None:

@@ -79,7 +79,7 @@ def recognise(module: nn.Module) -> Replacement | None:
 
 
 def _recognise_rms(module: nn.Module) -> Replacement:
-    weight = module.get_parameter("weight")
+    weight: Tensor = module.get_parameter("weight")
     if own_tensors(module) != ["weight"] or weight.dim() != 1 or module._modules:
         raise NotEquivalent("it has more than one weight per channel")
     arity = len(argument_names(module))

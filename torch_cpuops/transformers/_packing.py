@@ -17,8 +17,15 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def boundaries_of(kwargs: dict[str, Any]) -> Tensor | None:
     cu_seqlens, seq_idx = kwargs.get("cu_seq_lens_q"), kwargs.get("seq_idx")
-    if cu_seqlens is not None or seq_idx is None:
+    if cu_seqlens is not None:
+        if not isinstance(cu_seqlens, Tensor):
+            raise TypeError(f"cu_seq_lens_q must be a tensor, got {type(cu_seqlens).__name__}")
+        if cu_seqlens.dim() != 1 or len(cu_seqlens) < 2:
+            shape = list(cu_seqlens.shape)
+            raise ValueError(f"cu_seq_lens_q must have shape [sequences + 1], got {shape}")
         return cu_seqlens
+    if seq_idx is None:
+        return None
     if seq_idx.dim() != 2 or seq_idx.size(0) != 1:
         raise ValueError(f"seq_idx must have shape [1, tokens], got {list(seq_idx.shape)}")
     lengths = torch.unique_consecutive(seq_idx[0], return_counts=True)[1]

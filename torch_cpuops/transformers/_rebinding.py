@@ -13,7 +13,7 @@ from typing import Any
 from ._replacement import NotEquivalent
 
 
-def globals_used(method: Callable[..., Any]) -> dict[str, Any]:
+def globals_used(method: Any) -> dict[str, Any]:
     """The module-level objects that a method, under its decorators, refers to by name."""
     function = inspect.unwrap(method)
     if not isinstance(function, FunctionType):
