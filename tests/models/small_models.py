@@ -62,6 +62,18 @@ _KDA = dict(
     n_group=1,
     topk_group=1,
 )
+_GLM5 = {
+    "n_routed_experts": 4,
+    "q_lora_rank": 16,
+    "linear_head_dim": 8,
+    "linear_num_heads": 4,
+    "index_topk": 64,
+    "index_head_dim": 8,
+    "index_n_heads": 2,
+    "index_kpool": 4,
+    "hc_mult": 2,
+    "head_dim": 0,
+}
 _INKLING = dict(
     **_ROUTED,
     n_routed_experts=4,
