@@ -1,0 +1,83 @@
+"""One training step of a model with Qwen3.5-0.8B's layer sizes, stock and patched.
+
+python benchmarks/training_step.py
+
+A step is the forward pass, the backward pass and a fused AdamW update of every weight. On a CPU
+without bfloat16 instructions the stock step takes minutes: `--contenders` can leave it out.
+"""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+import transformers
+from patched_model import VOCABULARY, build, print_setup
+
+from torch_cpuops.transformers import patch
+
+CONTENDERS = {
+    "stock": "transformers as it is",
+    "linears": "only nn.Linear patched, which matters on CPUs without half-precision products",
+    "patched": "the whole model patched",
+}
+
+
+def prepare(contender: str, layers: int, dtype: torch.dtype) -> Any:
+    model = build("qwen3_5_text", layers, dtype).train()
+    if contender == "patched":
+        patch(model)
+    if contender == "linears":
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                patch(module)
+    return model
+
+
+def measure(model: Any, batch: torch.Tensor, repeats: int) -> tuple[float, float]:
+    """The seconds of the best step, and the loss of the first."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step(tokens: torch.Tensor) -> tuple[float, float]:
+        start = time.perf_counter()
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return time.perf_counter() - start, loss.item()
+
+    step(batch[:, :2])  # allocates the optimizer's state
+    steps = [step(batch) for _ in range(repeats)]
+    return min(seconds for seconds, _ in steps), steps[0][1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    meanings = "; ".join(f"{name}: {meaning}" for name, meaning in CONTENDERS.items())
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help=meanings
+    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--repeats", type=int, default=2, help="the best of these is shown")
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    print_setup(args)
+
+    batch = torch.randint(
+        3, VOCABULARY, (1, args.tokens), generator=torch.Generator().manual_seed(0)
+    )
+    baseline = None
+    for contender in args.contenders:
+        model = prepare(contender, args.layers, getattr(torch, args.dtype))
+        seconds, loss = measure(model, batch, args.repeats)
+        baseline = baseline or seconds
+        print(
+            f"{contender:8} {seconds:8.2f} s {baseline / seconds:7.2f}x   loss {loss:.4f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
