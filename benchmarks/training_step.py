@@ -7,12 +7,12 @@ without bfloat16 instructions the stock step takes minutes: `--contenders` can l
 """
 
 import argparse
-import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
-from patched_model import VOCABULARY, build, print_setup
+from patched_model import VOCABULARY, build, print_setup, race
 
 from torch_cpuops.transformers import patch
 
@@ -34,21 +34,19 @@ def prepare(contender: str, layers: int, dtype: torch.dtype) -> Any:
     return model
 
 
-def measure(model: Any, batch: torch.Tensor, repeats: int) -> tuple[float, float]:
-    """The seconds of the best step, and the loss of the first."""
+def trainer(model: Any, batch: torch.Tensor) -> Callable[[], float]:
+    """A function that takes one step and returns its loss."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
-    def step(tokens: torch.Tensor) -> tuple[float, float]:
-        start = time.perf_counter()
+    def step(tokens: torch.Tensor = batch) -> float:
         loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return time.perf_counter() - start, loss.item()
+        return float(loss.detach())
 
     step(batch[:, :2])  # allocates the optimizer's state
-    steps = [step(batch) for _ in range(repeats)]
-    return min(seconds for seconds, _ in steps), steps[0][1]
+    return step
 
 
 def main() -> None:
@@ -68,15 +66,12 @@ def main() -> None:
     batch = torch.randint(
         3, VOCABULARY, (1, args.tokens), generator=torch.Generator().manual_seed(0)
     )
-    baseline = None
-    for contender in args.contenders:
-        model = prepare(contender, args.layers, getattr(torch, args.dtype))
-        seconds, loss = measure(model, batch, args.repeats)
-        baseline = baseline or seconds
-        print(
-            f"{contender:8} {seconds:8.2f} s {baseline / seconds:7.2f}x   loss {loss:.4f}",
-            flush=True,
-        )
+    dtype = getattr(torch, args.dtype)
+    steps = {name: trainer(prepare(name, args.layers, dtype), batch) for name in args.contenders}
+    times, losses = race(steps, args.repeats)
+    for name, ms in times.items():
+        speedup = times[args.contenders[0]] / ms
+        print(f"{name:8} {ms / 1e3:8.2f} s {speedup:7.2f}x   last loss {losses[name]:.4f}")
 
 
 if __name__ == "__main__":
