@@ -1,0 +1,81 @@
+"""Rewrites GGUF's block types as PQ2_0 or float32, without loss.
+
+Every function takes uint8 `[blocks, bytes per block]`. A PQ2_0 block is a float16 scale `d` and
+128 two-bit codes, four to a byte from the low end; a weight is `(code - 1) * d`.
+"""
+
+import torch
+from torch import Tensor
+
+PQ2_WEIGHTS = 128
+PQ2_BYTES = 34
+_FOUR_ZEROS = 0x55
+
+
+def from_q2_0(blocks: Tensor) -> Tensor:
+    """Joins pairs of 64-weight blocks, which must share a scale unless one is all zero."""
+    halves = blocks.view(-1, 2, 18)
+    scales, codes = halves[..., :2], halves[..., 2:]
+    scale = scales.view(torch.float16)[..., 0]
+    if not torch.equal(scale[:, 0], scale[:, 1]):
+        zero = (scale == 0) | (codes == _FOUR_ZEROS).all(-1)
+        if ((scale[:, 0] != scale[:, 1]) & ~zero.any(-1)).any():
+            raise ValueError(
+                "neighbouring runs of 64 weights have different scales, "
+                "which PQ2_0 cannot hold without loss"
+            )
+        codes = codes.masked_fill(zero[..., None], _FOUR_ZEROS)
+        scales = torch.where(zero[..., None], scales.flip(1), scales)
+    return torch.cat([scales[:, 0], codes[:, 0], codes[:, 1]], dim=1)
+
+
+def from_q1_0(blocks: Tensor) -> Tensor:
+    """A sign bit becomes the high bit of a code: 0 is -d and 2 is +d."""
+    bits = blocks[:, 2:].to(torch.int16)
+    for shift, mask in ((4, 0x0F0F), (2, 0x3333), (1, 0x5555)):
+        bits = (bits | bits << shift) & mask
+    return torch.cat([blocks[:, :2], (bits << 1).view(torch.uint8)], dim=1)
+
+
+def from_tq2_0(blocks: Tensor) -> Tensor:
+    """Each run of 32 bytes holds 128 weights, 32 consecutive ones in each two-bit plane."""
+    words = blocks[:, :64].clone(memory_format=torch.contiguous_format).view(torch.int32)
+    planes = [(words.view(-1, 8) >> shift) & 0x03030303 for shift in (0, 2, 4, 6)]
+    return _assemble(blocks[:, 64:], torch.cat(planes, dim=1).view(torch.uint8))
+
+
+def from_tq1_0(blocks: Tensor) -> Tensor:
+    return _assemble(blocks[:, 52:], _base3_codes(blocks, runs=((32, 5), (16, 5), (4, 4))))
+
+
+def from_ptq1_0(blocks: Tensor) -> Tensor:
+    return _assemble(blocks[:, 26:], _base3_codes(blocks, runs=((16, 5), (8, 5), (2, 4))))
+
+
+def from_q8_0(blocks: Tensor) -> Tensor:
+    """Returns float32, which holds a float16 times an int8 exactly."""
+    return blocks[:, :2].view(torch.float16).float() * blocks[:, 2:].view(torch.int8)
+
+
+def has_finite_scales(pq2_blocks: Tensor) -> bool:
+    exponent_bits = 0x7C  # of a float16's high byte
+    return int((pq2_blocks[:, 1] & exponent_bits).max()) != exponent_bits
+
+
+def _base3_codes(blocks: Tensor, runs: tuple[tuple[int, int], ...]) -> Tensor:
+    """One code a byte. A run of `(width, digits)` gives its bytes' first digits, then the next."""
+    fractions, start = [], 0
+    for width, digits in runs:
+        run = blocks[:, start : start + width]
+        fractions += [run * 3**digit for digit in range(digits)]  # wraps at 256, as intended
+        start += width
+    # A byte is a base-3 fraction of 256, whose leading digit is the third that it lies in.
+    return ((torch.cat(fractions, dim=1).to(torch.int16) * 3) >> 8).to(torch.uint8)
+
+
+def _assemble(scales: Tensor, codes: Tensor) -> Tensor:
+    """PQ2_0 blocks from one code a byte. A scale that covers 256 weights is repeated."""
+    words = codes.view(-1, PQ2_WEIGHTS).view(torch.int32)
+    words = words | words >> 6
+    packed = (words | words >> 12).to(torch.uint8)
+    return torch.cat([scales.repeat_interleave(len(packed) // len(scales), dim=0), packed], dim=1)

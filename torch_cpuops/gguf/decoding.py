@@ -1,0 +1,61 @@
+"""Generates one answer a token at a time, for the command line.
+
+`model.generate` gives the same greedy tokens, but to sample it sorts the whole vocabulary at
+each step, which for 248,320 tokens is a large share of a small model's time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Bounds the activations of a long prompt.
+_PREFILL_CHUNK = 1024
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are greedy. The filters apply in transformers' order, which is this one."""
+
+    repetition_penalty: float = 1.0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def choose(self, logits: Tensor, history: list[int], generator: torch.Generator | None) -> int:
+        if self.repetition_penalty != 1:
+            logits = self._penalize(logits, torch.tensor(history))
+        if self.temperature == 0:
+            return int(logits.argmax())
+        tokens, weights = self._candidates(logits)
+        return int(tokens[torch.multinomial(weights, 1, generator=generator)])
+
+    def _penalize(self, logits: Tensor, seen: Tensor) -> Tensor:
+        scores, penalty = logits[seen], self.repetition_penalty
+        return logits.scatter(0, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
+
+    def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
+        chances = ((scores - scores[0]).double() / self.temperature).softmax(0)
+        keep = (chances.cumsum(0) - chances < self.top_p) & (chances >= self.min_p * chances[0])
+        keep[0] = True
+        return tokens, chances * keep
+
+
+@torch.inference_mode()
+def stream_tokens(
+    model: Any, prompt: list[int], sampling: Sampling, generator: torch.Generator | None = None
+) -> Iterator[int]:
+    """Never ends. The first token costs the prefill, and each later one a decode step."""
+    history, pending, cache = list(prompt), prompt, None
+    while True:
+        for start in range(0, len(pending), _PREFILL_CHUNK):
+            chunk = torch.tensor([pending[start : start + _PREFILL_CHUNK]])
+            output = model(chunk, cache=cache, use_cache=True, logits_to_keep=1)
+            cache = output.cache
+        pending = [sampling.choose(output.logits[0, -1].float(), history, generator)]
+        history += pending
+        yield pending[0]

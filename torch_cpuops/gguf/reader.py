@@ -1,0 +1,91 @@
+"""Opens a GGUF file and reads its tensors' data."""
+
+import math
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .blocks import PQ2_BYTES, PQ2_WEIGHTS, has_finite_scales
+from .layout import StoredTensor
+from .tensor_types import TensorType
+from .text import one_line, quoted
+
+FilePath = str | os.PathLike[str]
+
+# Small enough that a conversion's temporaries stay in cache.
+_CHUNK_WEIGHTS = 1 << 21
+
+
+@contextmanager
+def open_gguf(path: FilePath) -> Iterator[Any]:
+    """Opens `path` for reading, and names it in any ValueError raised meanwhile."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+            raise ValueError("not a GGUF file: it is a directory, a pipe or a device")
+        with open(path, "rb") as stream:
+            yield stream
+    except ValueError as error:
+        raise ValueError(f"{one_line(os.fsdecode(path), limit=None)}: {error}") from error
+
+
+def readable_type(tensor: StoredTensor) -> TensorType:
+    """The tensor's type, or a ValueError if `read_tensor` could not read it."""
+    subject = f"tensor {quoted(tensor.name)}"
+    if tensor.type is None:
+        raise ValueError(
+            f"{subject} is {tensor.type_name}, which is not supported; "
+            "expected a ternary type, F32, F16, BF16 or Q8_0"
+        )
+    if 0 in tensor.shape:
+        raise ValueError(f"{subject} is empty")
+    if tensor.type.ternary and tensor.shape[-1] % PQ2_WEIGHTS:
+        raise ValueError(
+            f"{subject} has rows of {tensor.shape[-1]} weights; "
+            f"ternary rows must be a multiple of {PQ2_WEIGHTS}"
+        )
+    return tensor.type
+
+
+def read_tensor(stream: BufferedIOBase, tensor: StoredTensor) -> Tensor:
+    """A ternary tensor as PQ2_0 blocks, uint8 `[..., K/128*34]`, and any other as float32."""
+    tensor_type = readable_type(tensor)
+    weights = math.prod(tensor.shape)
+    if tensor_type.ternary:
+        result = torch.empty(weights // PQ2_WEIGHTS, PQ2_BYTES, dtype=torch.uint8, device="cpu")
+    else:
+        result = torch.empty(weights, dtype=torch.float32, device="cpu")
+    filled = 0
+    try:
+        for chunk in _chunks(stream, tensor, tensor_type):
+            decoded = _decode(chunk, tensor_type)
+            result[filled : filled + len(decoded)] = decoded
+            filled += len(decoded)
+    except ValueError as error:
+        raise ValueError(f"tensor {quoted(tensor.name)}: {error}") from None
+    return result.view(*tensor.shape[:-1], -1)
+
+
+def _chunks(
+    stream: BufferedIOBase, tensor: StoredTensor, tensor_type: TensorType
+) -> Iterator[Tensor]:
+    """Views of one reused buffer. A memory map would crash if the file shrank meanwhile."""
+    buffer = bytearray(min(tensor.nbytes, tensor_type.nbytes((_CHUNK_WEIGHTS,))))
+    stream.seek(tensor.start)
+    for done in range(0, tensor.nbytes, len(buffer)):
+        window = memoryview(buffer)[: tensor.nbytes - done]
+        if stream.readinto(window) != len(window):
+            raise ValueError("the file was cut off while it was being read")
+        yield torch.frombuffer(window, dtype=torch.uint8).view(-1, tensor_type.block_bytes)
+
+
+def _decode(chunk: Tensor, tensor_type: TensorType) -> Tensor:
+    decoded = tensor_type.decode(chunk)
+    if not (has_finite_scales(decoded) if tensor_type.ternary else decoded.isfinite().all()):
+        raise ValueError("it holds a NaN or an infinity")
+    return decoded if tensor_type.ternary else decoded.flatten()
