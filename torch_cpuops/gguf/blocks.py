@@ -7,8 +7,8 @@ Every function takes uint8 `[blocks, bytes per block]`. A PQ2_0 block is a float
 import torch
 from torch import Tensor
 
-PQ2_WEIGHTS = 128
-PQ2_BYTES = 34
+from ..pq2.blocks import BLOCK
+
 _FOUR_ZEROS = 0x55
 
 
@@ -75,7 +75,7 @@ def _base3_codes(blocks: Tensor, runs: tuple[tuple[int, int], ...]) -> Tensor:
 
 def _assemble(scales: Tensor, codes: Tensor) -> Tensor:
     """PQ2_0 blocks from one code a byte. A scale that covers 256 weights is repeated."""
-    words = codes.view(-1, PQ2_WEIGHTS).view(torch.int32)
+    words = codes.view(-1, BLOCK).view(torch.int32)
     words = words | words >> 6
     packed = (words | words >> 12).to(torch.uint8)
     return torch.cat([scales.repeat_interleave(len(packed) // len(scales), dim=0), packed], dim=1)

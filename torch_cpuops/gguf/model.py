@@ -45,8 +45,11 @@ def load_gguf(
         tensors = match_tensors(model, model.config.model_type, description.tensors)
         installer = WeightInstaller(model, description.hadamard, dtype, activations)
         _read_weights(stream, tensors, installer, progress)
-    model.eval()
-    return model
+
+    from .fusion import fuse  # It imports transformers.
+
+    fuse(model)
+    return model.eval()
 
 
 def _empty_model(description: Description, dtype: torch.dtype) -> Any:

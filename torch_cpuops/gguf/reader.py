@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .blocks import PQ2_BYTES, PQ2_WEIGHTS, has_finite_scales
+from ..pq2.blocks import BLOCK, BLOCK_BYTES
+from .blocks import has_finite_scales
 from .layout import StoredTensor
 from .tensor_types import TensorType
 from .text import one_line, quoted
@@ -44,10 +45,10 @@ def readable_type(tensor: StoredTensor) -> TensorType:
         )
     if 0 in tensor.shape:
         raise ValueError(f"{subject} is empty")
-    if tensor.type.ternary and tensor.shape[-1] % PQ2_WEIGHTS:
+    if tensor.type.ternary and tensor.shape[-1] % BLOCK:
         raise ValueError(
             f"{subject} has rows of {tensor.shape[-1]} weights; "
-            f"ternary rows must be a multiple of {PQ2_WEIGHTS}"
+            f"ternary rows must be a multiple of {BLOCK}"
         )
     return tensor.type
 
@@ -57,7 +58,7 @@ def read_tensor(stream: BufferedIOBase, tensor: StoredTensor) -> Tensor:
     tensor_type = readable_type(tensor)
     weights = math.prod(tensor.shape)
     if tensor_type.ternary:
-        result = torch.empty(weights // PQ2_WEIGHTS, PQ2_BYTES, dtype=torch.uint8, device="cpu")
+        result = torch.empty(weights // BLOCK, BLOCK_BYTES, dtype=torch.uint8, device="cpu")
     else:
         result = torch.empty(weights, dtype=torch.float32, device="cpu")
     filled = 0

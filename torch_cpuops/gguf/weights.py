@@ -7,24 +7,24 @@ from torch import Tensor, nn
 
 from .. import pq2
 from ..pq2 import PQ2Embedding, PQ2Linear
+from ..pq2.blocks import BLOCK
+from ..pq2.rotation import hadamard
 from . import qwen35
-from .blocks import PQ2_WEIGHTS
 from .hadamard import Hadamard
 
 
 class WeightInstaller:
     def __init__(
-        self, model: Any, hadamard: Hadamard, dtype: torch.dtype, activations: str
+        self, model: Any, rotated: Hadamard, dtype: torch.dtype, activations: str
     ) -> None:
         self._model = model
         self._config = model.config
-        self._hadamard = hadamard
+        self._hadamard = rotated
         self._dtype = dtype
         self._activations = activations
-        # Layers of one width share a rotation, which lets them share its result.
         self._rotations = {
-            width: pq2.Rotation(hadamard.block_size, signs)
-            for width, signs in hadamard.signs.items()
+            width: pq2.Rotation(rotated.block_size, signs)
+            for width, signs in rotated.signs.items()
         }
 
     def install(self, parameter_name: str, tensor_name: str, data: Tensor) -> None:
@@ -59,7 +59,7 @@ class WeightInstaller:
             return data, False  # The two orders are one.
         if rotated:
             return data, not self._hadamard.value_heads_grouped
-        if data.dtype == torch.uint8 and config.linear_value_head_dim % PQ2_WEIGHTS:
+        if data.dtype == torch.uint8 and config.linear_value_head_dim % BLOCK:
             return data, True  # Heads share blocks, and so scales.
         return qwen35.group_value_heads(data, 1, config), False
 
@@ -72,7 +72,7 @@ class WeightInstaller:
 
     def _dense_parameter(self, values: Tensor, rotation: pq2.Rotation | None) -> nn.Parameter:
         if rotation is not None:
-            values = _hadamard_transform(values, rotation.block_size) * rotation.signs
+            values = hadamard(values, rotation.block_size) * rotation.signs
         return nn.Parameter(values.to(self._dtype))
 
     def _tie_head(self, embedding: nn.Module, rotation: pq2.Rotation | None) -> None:
@@ -86,11 +86,3 @@ class WeightInstaller:
         # transformers would look for `weight` parameters to tie, and these layers have none.
         model._tied_weights_keys = {}
         model.all_tied_weights_keys = {}
-
-
-def _hadamard_transform(rows: Tensor, block_size: int) -> Tensor:
-    result, half = rows / block_size**0.5, 1
-    while half < block_size:
-        low, high = result.view(-1, 2, half).unbind(1)
-        result, half = torch.stack([low + high, low - high], dim=1), 2 * half
-    return result.view(rows.shape)
