@@ -11,7 +11,6 @@ import functools
 import itertools
 import multiprocessing
 import re
-
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -51,19 +50,24 @@ def model_generate(model: Any, prompt: list[int], count: int) -> list[float]:
     return times[1:]  # A streamer gets the prompt first.
 
 
-def llama_cpp_contender(path: Path, threads: int) -> Contender:
-    import llama_cpp
+def open_llama_cpp(path: Path, threads: int, **options: Any) -> Any:
+    from llama_cpp import Llama
 
     # Flash attention is off by default in these bindings, and faster.
-    model = llama_cpp.Llama(
-        str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
-    )
+    options |= {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+    return Llama(str(path), verbose=False, **options)
+
+
+def llama_cpp_contender(path: Path, threads: int) -> Contender:
+    from llama_cpp import llama_get_logits_ith
+
+    model = open_llama_cpp(path, threads)
 
     def tokens(pending: list[int]) -> Iterator[int]:
         model.reset()
         while True:
             model.eval(pending)
-            logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
+            logits = llama_get_logits_ith(model.ctx, -1)
             pending = [int(np.ctypeslib.as_array(logits, (VOCABULARY,)).argmax())]
             yield pending[0]
 
@@ -72,7 +76,10 @@ def llama_cpp_contender(path: Path, threads: int) -> Contender:
 
 def speed(files: Files, args: argparse.Namespace) -> None:
     model = load_gguf(files("PQ2_0"))
-    peers = {f"llama.cpp {kind}": llama_cpp_contender(files(kind), args.threads) for kind in ("TQ2_0", "Q2_0")}
+    peers = {
+        f"llama.cpp {kind}": llama_cpp_contender(files(kind), args.threads)
+        for kind in ("TQ2_0", "Q2_0")
+    }
     contenders: dict[str, Contender] = {
         "torch-cpuops generate": functools.partial(command_line, model),
         "load_gguf(...).generate": functools.partial(model_generate, model),
@@ -93,7 +100,9 @@ def speed(files: Files, args: argparse.Namespace) -> None:
     print(f"tokens/s, median of {args.rounds}, and the ratio to the faster llama.cpp")
     print(f"{'':24}{f'prefill {len(PROMPT)}':>16}{f'decode {DECODE_STEPS}':>16}")
     for name, rate in rates.items():
-        cells = (f"{ours:8.1f} ({ours / peer:.2f}x)" for ours, peer in zip(rate, best_peer, strict=True))
+        cells = (
+            f"{ours:8.1f} ({ours / peer:.2f}x)" for ours, peer in zip(rate, best_peer, strict=True)
+        )
         print(f"{name:24}{''.join(cells)}")
 
 
@@ -107,7 +116,9 @@ def report_load(path: Path, threads: int) -> None:
     from transformers import AutoModelForCausalLM, Qwen3_5ForCausalLM  # noqa: F401 (not timed)
 
     def resident(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return 1024 * int(
+            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        )
 
     torch.set_num_threads(threads)
     size, before, start = path.stat().st_size, resident("VmRSS"), time.perf_counter()
@@ -117,23 +128,28 @@ def report_load(path: Path, threads: int) -> None:
     running = resident("VmHWM") - before
     print(f"{path.name}, {size / 1e6:.0f} MB, loads in {seconds:.1f} s")
     print(
-        f"peak resident memory, over the {before / 1e6:.0f} MB after imports: {loading / size:.2f}x "
-        f"the file while loading, {running / size:.2f}x after a short answer"
+        f"peak resident memory, over the {before / 1e6:.0f} MB after imports: "
+        f"{loading / size:.2f}x the file while loading, {running / size:.2f}x after a short answer"
     )
 
 
 @torch.inference_mode()
 def kl(files: Files, args: argparse.Namespace) -> None:
-    exact, rounded = (
-        load_gguf(files("PQ2_0"), activations=kind)(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
-        for kind in ("float", "int8")
-    )
-    divergence = (exact.exp() * (exact - rounded)).sum(-1)
-    agreement = (exact.argmax(-1) == rounded.argmax(-1)).float().mean()
-    print(
-        f"KL(float || int8) over {len(PROMPT)} positions: mean {divergence.mean():.4f}, "
-        f"largest {divergence.max():.4f} nats; the same top token at {agreement:.1%}"
-    )
+    def logits(activations: str) -> torch.Tensor:
+        return load_gguf(files("PQ2_0"), activations=activations)(torch.tensor([PROMPT])).logits[0]
+
+    # The Q2_0 file holds the same weights, and llama.cpp rounds activations to int8 too.
+    peer = open_llama_cpp(files("Q2_0"), args.threads, logits_all=True)
+    peer.eval(PROMPT)
+    rounded = {"int8": logits("int8"), "llama.cpp Q2_0": torch.tensor(peer.scores[: len(PROMPT)])}
+    exact = logits("float").log_softmax(-1)
+    for name, other in rounded.items():
+        divergence = (exact.exp() * (exact - other.log_softmax(-1))).sum(-1)
+        agreement = (exact.argmax(-1) == other.argmax(-1)).float().mean()
+        print(
+            f"KL(float || {name}) over {len(PROMPT)} positions: mean {divergence.mean():.4f}, "
+            f"largest {divergence.max():.4f} nats; the same top token at {agreement:.1%}"
+        )
 
 
 def main() -> None:

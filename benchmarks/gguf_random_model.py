@@ -13,6 +13,7 @@ VOCABULARY, HEAD_SIZE, DELTA_HEAD_SIZE, KEY_HEADS = 248_320, 256, 128, 16
 # Type id, weights to a block, and whether the scale precedes the codes.
 BLOCK_TYPES = {"PQ2_0": (142, 128, True), "Q2_0": (42, 64, True), "TQ2_0": (35, 256, False)}
 _TERNARY_BYTES = bytes(b for b in range(256) if all(b >> s & 3 != 3 for s in (0, 2, 4, 6)))
+_TO_TERNARY = (_TERNARY_BYTES * 3).ljust(256, b"\x55")  # The spare bytes become four zeros.
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,8 @@ def _random_blocks(
 ) -> np.ndarray:
     _, block_weights, scale_first = BLOCK_TYPES[block_type]
     count = math.prod(size) // block_weights
-    choices = generator.integers(
-        len(_TERNARY_BYTES), size=count * block_weights // 4, dtype=np.uint8
-    )
-    codes = np.frombuffer(choices.tobytes().translate(_TERNARY_BYTES.ljust(256)), np.uint8)
+    noise = generator.bytes(count * block_weights // 4)
+    codes = np.frombuffer(noise.translate(_TO_TERNARY), np.uint8)
     scales = generator.uniform(0.9, 1.5, math.prod(size) // 256) * gain / math.sqrt(size[1])
     scale_bytes = scales.astype(np.float16).repeat(256 // block_weights)[:, None].view(np.uint8)
     parts = [scale_bytes, codes.reshape(count, -1)]

@@ -97,7 +97,7 @@ def test_q2_0_half_that_is_all_zero_takes_the_other_scale(path, zero_half):
 
 
 def test_q2_0_with_two_scales_is_refused(path):
-    with pytest.raises(ValueError, match="tensor 'w'.*different scales"):
+    with pytest.raises(ValueError, match=r"tensor 'w'.*different scales"):
         read_row(path, "Q2_0", 128, ONE + [0xE4] * 16 + TWO + [0xE4] * 16)
 
 
@@ -109,7 +109,7 @@ def test_type_42_is_settled_by_every_tensor(path, type_name):
     found = read_all(Contents(tensors={"small": small, "large": large}).write(path))
     assert np.array_equal(found["small"], small_values)
     assert np.array_equal(found["large"], large_values)
-    with pytest.raises(ValueError, match="'small'.*fits both"):
+    with pytest.raises(ValueError, match=r"'small'.*fits both"):
         read_all(Contents(tensors={"small": small}).write(path))
 
 

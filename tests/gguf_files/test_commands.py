@@ -142,7 +142,7 @@ def test_generate_from_the_hub(path, contents, capsys, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     run(generate, "some/repo:folder/model.gguf", "-p", "hi", "-n", 1)
     assert "prefill" in capsys.readouterr().err
-    with pytest.raises(OSError, match="could not download 'some/repo:other.gguf': 404 no such"):
+    with pytest.raises(OSError, match=r"could not download 'some/repo:other.gguf': 404 no such"):
         run(generate, "some/repo:other.gguf", "-p", "hi")
 
 
@@ -165,10 +165,11 @@ def test_generate_refuses_bad_arguments(path, contents, arguments, message):
 
 
 @pytest.mark.parametrize(
-    "template", ["{% if", "{{ 1 // 0 }}", "{{ ''.__class__.__name__ }}", "{{ raise_exception('\x1b\n') }}"]
+    "template",
+    ["{% if", "{{ 1 // 0 }}", "{{ ''.__class__.__name__ }}", "{{ raise_exception('\x1b\n') }}"],
 )
 def test_generate_reports_a_bad_template(path, contents, template):
     contents.metadata["tokenizer.chat_template"] = template
-    with pytest.raises(ValueError, match="'tokenizer.chat_template' failed") as caught:
+    with pytest.raises(ValueError, match=r"'tokenizer.chat_template' failed") as caught:
         run(generate, contents.write(path), "-p", "hi")
     assert str(caught.value).isprintable()

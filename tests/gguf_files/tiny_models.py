@@ -49,17 +49,17 @@ class TinyModel:
     def dense(self):
         """The same function as a stock float32 transformers model."""
         recipe = self.recipe
-        shared = dict(
-            vocab_size=len(TOKENS),
-            hidden_size=HIDDEN,
-            intermediate_size=FFN,
-            num_hidden_layers=2,
-            num_attention_heads=HEADS,
-            num_key_value_heads=KV_HEADS,
-            head_dim=HEAD_SIZE,
-            max_position_embeddings=1024,
-            rms_norm_eps=1e-5,
-        )
+        shared = {
+            "vocab_size": len(TOKENS),
+            "hidden_size": HIDDEN,
+            "intermediate_size": FFN,
+            "num_hidden_layers": 2,
+            "num_attention_heads": HEADS,
+            "num_key_value_heads": KV_HEADS,
+            "head_dim": HEAD_SIZE,
+            "max_position_embeddings": 1024,
+            "rms_norm_eps": 1e-5,
+        }
         rope = {"rope_type": "default", "rope_theta": 5e4}
         if recipe.yarn:
             rope |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

@@ -18,9 +18,14 @@ EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 
 _MODEL_TYPES = {"qwen3": "qwen3", "qwen35": "qwen3_5_text"}
-_ROPE_SCALING_KEYS = (
-    "type factor original_context_length finetuned yarn_beta_fast yarn_beta_slow".split()
-)
+_ROPE_SCALING_KEYS = [
+    "type",
+    "factor",
+    "original_context_length",
+    "finetuned",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+]
 
 
 @dataclass(frozen=True)

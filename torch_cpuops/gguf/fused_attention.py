@@ -36,7 +36,9 @@ class FusedAttention(Replacement):
 
         parts, size = module._modules, module.head_dim
         batch, tokens, _ = hidden_states.shape
-        query, key, value = project(hidden_states, (parts["q_proj"], parts["k_proj"], parts["v_proj"]))
+        query, key, value = project(
+            hidden_states, (parts["q_proj"], parts["k_proj"], parts["v_proj"])
+        )
         gate = None
         if self.gated:
             query, gate = query.view(batch, tokens, -1, 2, size).unbind(3)

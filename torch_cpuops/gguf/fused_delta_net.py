@@ -14,7 +14,7 @@ from ..transformers._packing import boundaries_of
 
 
 class FusedDeltaNet(DeltaNet):
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         hidden_states: Tensor,
         cache: Any = None,
@@ -51,7 +51,9 @@ class FusedDeltaNet(DeltaNet):
         return parts["out_proj"](out.view(batch, tokens, -1))
 
 
-def _advance(inputs: tuple[Tensor, ...], cache: Any, index: int) -> Tensor:
+def _advance(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], cache: Any, index: int
+) -> Tensor:
     if (state := _spent_state(cache, index)) is not None:
         return gated_delta_rule_update(*inputs, state, use_qk_l2norm_in_kernel=True)
     state = cache.get_recurrent_state(index)

@@ -71,7 +71,7 @@ def _read_weights(
     installer: WeightInstaller,
     progress: bool,
 ) -> None:
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[import-untyped]
 
     # A tensor exists twice while it is packed, so the largest go first, when memory is emptiest.
     largest_first = sorted(tensors.items(), key=lambda item: -item[1].nbytes)

@@ -1,6 +1,7 @@
 """Opens a GGUF file and reads its tensors' data."""
 
 import math
+import mmap
 import os
 import stat
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ def read_tensor(stream: BufferedIOBase, tensor: StoredTensor) -> Tensor:
     tensor_type = readable_type(tensor)
     weights = math.prod(tensor.shape)
     if tensor_type.ternary:
-        result = torch.empty(weights // BLOCK, BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+        result = _transient_bytes(weights // BLOCK * BLOCK_BYTES).view(-1, BLOCK_BYTES)
     else:
         result = torch.empty(weights, dtype=torch.float32, device="cpu")
     filled = 0
@@ -72,10 +73,18 @@ def read_tensor(stream: BufferedIOBase, tensor: StoredTensor) -> Tensor:
     return result.view(*tensor.shape[:-1], -1)
 
 
+def _transient_bytes(size: int) -> Tensor:
+    """Memory that goes back to the system when the blocks have been packed.
+
+    From malloc, it would leave a resident hole beside each packed matrix.
+    """
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+
 def _chunks(
     stream: BufferedIOBase, tensor: StoredTensor, tensor_type: TensorType
 ) -> Iterator[Tensor]:
-    """Views of one reused buffer. A memory map would crash if the file shrank meanwhile."""
+    """Views of one reused buffer. A map of the file would crash if it shrank meanwhile."""
     buffer = bytearray(min(tensor.nbytes, tensor_type.nbytes((_CHUNK_WEIGHTS,))))
     stream.seek(tensor.start)
     for done in range(0, tensor.nbytes, len(buffer)):

@@ -49,11 +49,14 @@ Q2_0_LAYOUTS = (
     TensorType("Q2_0", 64, 18, True, blocks.from_q2_0),
 )
 
+# fmt: off
 _OTHER_NAMES = {
-    **{2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 9: "Q8_1", 29: "IQ1_M", 39: "MXFP4"},
-    **dict(enumerate("Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS".split(), start=10)),
-    **dict(enumerate("IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64".split(), start=19)),
+    2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
+    13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
+    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64",
+    28: "F64", 29: "IQ1_M", 39: "MXFP4", 40: "NVFP4",
 }
+# fmt: on
 
 
 def unsupported_name(type_id: int) -> str:

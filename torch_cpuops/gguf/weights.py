@@ -14,17 +14,14 @@ from .hadamard import Hadamard
 
 
 class WeightInstaller:
-    def __init__(
-        self, model: Any, rotated: Hadamard, dtype: torch.dtype, activations: str
-    ) -> None:
+    def __init__(self, model: Any, rotated: Hadamard, dtype: torch.dtype, activations: str) -> None:
         self._model = model
         self._config = model.config
         self._hadamard = rotated
         self._dtype = dtype
         self._activations = activations
         self._rotations = {
-            width: pq2.Rotation(rotated.block_size, signs)
-            for width, signs in rotated.signs.items()
+            width: pq2.Rotation(rotated.block_size, signs) for width, signs in rotated.signs.items()
         }
 
     def install(self, parameter_name: str, tensor_name: str, data: Tensor) -> None:
@@ -53,7 +50,7 @@ class WeightInstaller:
             self._tie_head(module, rotation)
 
     def _restore_columns(self, data: Tensor, rotated: bool) -> tuple[Tensor, bool]:
-        """`ssm_out` for transformers' order of heads, or as it is and True if its input must move."""
+        """`ssm_out` in transformers' order of heads; or as it is, and whether its input moves."""
         config = self._config
         if config.linear_num_key_heads in (1, config.linear_num_value_heads):
             return data, False  # The two orders are one.

@@ -30,7 +30,9 @@ def convert(model: nn.Module, *, activations: str = "int8") -> ConversionReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
-        raise ValueError("model is one layer, which cannot replace itself: use PQ2Linear.from_linear")
+        raise ValueError(
+            "model is one layer, which cannot replace itself: use PQ2Linear.from_linear"
+        )
     check_activations(activations)
 
     names: dict[nn.Linear, list[str]] = {}
