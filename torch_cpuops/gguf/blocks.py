@@ -7,7 +7,7 @@ Every function takes uint8 `[blocks, bytes per block]`. A PQ2_0 block is a float
 import torch
 from torch import Tensor
 
-from ..pq2.blocks import BLOCK
+from ..pq2.blocks import BLOCK, BLOCK_BYTES
 
 _FOUR_ZEROS = 0x55
 
@@ -40,8 +40,11 @@ def from_q1_0(blocks: Tensor) -> Tensor:
 def from_tq2_0(blocks: Tensor) -> Tensor:
     """Each run of 32 bytes holds 128 weights, 32 consecutive ones in each two-bit plane."""
     words = blocks[:, :64].clone(memory_format=torch.contiguous_format).view(torch.int32)
-    planes = [(words.view(-1, 8) >> shift) & 0x03030303 for shift in (0, 2, 4, 6)]
-    return _assemble(blocks[:, 64:], torch.cat(planes, dim=1).view(torch.uint8))
+    # Transposes the 4 x 4 codes of each word, so that a byte holds four neighbours of one plane.
+    for shift, mask in ((6, 0x00CC00CC), (12, 0x0000F0F0)):
+        change = (words ^ words >> shift) & mask
+        words = words ^ change ^ change << shift
+    return _assemble(blocks[:, 64:], words.view(torch.uint8).view(-1, 8, 4).mT.contiguous())
 
 
 def from_tq1_0(blocks: Tensor) -> Tensor:
@@ -63,19 +66,33 @@ def has_finite_scales(pq2_blocks: Tensor) -> bool:
 
 
 def _base3_codes(blocks: Tensor, runs: tuple[tuple[int, int], ...]) -> Tensor:
-    """One code a byte. A run of `(width, digits)` gives its bytes' first digits, then the next."""
-    fractions, start = [], 0
+    """A run of `(width, digits)` gives its bytes' first digits, then their second, and so on.
+
+    A byte is a fraction of 256: times three, its leading digit is what spills past 255.
+    """
+    columns = blocks.T.contiguous().to(torch.int16)  # long rows, which torch can vectorize
+    products, start = [], 0
     for width, digits in runs:
-        run = blocks[:, start : start + width]
-        fractions += [run * 3**digit for digit in range(digits)]  # wraps at 256, as intended
+        run = columns[start : start + width]
+        for _ in range(digits):
+            run = (run & 255) * 3
+            products.append(run)
         start += width
-    # A byte is a base-3 fraction of 256, whose leading digit is the third that it lies in.
-    return ((torch.cat(fractions, dim=1).to(torch.int16) * 3) >> 8).to(torch.uint8)
+    codes = (torch.cat(products) >> 8).view(-1, 4, len(blocks))
+    packed = (
+        codes[:, 0]
+        .add(codes[:, 1], alpha=4)
+        .add_(codes[:, 2], alpha=16)
+        .add_(codes[:, 3], alpha=64)
+    )
+    return packed.to(torch.uint8).T.contiguous()
 
 
 def _assemble(scales: Tensor, codes: Tensor) -> Tensor:
-    """PQ2_0 blocks from one code a byte. A scale that covers 256 weights is repeated."""
-    words = codes.view(-1, BLOCK).view(torch.int32)
-    words = words | words >> 6
-    packed = (words | words >> 12).to(torch.uint8)
-    return torch.cat([scales.repeat_interleave(len(packed) // len(scales), dim=0), packed], dim=1)
+    """PQ2_0 blocks from their parts. A scale that covers 256 weights is repeated."""
+    codes = codes.view(len(scales), -1, BLOCK // 4)
+    blocks = codes.new_empty(*codes.shape[:2], BLOCK_BYTES)
+    blocks[..., 2:] = codes
+    for block in blocks.view(torch.int16).unbind(1):
+        block[:, 0] = scales.view(torch.int16)[:, 0]
+    return blocks.flatten(0, 1)
