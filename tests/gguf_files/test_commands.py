@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from torch_cpuops.cli import main
 from torch_cpuops.commands import generate, inspect
 from torch_cpuops.gguf import decoding, load_gguf_tokenizer
 
@@ -80,6 +81,15 @@ load_gguf({str(path)!r})
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "token_embd.weight" in result.stdout
     assert "ImportError: loading a GGUF model needs transformers" in result.stderr
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["generate", "-p", "hi"]])
+def test_an_error_is_one_line(path, contents, capsys, command):
+    assert main([*command, str(path)]) == 1  # absent
+    assert capsys.readouterr().err.count("\n") == 1
+    path.write_bytes(contents.write(path).read_bytes()[:-100])
+    assert main([*command, str(path)]) == 1
+    assert re.fullmatch(r"torch-cpuops: .*model.gguf: .*cut off in .*\n", capsys.readouterr().err)
 
 
 def test_generate_reports_progress_and_speed(path, contents, capsys):

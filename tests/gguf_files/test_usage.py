@@ -138,6 +138,14 @@ def test_saved_weights_load_again(pair, tmp_path):
 
 
 @torch.no_grad()
+def test_generation_stops_at_the_files_end_token(path, contents):
+    first = int(load_gguf(contents.write(path))(PROMPT).logits[0, -1].argmax())
+    contents.metadata["tokenizer.ggml.eos_token_id"] = first
+    answer = load_gguf(contents.write(path)).generate(PROMPT, max_new_tokens=5)
+    assert answer[0, PROMPT.shape[1] :].tolist() == [first]
+
+
+@torch.no_grad()
 def test_a_decode_step_runs_the_fused_kernels(path, contents):
     model = load_gguf(contents.write(path))
     cache = model(PROMPT).cache
