@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.gguf_files.tiny_models import Recipe, TinyModel
 from tests.support import ROOT
 
 each_page = pytest.mark.parametrize(
@@ -17,6 +18,8 @@ def test_page(page, tmp_path, monkeypatch):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
     monkeypatch.chdir(tmp_path)
+    if "model.gguf" in text:
+        TinyModel(Recipe()).contents.write(tmp_path / "model.gguf")
     namespace = {"__name__": "__main__"}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(block, str(page), "exec"), namespace)

@@ -16,8 +16,10 @@ from .activations import (
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .custom_op import CustomOp
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
+from .gguf import load_gguf, load_gguf_tokenizer
 from .norm import RMSNorm, rms_norm
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm
+from .transformers import patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -41,9 +43,13 @@ __all__ = [
     "gelu",
     "gelu_and_mul",
     "isa",
+    "load_gguf",
+    "load_gguf_tokenizer",
+    "patch",
     "pq2",
     "pq2_gemm",
     "rms_norm",
     "silu_and_mul",
     "situ_glu",
+    "unpatch",
 ]

@@ -1,6 +1,7 @@
 """Matrices of 2-bit ternary weights, in GGUF's PQ2_0 format."""
 
 from .blocks import dequantize, quantize
+from .conversion import convert
 from .embedding import PQ2Embedding
 from .gemm import pq2_gemm
 from .linear import PQ2Linear, project
@@ -14,6 +15,7 @@ __all__ = [
     "PQ2Linear",
     "PackedWeight",
     "Rotation",
+    "convert",
     "dequantize",
     "pack",
     "pq2_gemm",
