@@ -52,7 +52,8 @@ def check_size(packed: PackedWeight, beside: Tensor | None = None) -> None:
     data, outputs = packed
     check_dtype("data", data, torch.uint8, beside=beside)
     if (
-        data.dim() != 1
+        outputs < 0
+        or data.dim() != 1
         or data.shape[0] < _HEADER_BYTES
         or (data.shape[0] - _HEADER_BYTES) % _column_bytes(outputs)
     ):
