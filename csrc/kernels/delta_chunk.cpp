@@ -10,17 +10,11 @@ CPUOPS_INLINE void scale_row(float* to, const float* from, int64_t count, float 
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i) * factor);
 }
 
-// A head's rows lie pages apart, where the hardware's prefetcher does not follow.
 CPUOPS_INLINE void prefetch_token(const DeltaHead& head, int64_t token) {
   if (token < 0 || token >= head.tokens) return;
-  const auto prefetch_row = [token](Matrix matrix, int64_t columns) {
-    if (matrix.column_stride != 1) return;
-    const void* const row = matrix.from(token).data;
-    for (int64_t byte = 0; byte < columns * size_of(matrix.dtype); byte += 64) prefetch(row, byte);
-  };
-  prefetch_row(head.q, head.key_size);
-  prefetch_row(head.k, head.key_size);
-  prefetch_row(head.v, head.value_size);
+  prefetch_row(head.q, token, head.key_size);
+  prefetch_row(head.k, token, head.key_size);
+  prefetch_row(head.v, token, head.value_size);
 }
 
 // Earlier tokens linked to one token at a time; each takes two sums.
@@ -171,7 +165,6 @@ void Chunk::read(int64_t first, int64_t count) {
   output = recalled.from(count);
   load_tile(head.q.from(first), count, head.key_size, q.data, q.stride);
   load_tile(head.k.from(first), count, head.key_size, k.data, k.stride);
-  load_tile(head.v.from(first), count, head.value_size, residual.data, residual.stride);
   load_tile(head.beta.from(first).transposed(), 1, count, beta, 0);
 
   const Matrix g = head.per_channel ? head.g.from(first) : head.g.from(first).transposed();
@@ -193,6 +186,10 @@ void Chunk::read(int64_t first, int64_t count) {
   }
 }
 
+void Chunk::read_values(int64_t first) const {
+  load_tile(head.v.from(first), tokens, head.value_size, residual.data, residual.stride);
+}
+
 void Chunk::relate(int64_t upcoming) {
   head.per_channel ? relate_per_channel(*this, upcoming) : relate_per_head(*this, upcoming);
 }
@@ -203,9 +200,9 @@ void Chunk::solve(Rows state, bool with_output) {
   with_output ? substitute_columns<true>(*this) : substitute_columns<false>(*this);
 }
 
-void Chunk::advance(Rows state) const {
+void Chunk::advance(Rows state, Rows next) const {
   multiply_add({head.key_size, value_floats, tokens, writers.transposed(), update}, total_decay,
-               state);
+               state.data, next);
 }
 
 void load_state(const DeltaHead& head, Matrix from, Rows state) {

@@ -36,17 +36,25 @@ CPUOPS_INLINE float inverse_norm(const float* x, int64_t count) {
   return 1 / __builtin_sqrtf(dot(x, x, count) + kNormEpsilon);
 }
 
+// A head's rows lie pages apart, where the hardware's prefetcher does not follow.
+CPUOPS_INLINE void prefetch_row(Matrix matrix, int64_t row, int64_t columns) {
+  if (matrix.column_stride != 1) return;
+  const void* const start = matrix.from(row).data;
+  for (int64_t byte = 0; byte < columns * size_of(matrix.dtype); byte += 64) prefetch(start, byte);
+}
+
 struct Chunk {
   Chunk(const DeltaHead& head, Arena& arena);
 
-  // Reads up to kChunk tokens from `first` on.
+  // Reads up to kChunk tokens from `first` on, all but their values.
   void read(int64_t first, int64_t count);
+  void read_values(int64_t first) const;
   // Fills in all that does not depend on the state. Meanwhile it prefetches the chunk that starts
   // at token `upcoming`, if there is one.
   void relate(int64_t upcoming);
   // Computes `update`, and `output` if asked, from the state before the chunk.
   void solve(Rows state, bool with_output);
-  void advance(Rows state) const;
+  void advance(Rows state, Rows next) const;
 
   CPUOPS_INLINE_MEMBER Vec decay_at(int64_t token, int64_t channel) const {
     return head.per_channel ? load(decay[token] + channel) : splat(decay.data[token]);

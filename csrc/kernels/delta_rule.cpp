@@ -90,6 +90,7 @@ void forward(const DeltaHead& head, Matrix out, Matrix final_state, float* scrat
   Chunk chunk(head, arena);
   if (can_step_in_place(head, final_state)) {
     chunk.read(0, 1);
+    chunk.read_values(0);
     chunk.relate(1);
     step(chunk, rows_of(head.initial_state), rows_of(final_state));
     return store_tile(chunk.output.data, 0, 1, head.value_size, out);
@@ -99,11 +100,12 @@ void forward(const DeltaHead& head, Matrix out, Matrix final_state, float* scrat
   load_state(head, head.initial_state, state);
   for (int64_t first = 0; first < head.tokens; first += kChunk) {
     chunk.read(first, lesser(kChunk, head.tokens - first));
+    chunk.read_values(first);
     chunk.relate(first + kChunk);
     chunk.solve(state, true);
     store_tile(chunk.output.data, chunk.output.stride, chunk.tokens, head.value_size,
                out.from(first));
-    if (final_state.data || first + kChunk < head.tokens) chunk.advance(state);
+    if (final_state.data || first + kChunk < head.tokens) chunk.advance(state, state);
   }
   if (final_state.data)
     store_tile(state.data, state.stride, head.key_size, head.value_size, final_state);

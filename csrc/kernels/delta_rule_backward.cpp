@@ -23,6 +23,7 @@ class Backward {
         segment_states_(take_states(arena, segments_)),
         chunk_states_(take_states(arena, lesser(kSegmentChunks, ceil_div(head.tokens, kChunk)))),
         grad_state_(take_states(arena, 1)),
+        residuals_(take_rows(arena, lesser(kSegment, head.tokens), head.value_size)),
         by_token_(take_rows(arena, kTokenLanes, head.value_size)),
         by_column_{arena.take(head.value_size * kTokenLanes), kTokenLanes},
         by_channel_{arena.take(head.key_size * kTokenLanes), kTokenLanes},
@@ -35,8 +36,12 @@ class Backward {
     load_state(head_, grads.final_state, grad_state_);
     if (segments_ > 0) load_state(head_, head_.initial_state, segment_states_);
     for (int64_t s = 0; s + 1 < segments_; ++s) {
-      const Rows next = copy_state(state_at(segment_states_, s), state_at(segment_states_, s + 1));
-      for (int64_t c = 0; c < kSegmentChunks; ++c) replay(s * kSegment + c * kChunk, next);
+      const Rows next = state_at(segment_states_, s + 1);
+      for (int64_t c = 0; c < kSegmentChunks; ++c) {
+        const Rows state = c ? next : state_at(segment_states_, s);
+        replay(s * kSegment, c, state);
+        chunk_.advance(state, next);
+      }
     }
     for (int64_t s = segments_ - 1; s >= 0; --s) reverse_segment(grads, s);
     if (grads.initial_state.data) {
@@ -52,33 +57,32 @@ class Backward {
 
   Rows state_at(Rows states, int64_t index) const { return states.from(index * head_.key_size); }
 
-  Rows copy_state(Rows from, Rows to) const {
-    std::memcpy(to.data, from.data, head_.key_size * from.stride * sizeof(float));
-    return to;
+  // Makes chunk `c` of the segment that starts at token `first` the current one.
+  void visit(int64_t first, int64_t c, int64_t upcoming) {
+    chunk_.read(first + c * kChunk, lesser(kChunk, head_.tokens - first - c * kChunk));
+    chunk_.residual = residuals_.from(c * kChunk);
+    chunk_.relate(first + upcoming * kChunk);
   }
 
-  void solve(int64_t first, int64_t upcoming, Rows state) {
-    chunk_.read(first, lesser(kChunk, head_.tokens - first));
-    chunk_.relate(upcoming);
+  void replay(int64_t first, int64_t c, Rows state) {
+    visit(first, c, c + 1);
+    chunk_.read_values(first + c * kChunk);
     chunk_.solve(state, false);
-  }
-
-  void replay(int64_t first, Rows state) {
-    solve(first, first + kChunk, state);
-    chunk_.advance(state);
   }
 
   void reverse_segment(const DeltaGradients& grads, int64_t segment) {
     const int64_t first = segment * kSegment;
     const int64_t chunks = ceil_div(lesser(kSegment, head_.tokens - first), kChunk);
-    copy_state(state_at(segment_states_, segment), chunk_states_);
-    for (int64_t c = 0; c + 1 < chunks; ++c) {
-      replay(first + c * kChunk,
-             copy_state(state_at(chunk_states_, c), state_at(chunk_states_, c + 1)));
+    const auto state_before = [&](int64_t c) {
+      return c ? state_at(chunk_states_, c - 1) : state_at(segment_states_, segment);
+    };
+    for (int64_t c = 0; c < chunks; ++c) {
+      replay(first, c, state_before(c));
+      if (c + 1 < chunks) chunk_.advance(state_before(c), state_before(c + 1));
     }
     for (int64_t c = chunks - 1; c >= 0; --c) {
-      const Rows state = state_at(chunk_states_, c);
-      solve(first + c * kChunk, first + (c - 1) * kChunk, state);
+      const Rows state = state_before(c);
+      if (c + 1 < chunks) visit(first, c, c - 1);
       reverse_values(grads, first + c * kChunk);
       reverse_products(state);
       reverse_keys(grads, first + c * kChunk);
@@ -98,11 +102,12 @@ class Backward {
     if (tokens < kChunk)
       std::memset(by_token_.data, 0, kTokenLanes * by_token_.stride * sizeof(float));
     load_tile(grads.out.from(first), tokens, head_.value_size, grad_out.data, grad_out.stride);
-    std::memcpy(update().data, chunk_.update.data, tokens * by_token_.stride * sizeof(float));
+
     multiply({tokens, floats, head_.key_size, chunk_.writers.scalars(), grad_state_}, grad_v);
 
     float grad_beta[kChunk] = {};
     for (int64_t s = tokens - 1; s >= 0; --s) {
+      if (first > 0) prefetch_row(grads.out, first - kChunk + s, head_.value_size);
       Vec beta_sum = {};
       for (int64_t c = 0; c < floats; c += kLanes) {
         Vec gained =
@@ -114,6 +119,7 @@ class Backward {
         }
         beta_sum = fma(gained - lost, load(chunk_.residual[s] + c), beta_sum);
         store(grad_v[s] + c, (gained - lost) * chunk_.beta[s]);
+        store(update()[s] + c, load(chunk_.residual[s] + c) * chunk_.beta[s]);
       }
       grad_beta[s] = reduce_add(beta_sum);
     }
@@ -204,15 +210,16 @@ class Backward {
   void reverse_state() {
     const int64_t keys = head_.key_size, floats = chunk_.value_floats, tokens = chunk_.tokens;
     multiply_add({keys, floats, tokens, chunk_.readers.transposed(), grad_residual()},
-                 chunk_.total_decay, grad_state_);
+                 chunk_.total_decay, grad_state_.data, grad_state_);
     multiply_add({keys, floats, tokens, chunk_.readers.from(tokens).transposed(), grad_output()},
-                 nullptr, grad_state_);
+                 nullptr, grad_state_.data, grad_state_);
   }
 
   const DeltaHead& head_;
   Chunk chunk_;
   const int64_t segments_;
   const Rows segment_states_, chunk_states_, grad_state_;
+  const Rows residuals_;             // of the segment at hand, kept from its replay
   const Rows by_token_, by_column_;  // a matrix and its transpose
   const Rows by_channel_,
       grad_keys_;          // likewise: the gradients of key readers, query readers, writers

@@ -35,7 +35,8 @@ struct Product {
 // out = left·right
 void multiply(const Product& product, Rows out);
 
-// out = diag(keep)·out + left·right. A null `keep` is all ones.
-void multiply_add(const Product& product, const float* keep, Rows out);
+// out = diag(keep)·base + left·right. A null `keep` is all ones. `base` has the stride of `out`,
+// and is usually the same memory.
+void multiply_add(const Product& product, const float* keep, const float* base, Rows out);
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -53,7 +53,8 @@ void multiply_strip(Inputs<FloatBlock> inputs, Weights weights, int64_t first_ou
   for (int64_t block = 0; block < weights.blocks; ++block) {
     dequantize_by_input(weights, first_output, block, panel);
     const Scalars rows{inputs.data[block * inputs.block_stride].values, kBlock, 1};
-    multiply_add({inputs.rows, kStrip, kBlock, rows, {panel, kStrip}}, nullptr, {sums, kStrip});
+    multiply_add({inputs.rows, kStrip, kBlock, rows, {panel, kStrip}}, nullptr, sums,
+                 {sums, kStrip});
   }
 }
 
@@ -67,7 +68,7 @@ void add_transposed(Matrix grad, int64_t rows, int64_t outputs, Weights weights,
                        panel[n]);
     }
     load_tile(grad.from(0, first), rows, count, grad_strip.data, kStrip);
-    multiply_add({rows, kBlock, count, grad_strip.scalars(), panel}, nullptr, {sums, kBlock});
+    multiply_add({rows, kBlock, count, grad_strip.scalars(), panel}, nullptr, sums, {sums, kBlock});
   }
 }
 

@@ -31,7 +31,8 @@ def pq2_gemm(
     `activations="int8"` rounds each run of 32 inputs to int8 with its own scale, and gradients pass
     straight through that. `"float"` is slower and matches the dense product to rounding.
     """
-    check_is_packed(packed)
+    if type(packed) is not PackedWeight:
+        check_is_packed(packed)
     data, out_features = packed
     signs, block_size = (None, 0) if rotation is None else rotation_arguments(rotation)
     return gemm(x, data, out_features, bias, activations, signs, block_size)
@@ -48,8 +49,9 @@ def gemm(
 ) -> Tensor:
     """`pq2_gemm` with the op's own arguments."""
     if runs_native(x, bias) and data.is_cpu:
-        if signs is None and activations == "int8":  # torch fills in defaults faster than it parses
-            return call(_gemm, x, data, out_features, bias)
+        # torch fills in defaults faster than it parses them.
+        if bias is None and signs is None and activations == "int8":
+            return call(_gemm, x, data, out_features)
         return call(_gemm, x, data, out_features, bias, activations, signs, block_size)
 
     packed = PackedWeight(data, out_features)
