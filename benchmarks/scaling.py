@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +49,7 @@ def tiny() -> Iterator[Row]:
         partial(cpuops.gated_delta_rule_update, *inputs, state),
         partial(torch.add, x, x),
     ]
-    for name, time in race({call.func.__name__: call for call in calls}).items():
+    for name, time in race({call.func.__name__: call for call in calls}, rounds=25).items():
         yield {"function": name, "one call": time}
 
 
@@ -68,7 +68,7 @@ def threads() -> Iterator[Row]:
     for name, make in OPS.items():
         for rows in (1, 2, 4, 16, 64, 256, 1024):
             call = make(rows)
-            times = race({f"threads = {count}": on(count, call) for count in counts}, rounds=3)
+            times = race({f"threads = {count}": on(count, call) for count in counts})
             one, all_ = times["threads = 1"], times[f"threads = {most}"]
             yield {"op": name, "rows": rows, **times, "speed-up": speedup(all_, one)}
 
@@ -83,18 +83,22 @@ def _spin(core: int) -> None:
 def _one_core_shared() -> Iterator[None]:
     """The calling thread shares its core with a busy process; other threads keep off that core."""
     cores = os.sched_getaffinity(0)
-    core, tasks = min(cores), [int(task.name) for task in Path("/proc/self/task").iterdir()]
+    core = min(cores)
+
+    def pin(caller: set[int], others: set[int]) -> None:
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(ProcessLookupError):  # a thread may end meanwhile
+                os.sched_setaffinity(int(task.name), others)
+        os.sched_setaffinity(threading.get_native_id(), caller)
+
     rival = multiprocessing.get_context("fork").Process(target=_spin, args=(core,), daemon=True)
     rival.start()
     try:
-        for task in tasks:
-            is_caller = task == threading.get_native_id()
-            os.sched_setaffinity(task, {core} if is_caller else cores - {core})
+        pin({core}, cores - {core})
         yield
     finally:
         rival.kill()
-        for task in tasks:
-            os.sched_setaffinity(task, cores)
+        pin(cores, cores)
 
 
 def slowed_thread() -> Iterator[Row]:

@@ -6,14 +6,22 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from . import commands
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {_one_line(message)}\n")
+
+
+def _one_line(message: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(message.split()))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="torch-cpuops", description="Fast CPU kernels for PyTorch."
-    )
+    parser = _Parser(prog="torch-cpuops", description="Fast CPU kernels for PyTorch.")
     subcommands = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         if found.name.startswith("_"):
@@ -38,8 +46,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, ImportError, RuntimeError) as error:
-        line = " ".join(str(error).split())
-        printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-        print(f"torch-cpuops: {printable}", file=sys.stderr)
+        print(f"torch-cpuops: {_one_line(str(error))}", file=sys.stderr)
         return 1
     return 0

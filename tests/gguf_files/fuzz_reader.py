@@ -33,7 +33,8 @@ def refusal_allowed():
     except ValueError as error:
         assert str(error).isprintable()
         # One raised by Python or torch on the way would not say what is wrong with the file.
-        assert any(word in str(error) for word in ("key", "tensor", "file", "GGUF", "LFS")), error
+        cause = str(error.__cause__ or error)  # without the file's name
+        assert any(word in cause for word in ("key", "tensor", "file", "GGUF", "LFS")), error
 
 
 def check(data):

@@ -183,3 +183,20 @@ def test_generate_reports_a_bad_template(path, contents, template):
     with pytest.raises(ValueError, match=r"'tokenizer.chat_template' failed") as caught:
         run(generate, contents.write(path), "-p", "hi")
     assert str(caught.value).isprintable()
+
+
+def test_generate_says_what_a_file_is_before_it_looks_for_a_tokenizer(path, capsys):
+    Contents({"general.architecture": "clip"}, {"v": RawTensor.of_floats([1])}).write(path)
+    assert main(["generate", str(path), "-p", "hi"]) == 1
+    assert "clip" in capsys.readouterr().err.partition("model.gguf")[2]
+
+
+def test_a_bad_flag_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "model.gguf", "-p", "hi", "-n", "x"])
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_a_neutral_rope_factor_is_accepted(path, contents):
+    contents.metadata["qwen35.rope.scaling.attn_factor"] = 1.0
+    assert main(["generate", str(contents.write(path)), "-p", "hi", "-n", "1"]) == 0

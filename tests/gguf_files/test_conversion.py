@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from torch_cpuops import PQ2Linear
@@ -90,3 +91,22 @@ def test_bad_arguments():
         convert(nn.Linear(128, 4))
     with pytest.raises(ValueError, match="activations"):
         convert(nn.Sequential(), activations="int4")
+
+
+def test_leaves_skipped_layers_and_those_whose_weight_is_read():
+    config = transformers.T5Config(vocab_size=8, d_model=128, d_ff=128, num_layers=1, num_heads=2)
+    model = transformers.T5EncoderModel(config).eval()
+    model.apply(lambda module: isinstance(module, nn.Linear) and ternary(module))
+    tokens = torch.tensor([[1, 2, 3]])
+    expected = model(tokens).last_hidden_state
+    report = convert(model, activations="float", skip=["*.q"])
+    reasons = {name.rpartition(".")[2]: reason for name, reason in report.left.items()}
+    assert reasons == {"q": "it was skipped", "wo": "its parent reads its weight directly"}
+    torch.testing.assert_close(model(tokens).last_hidden_state, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_converted_head_is_not_tied_again():
+    model = TinyModel(Recipe("qwen3", tied=True)).dense()
+    assert "lm_head" in convert(model).converted
+    model.tie_weights()
+    assert "lm_head.weight" not in model.state_dict()

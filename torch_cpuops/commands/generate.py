@@ -50,11 +50,15 @@ def run(args: argparse.Namespace) -> None:
 
     from ..gguf import load_gguf, load_gguf_tokenizer
     from ..gguf.decoding import Sampling, stream_tokens
+    from ..gguf.description import describe
     from ..gguf.hub import resolve
+    from ..gguf.reader import open_gguf
 
     if args.threads:
         torch.set_num_threads(args.threads)
     path = resolve(args.model)
+    with open_gguf(path) as stream:
+        describe(stream)  # says what a file is if it is no language model, as its tokenizer cannot
     tokenizer = load_gguf_tokenizer(path)
     prompt = _encode_prompt(tokenizer, args)
     model = load_gguf(path, activations=args.activations, progress=True)

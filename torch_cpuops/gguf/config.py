@@ -148,7 +148,8 @@ def _rope_parameters(metadata: Metadata, name: str, settings: dict[str, Any]) ->
 
 
 def _rope_scaling(metadata: Metadata, prefix: str, context: int) -> dict[str, Any]:
-    metadata.refuse_unknown(prefix, {prefix + key for key in _ROPE_SCALING_KEYS})
+    neutral = ["attn_factor"] if metadata.get(prefix + "attn_factor", 1) == 1 else []
+    metadata.refuse_unknown(prefix, {prefix + key for key in (*_ROPE_SCALING_KEYS, *neutral)})
     kind = metadata.choice(prefix + "type", ("none", "linear", "yarn"), default="linear")
     if kind == "none" or metadata.get(prefix + "factor", 0) in (0, 1):  # 0 stands for "unset".
         return {"rope_type": "default"}
