@@ -60,6 +60,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "kimi_linear": dict(**_KDA, linear_num_heads=8),
     "bailing_hybrid": _KDA,
     "inkling2_text": _INKLING,
+    "inkling2_loop_text": dict(
+        **_INKLING,
+        loop_layer_index_start=1,
+        loop_layer_index_end=2,
+        loop_num_passes=2,
+        n_layers_per_attn_res_block=1,
+    ),
     "llama": {},
     "phi3": {},
     "mixtral": {"num_local_experts": 8, "intermediate_size": 512},

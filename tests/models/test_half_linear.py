@@ -70,3 +70,14 @@ def test_fast_dtypes_are_not_touched(monkeypatch):
     assert not patch(nn.Linear(4, 4)).entries
     monkeypatch.setattr(_linear, "_SLOW_DTYPES", ())
     assert not patch(nn.Linear(4, 4, dtype=torch.bfloat16)).entries
+
+
+def test_a_dynamic_length_stays_dynamic():
+    linear, x = patched_linear(torch.bfloat16), torch.randn(33, 40).bfloat16()
+    shapes = [{0: torch.export.Dim("rows", min=2, max=512)}]
+    with torch.no_grad():
+        program = torch.export.export(linear, (x,), dynamic_shapes=shapes).module()
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=512)
+        compiled = torch.compile(linear, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(x), linear(x))
+        torch.testing.assert_close(program(x[:3]), linear(x[:3]))

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from tests.models.small_models import DELTA_FAMILIES, assert_same, logits, stock_and_patched, tokens
+from torch_cpuops import patch
 
 LENGTHS = [6, 1, 14]
 CU_SEQLENS = torch.tensor([0, 6, 7, 21], dtype=torch.int32)
@@ -90,3 +91,22 @@ def test_what_would_mix_sequences_is_refused(arguments, message):
     _, patched = stock_and_patched("qwen3_5")
     with pytest.raises(ValueError, match=message):
         logits(patched, **{"input_ids": PACKED, "cu_seq_lens_q": CU_SEQLENS} | arguments)
+
+
+def test_calls_that_would_let_attention_cross_a_boundary_are_refused():
+    partly, patched = stock_and_patched("qwen3_5")
+    patch(partly.model.layers)
+    packing = {"cu_seq_lens_q": CU_SEQLENS, "use_cache": False}
+    for call in (partly, patched.model.forward):
+        with pytest.raises(ValueError, match="patch the whole model"):
+            call(PACKED, **packing)
+    causal = torch.ones(1, 1, 21, 21, dtype=torch.bool).tril()
+    with pytest.raises(ValueError, match="pass no attention_mask"):
+        patched(PACKED, attention_mask=causal, **packing)
+
+
+def test_seq_idx_compiles_whole():
+    stock, patched = stock_and_patched("qwen3_5")
+    seq_idx = torch.arange(3).repeat_interleave(torch.tensor(LENGTHS))[None]
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    assert_same(logits(compiled, PACKED, seq_idx=seq_idx), one_by_one(stock))

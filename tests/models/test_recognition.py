@@ -1,6 +1,7 @@
 """Modules are judged by what they compute, and the report says why one was left alone."""
 
 import logging
+import math
 import sys
 
 import pytest
@@ -262,3 +263,18 @@ def test_report_table():
     ]
     assert "interleaves" in lines[2]
     assert "no module" in str(patch(nn.Linear(2, 2)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)).clamp_(-10, 10),
+        lambda m, x: m.c(F.silu(m.a(x)) * (m.b(x) if m.training else m.b(x).clamp(-10, 10))),
+        lambda m, x: m.c(
+            F.silu(m.a(x)) * m.b(x).clamp(max=10 if x.dtype == torch.half else math.inf)
+        ),
+    ],
+    ids=["in place", "in eval mode", "in float16"],
+)
+def test_clamps_that_hide_are_found(body):
+    assert_left(mlp_of(body), "")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ._delta_checks import verify
 from ._delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
-from ._packing import boundaries_of
+from ._packing import SEPARATED, boundaries_of
 from ._rebinding import globals_used, rebind
 from ._releases import is_tested_release
 from ._replacement import NotEquivalent, Replacement
@@ -24,6 +24,11 @@ class _Rebound(Replacement):
         self.rebound = _rebound(getattr(type(module), self.method))
 
     def run_packed(self, cu_seqlens: Tensor, ops: set[str], *args: Any, **kwargs: Any) -> Tensor:
+        if not kwargs.pop(SEPARATED, False):
+            raise ValueError(
+                "packed sequences would mix in the attention layers: patch the whole model, "
+                "and call it as model(...), not through its forward or its layers"
+            )
         module, call = self.module(), Call(cu_seqlens)
         out = self.rebound(module, *args, cpuops_call=call, **kwargs)
         if set(call.kept_apart_by) != ops:

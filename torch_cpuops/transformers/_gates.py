@@ -34,6 +34,9 @@ class Activation:
             first, second = first.to(dtype), second.to(dtype)
         return self.function(second, first) if self.swapped else self.function(first, second)
 
+    def equals(self, other: "Activation | None") -> bool:
+        return other is not None and (str(self), self.swapped) == (str(other), other.swapped)
+
     def __str__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.function.keywords.items())
         return self.function.func.__name__ + (f"({options})" if options else "")
@@ -101,7 +104,12 @@ def _round(value: float) -> float:
 
 
 def _agree(stock: Callable[..., Tensor], ours: Callable[..., Tensor], *inputs: Tensor) -> bool:
-    """What equal float32 values leave open: the gradients, and the dtype of a half result."""
+    """What equal float32 values leave open: the gradients, and what half precision does."""
     moderate = [tensor.clamp(-30, 30) for tensor in inputs]
     keeps_dtype = stock(*(tensor.bfloat16() for tensor in moderate)).dtype is torch.bfloat16
-    return keeps_dtype and same_gradients(stock, ours, moderate)
+    # Some modules clamp only in float16. These values are large, yet their products fit it.
+    halves = [tensor.clamp(-200, 200).half() for tensor in inputs]
+    same_halves = torch.allclose(
+        stock(*(h.clone() for h in halves)), ours(*halves), rtol=0.02, atol=0.5
+    )
+    return keeps_dtype and same_halves and same_gradients(stock, ours, moderate)

@@ -25,13 +25,21 @@ class WidenedLinear(Replacement):
     def __call__(self, input: Tensor) -> Tensor:
         module = self.module()
         weight, bias, size = module.weight, module.bias, input.numel()
-        large = (
-            size >= _FEWEST_ROWS * module.in_features
-            and size * module.out_features >= _FEWEST_MULTIPLIES
+        small = _surely(size < _FEWEST_ROWS * module.in_features) or _surely(
+            size * module.out_features < _FEWEST_MULTIPLIES
         )
-        if (large or input.requires_grad) and _gains(input, weight, bias):
+        if (not small or input.requires_grad) and _gains(input, weight, bias):
             return _Product.apply(input, weight, bias)
         return F.linear(input, weight, bias)
+
+
+def _surely(condition: bool) -> bool:
+    """A compiled graph must not be specialised on a length that is meant to vary."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
 
 
 def recognise(module: nn.Module) -> Replacement | None:

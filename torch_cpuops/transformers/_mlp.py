@@ -82,18 +82,19 @@ def _recognise_gated(module: nn.Module) -> Replacement:
     with failure_means("it does more than project, gate and project"):
         wiring, fused = _find_wiring(module)
         activation = identify_gated(lambda a, b: _Trial(module, a, b, fused).run())
-        sample = noise(1, 2, 4)
-        trial = _Trial(module, sample, 2 * sample, fused)
-        evaluated = trial.run(training=False)
-    if activation is None or trial.wiring != wiring or not _near(evaluated, activation, sample):
+        in_eval = identify_gated(lambda a, b: _Trial(module, a, b, fused).run(training=False))
+        trial = _Trial(module, noise(1, 2, 4), noise(1, 2, 4), fused)
+        trial.run(training=False)
+    if activation is None or trial.wiring != wiring or not activation.equals(in_eval):
         raise NotEquivalent(
             "its gate is not plain SwiGLU, GeGLU or SiTU: it clamps, scales or the like"
         )
     return GatedMLP(module, wiring, activation)
 
 
-def _near(hidden: Tensor, activation: Activation, sample: Tensor) -> bool:
-    return torch.allclose(hidden, activation(sample, 2 * sample), rtol=1e-4, atol=1e-5)
+def _is_untouched(ones: Tensor) -> bool:
+    """The version shows an in-place clamp, which would leave ones as they are."""
+    return ones._version == 0 and bool((ones == 1).all())
 
 
 def _find_wiring(module: nn.Module) -> tuple[Wiring, bool]:
@@ -131,7 +132,7 @@ class _Trial:
         result = self.mlp.forward(self.x)
         if settings(self.mlp) != before:
             raise NotEquivalent("its forward records something besides its result")
-        untouched = bool((self.x == 1).all()) and bool((result == 1).all())
+        untouched = _is_untouched(self.x) and _is_untouched(result)
         if self.hidden is None or result is not self.latest or not untouched:
             raise NotEquivalent("it scales or adds to its input or its output")
         return self.hidden
@@ -142,7 +143,7 @@ class _Trial:
             return self.projected.pop(0).clone()
         if self.hidden is None:
             self.hidden = x
-        elif x is not self.latest or not bool((x == 1).all()):
+        elif x is not self.latest or not _is_untouched(x):
             raise NotEquivalent("it computes between its output layers")
         self.wiring.outputs.append(name)
         self.latest = torch.ones_like(self.x)

@@ -95,7 +95,9 @@ def _recognise_rms(module: nn.Module) -> Replacement:
         if form is None or not same_gradients(
             run_stock, partial(form.apply, module), [weight, *inputs]
         ):
-            raise NotEquivalent("its values are not rms_norm's: it groups, gates first or the like")
+            raise NotEquivalent(
+                "its values are not rms_norm's: it groups, gates first or has no set eps"
+            )
 
         def keeps(dtype: torch.dtype, weight_dtype: torch.dtype) -> bool:
             return run_stock(weight.to(weight_dtype), *(x.to(dtype) for x in inputs)).dtype is dtype

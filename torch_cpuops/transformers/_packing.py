@@ -15,6 +15,10 @@ from torch import Tensor, nn
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+# The keyword by which the hook tells the layers that it has run.
+SEPARATED = "cpuops_separated"
+
+
 def boundaries_of(kwargs: dict[str, Any]) -> Tensor | None:
     cu_seqlens, seq_idx = kwargs.get("cu_seq_lens_q"), kwargs.get("seq_idx")
     if cu_seqlens is not None:
@@ -29,6 +33,7 @@ def boundaries_of(kwargs: dict[str, Any]) -> Tensor | None:
     if seq_idx.dim() != 2 or seq_idx.size(0) != 1:
         raise ValueError(f"seq_idx must have shape [1, tokens], got {list(seq_idx.shape)}")
     lengths = torch.unique_consecutive(seq_idx[0], return_counts=True)[1]
+    torch._check(lengths.size(0) >= 1)
     return F.pad(lengths.cumsum(0), (1, 0))
 
 
@@ -70,10 +75,12 @@ def _separate_sequences(
     seq_idx = torch.searchsorted(cu_seqlens[1:-1].contiguous(), index, right=True)
     positions = (index - cu_seqlens[seq_idx])[None]
     kwargs = {**kwargs, "cu_seq_lens_q": cu_seqlens, "seq_idx": seq_idx[None].int()}
-    kwargs["use_cache"] = bool(kwargs.get("use_cache"))
+    kwargs |= {"use_cache": bool(kwargs.get("use_cache")), SEPARATED: True}
 
     mask = kwargs.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.dim() == 2:
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.dim() != 2:
+            raise ValueError("packed sequences get their own mask: pass no attention_mask")
         _require(mask.all(), "packed sequences cannot be padded: pass no attention_mask")
         kwargs["attention_mask"] = None
     if kwargs.get("position_ids") is None:
@@ -88,7 +95,10 @@ def _require_restarts(position_ids: Tensor, expected: Tensor) -> None:
     # Multimodal models stack the text positions on three spatial ones.
     text = position_ids[0] if position_ids.dim() == 3 and len(position_ids) == 4 else position_ids
     if text.shape != expected.shape:
-        raise ValueError(f"{message}; got shape {list(position_ids.shape)}")
+        raise ValueError(
+            f"{message}; got shape {list(position_ids.shape)}. With images, pass them as "
+            "[4, 1, tokens]: the text's positions, then the three spatial ones"
+        )
     _require(((text.diff() == 1) == (expected.diff() == 1)).all(), message)
 
 

@@ -7,6 +7,7 @@ keeps its class, parameters, children and hooks, and no other instance sees a ch
 import weakref
 from collections.abc import Sequence
 from types import MethodType
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,11 @@ class Replacement:
         """Runs the method that the module's class defines."""
         module = self.module()
         return getattr(type(module), self.method)(module, *args, **kwargs)
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads this from the `forward` of the module that it is given."""
+        return getattr(type(self.module()), self.method).__code__
 
     def can_bypass(self, module: nn.Module) -> bool:
         """Whether the children that a kernel makes needless are still in place, and unhooked."""
