@@ -6,8 +6,7 @@ keeps its class, parameters, children and hooks, and no other instance sees a ch
 
 import weakref
 from collections.abc import Sequence
-from types import MethodType
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
