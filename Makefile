@@ -32,7 +32,7 @@ format: $(VENV)/installed
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist torch_cpuops/_C.so
+	rm -rf build dist torch_cpuops/_C.*
 
 $(VENV)/installed: requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

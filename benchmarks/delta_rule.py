@@ -15,6 +15,7 @@ from . import limits, peers
 from .report import Ratio, Row, Share, speedup
 
 VALUE_HEADS = (16, 32, 48)
+COPYING = f"{peers.NAME}, new state"
 
 
 def _time_major(x: Tensor) -> Tensor:
@@ -55,7 +56,8 @@ def decode() -> Iterator[Row]:
     for batch, heads in product((1, 16), VALUE_HEADS):
         inputs, state = workloads.delta_rule_inputs(batch, 1, 16, heads)
         contenders = {
-            peers.NAME: peers.linear_attention(inputs, state),
+            peers.NAME: peers.linear_attention(inputs, state, in_place=True),
+            COPYING: peers.linear_attention(inputs, state),
             "eager": partial(workloads.eager_delta_rule, inputs, state.clone()),
         }
         update = partial(cpuops.gated_delta_rule_update, *inputs, state)

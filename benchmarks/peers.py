@@ -46,7 +46,9 @@ def matmul_2bit(blocks: Tensor) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: session.run(None, {"x": x})[0]
 
 
-def linear_attention(inputs: list[Tensor], state: Tensor) -> Callable[[], list[np.ndarray]]:
+def linear_attention(
+    inputs: list[Tensor], state: Tensor, in_place: bool = False
+) -> Callable[[], list[np.ndarray]]:
     """`LinearAttention`, in float32 and with a key for each value head. That is done untimed."""
     q, k, v, g, beta = inputs
     heads = v.shape[2]
@@ -58,4 +60,19 @@ def linear_attention(inputs: list[Tensor], state: Tensor) -> Callable[[], list[n
         "LinearAttention", list(feed), ["out", "final"], domain="com.microsoft", **options
     )
     session = _session(node, list(feed), {})
-    return lambda: session.run(None, feed)
+    if not in_place:
+        return lambda: session.run(None, feed)
+
+    # Its quickest way to decode: every buffer bound beforehand, and the state overwritten.
+    results = {"out": np.empty_like(feed["v"]), "final": feed["state"]}
+    binding = session.io_binding()
+    for name, array in feed.items():
+        binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+    for name, array in results.items():
+        binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+
+    def step(_kept_alive: object = feed) -> list[np.ndarray]:
+        session.run_with_iobinding(binding)
+        return list(results.values())
+
+    return step

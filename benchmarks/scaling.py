@@ -35,7 +35,7 @@ def _gemm(rows: int) -> Call:
     return partial(cpuops.pq2_gemm, torch.randn(rows, 2048, dtype=torch.bfloat16), packed)
 
 
-OPS = {"silu_and_mul": _silu, "gated_delta_rule": _delta_rule, "pq2_gemm": _gemm}
+OPS = {"silu_and_mul": _silu, "gated_delta_rule_update": _delta_rule, "pq2_gemm": _gemm}
 
 
 def tiny() -> Iterator[Row]:
@@ -107,7 +107,11 @@ def slowed_thread() -> Iterator[Row]:
         call()
         torch.ops.cpuops._use_fixed_split(False)
 
-    for name, rows in (("silu_and_mul", 4096), ("gated_delta_rule", 2048), ("pq2_gemm", 1024)):
+    for name, rows in (
+        ("silu_and_mul", 4096),
+        ("gated_delta_rule_update", 2048),
+        ("pq2_gemm", 1024),
+    ):
         call = OPS[name](rows)
         call()  # the pool's threads must exist before they are pinned
         with _one_core_shared():

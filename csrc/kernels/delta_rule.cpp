@@ -12,6 +12,12 @@ constexpr int kStepRows = 4;
 
 template <int Count>
 CPUOPS_INLINE void recall_rows(const Chunk& chunk, Rows state, int64_t first) {
+  // The hardware's prefetcher stops at each page, and a batch of states comes from memory.
+  constexpr int64_t kPageBytes = 4096;
+  for (int r = 0; r < Count; ++r) {
+    for (int64_t c = 0; c < chunk.value_floats; c += kLineFloats)
+      prefetch(state[first + r] + c, kPageBytes);
+  }
   Vec key[Count], query[Count];
   CPUOPS_UNROLL
   for (int r = 0; r < Count; ++r) {

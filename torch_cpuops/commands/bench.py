@@ -21,7 +21,7 @@ class _Case(NamedTuple):
     op: str
     shape: str
     ours: Callable[[], Tensor]
-    eager: Callable[[], object]
+    eager: list[Callable[[], object]]  # the fastest form counts
     reference: Tensor
 
 
@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> None:
         for cases in (_activations, _delta_rule, _gemm):
             for case in cases():
                 error = check_agreement(case.op, case.ours(), case.reference, _ERROR_LIMIT)
-                ours, eager = race({"ours": case.ours, "eager": case.eager}, rounds=3).values()
+                forms = {str(i): form for i, form in enumerate([case.ours, *case.eager])}
+                ours, *others = race(forms, rounds=3).values()
+                eager = min(others)
                 ratio = f"{eager.median / ours.median:.1f}x"
                 print(row(case.op, case.shape, f"{error:.0e}", str(ours), str(eager), ratio))
 
@@ -55,7 +57,7 @@ def _activations() -> Iterator[_Case]:
         (situ_glu, workloads.eager_situ_glu),
     ):
         shape = "512 x 14336"
-        yield _Case(ours.__name__, shape, partial(ours, x), partial(eager, x), eager(x.double()))
+        yield _Case(ours.__name__, shape, partial(ours, x), [partial(eager, x)], eager(x.double()))
 
 
 def _delta_rule() -> Iterator[_Case]:
@@ -68,14 +70,14 @@ def _delta_rule() -> Iterator[_Case]:
     # For a long sequence the composite, which works in chunks, is the faster PyTorch form.
     reference = workloads.eager_delta_rule([x.double() for x in inputs], state.double())[0]
     eager = disabled()(prefill)
-    yield _Case("gated_delta_rule", "512 tokens, 16/32 x 128", prefill, eager, reference)
+    yield _Case("gated_delta_rule", "512 tokens, 16/32 x 128", prefill, [eager], reference)
 
     token = [x[:, :1] for x in inputs]
     arguments = [*token, state.clone()]
     step = partial(gated_delta_rule_update, *arguments)
     eager_step = partial(workloads.eager_delta_rule, token, state)
     shape = "1 token, 16/32 x 128"
-    yield _Case("gated_delta_rule_update", shape, step, eager_step, reference[:, :1])
+    yield _Case("gated_delta_rule_update", shape, step, [eager_step], reference[:, :1])
 
 
 def _gemm() -> Iterator[_Case]:
@@ -83,6 +85,11 @@ def _gemm() -> Iterator[_Case]:
     packed, dense = pq2.pack(blocks), pq2.dequantize(blocks, torch.bfloat16)
     for rows in (1, 512):
         x = torch.randn(rows, 2048, dtype=torch.bfloat16)
-        ours, eager = partial(pq2.pq2_gemm, x, packed), partial(F.linear, x, dense)
+        ours = partial(pq2.pq2_gemm, x, packed)
+        # Without bfloat16 instructions, PyTorch multiplies many rows much faster in float32.
+        eager: list[Callable[[], object]] = [
+            partial(F.linear, x, dense),
+            partial(F.linear, x.float(), dense.float()),
+        ]
         reference = F.linear(x.double(), dense.double())
         yield _Case("pq2_gemm", f"{rows} x 2048 -> 6144", ours, eager, reference)
