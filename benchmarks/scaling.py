@@ -125,8 +125,12 @@ def slowed_thread() -> Iterator[Row]:
         }
 
 
+def _silu_into(rows: int) -> Call:
+    return partial(_silu(rows), out=torch.zeros(rows, 14336, dtype=torch.bfloat16))
+
+
 def long_inputs() -> Iterator[Row]:
-    for name, make in OPS.items():
+    for name, make in {"silu_and_mul with out": _silu_into, **OPS}.items():
         calls = {"512 tokens": make(512), "5120 tokens": make(5120)}
         times = race(calls)
         short, long = times.values()
