@@ -68,7 +68,7 @@ struct Int8Kernels {
 };
 
 // The most outputs and rows of one product by lookup.
-constexpr int64_t kSpan = 512, kSpanRows = 128;
+constexpr int64_t kSpan = 1024, kSpanRows = 128;
 
 // For weights without code 3. `sums` is one [rows, kStrip] for each strip of the outputs.
 struct LookupKernels {

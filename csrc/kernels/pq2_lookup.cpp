@@ -38,7 +38,7 @@ struct Scratch {
   float input_scales[kGroups][kRows];
   Picks picks[kGroups][kSpan / kLanes];
   float weight_scales[kSpan];
-  RowFloats block_sums[kSpan];
+  VecU dots[kGroups - 1][kSpan];
   RowFloats totals[kSpanRows / kRows][kSpan];
 };
 
@@ -122,28 +122,39 @@ CPUOPS_INLINE VecU look_up(const RowSums* tables, const char* picks) {
   return VecU(sums);
 }
 
-// Not inlined, or the compiler hoists more addresses out of the loop than it has registers.
-template <int Group>
-__attribute__((noinline)) void add_group(int64_t outputs, Scratch& scratch, RowFloats* totals) {
-  fill_tables(Group, scratch);
-  const RowFloats scales = {load(scratch.input_scales[Group]),
-                            load(scratch.input_scales[Group] + kLanes)};
+// Calls use(output, its sums over one group) for each output.
+template <class Use>
+CPUOPS_INLINE void look_up_group(int group, int64_t outputs, Scratch& scratch, Use use) {
+  fill_tables(group, scratch);
   for (int64_t first = 0; first < outputs; first += kLanes) {
-    const char* picks = reinterpret_cast<const char*>(&scratch.picks[Group][first / kLanes]);
-    _Pragma("GCC unroll 2") for (int lane = 0; lane < kLanes; ++lane, picks += 4) {
-      const int64_t n = first + lane;
-      const VecU dots = look_up(scratch.tables, picks);
-      const RowFloats before = Group > 0 ? scratch.block_sums[n] : RowFloats{};
-      const Vec low = fma(to_float(VecI(dots << 16) >> 16), scales.low, before.low);
-      const Vec high = fma(to_float(VecI(dots) >> 16), scales.high, before.high);
-      if constexpr (Group < kGroups - 1) {
-        scratch.block_sums[n] = {low, high};
-      } else {
-        const Vec scale = splat(scratch.weight_scales[n]);
-        totals[n] = {fma(low, scale, totals[n].low), fma(high, scale, totals[n].high)};
-      }
+    const char* picks = reinterpret_cast<const char*>(&scratch.picks[group][first / kLanes]);
+    _Pragma("GCC unroll 4") for (int lane = 0; lane < kLanes; ++lane, picks += 4) {
+      use(first + lane, look_up(scratch.tables, picks));
     }
   }
+}
+
+// Sums wait for the block's last group as int16: as floats, they would push the tables out of L1.
+// Neither pass is inlined, or the compiler hoists more addresses than it has registers.
+__attribute__((noinline)) void keep_group(int group, int64_t outputs, Scratch& scratch) {
+  VecU* const kept = scratch.dots[group];
+  look_up_group(group, outputs, scratch, [=](int64_t n, VecU dots) { kept[n] = dots; });
+}
+
+__attribute__((noinline)) void finish_block(int64_t outputs, Scratch& scratch, RowFloats* totals) {
+  RowFloats scales[kGroups];
+  std::memcpy(scales, scratch.input_scales, sizeof scales);
+  look_up_group(kGroups - 1, outputs, scratch, [&](int64_t n, VecU last) {
+    RowFloats sums = {};
+    CPUOPS_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const VecU dots = group < kGroups - 1 ? scratch.dots[group][n] : last;
+      sums.low = fma(to_float(VecI(dots << 16) >> 16), scales[group].low, sums.low);
+      sums.high = fma(to_float(VecI(dots) >> 16), scales[group].high, sums.high);
+    }
+    const Vec scale = splat(scratch.weight_scales[n]);
+    totals[n] = {fma(sums.low, scale, totals[n].low), fma(sums.high, scale, totals[n].high)};
+  });
 }
 
 void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_output, int64_t outputs,
@@ -155,11 +166,8 @@ void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_outp
     read_weights(weights, first_output, outputs, block, scratch);
     for (int64_t row = 0; row < inputs.rows; row += kRows) {
       read_rows(inputs.data + block * inputs.block_stride + row, inputs.rows - row, scratch);
-      RowFloats* const totals = scratch.totals[row / kRows];
-      add_group<0>(outputs, scratch, totals);
-      add_group<1>(outputs, scratch, totals);
-      add_group<2>(outputs, scratch, totals);
-      add_group<3>(outputs, scratch, totals);
+      for (int group = 0; group < kGroups - 1; ++group) keep_group(group, outputs, scratch);
+      finish_block(outputs, scratch, scratch.totals[row / kRows]);
     }
   }
   for (int64_t n = 0; n < outputs; n += kStrip) {

@@ -10,6 +10,9 @@ namespace {
 // Up to this many rows, each thread prepares its own copy of the activations.
 constexpr int64_t kUnsharedRows = 4;
 
+// For matrices with too few outputs to give each thread several spans.
+constexpr int64_t kNarrowSpan = kSpan / 2;
+
 // An item's sums and an unpacked panel share L1. Six rows are a whole number of every register
 // tile.
 Tiling panel_tiling(int64_t rows, int64_t outputs) {
@@ -76,10 +79,14 @@ Tiling Operand::tiling(int64_t outputs) const {
   if (rows <= kStreamedRows) return {rows, rows, kTile};
   // Lookup is faster unless it pads too many rows, or its large items leave threads idle.
   constexpr int64_t kLookupRows = 16;
-  const Tiling spans = {rows, even_share(rows, kSpanRows, kLookupRows), kSpan};
   const bool fills_rows = rows > kLookupRows && round_up(rows, kLookupRows) <= rows + rows / 8;
-  const bool fills_threads = spans.row_batches() * (outputs / kSpan) >= 4 * available_threads();
-  return isa.pq2_lookup && fills_rows && fills_threads ? spans : panel_tiling(rows, kStrip);
+  if (isa.pq2_lookup && fills_rows) {
+    for (const int64_t span : {kSpan, kNarrowSpan}) {
+      const Tiling spans = {rows, even_share(rows, kSpanRows, kLookupRows), span};
+      if (spans.row_batches() * (outputs / span) >= 4 * available_threads()) return spans;
+    }
+  }
+  return panel_tiling(rows, kStrip);
 }
 
 double Operand::item_time(const Tiling& tiling) const {
@@ -92,7 +99,7 @@ Operand::Multiplier::Multiplier(const Operand& operand, const Tiling& tiling, in
   const bool is_shared = operand.shared_.defined();
   const int64_t own_floats = is_shared ? 0 : operand.prepared_floats() + operand.features;
   const int64_t scratch_floats =
-      tiling.outputs == kSpan ? operand.isa.pq2_lookup->scratch_floats : kPanelFloats;
+      tiling.outputs >= kNarrowSpan ? operand.isa.pq2_lookup->scratch_floats : kPanelFloats;
   float* const own = thread_scratch(own_floats + results * result_floats_ + scratch_floats);
   results_ = own + own_floats;
   scratch_ = results_ + results * result_floats_;
@@ -108,7 +115,7 @@ float* Operand::Multiplier::multiply(const Layer& layer, Range rows, Range outpu
   float* const sums = results_ + result * result_floats_;
   const int64_t height = rows.end - rows.begin, width = outputs.end - outputs.begin;
   const auto quantized = [&] { return inputs_of<QuantizedBlock>(blocks_, rows, operand_.rows); };
-  const bool by_lookup = layer.is_ternary && width > kSpan / 2;
+  const bool by_lookup = layer.is_ternary && width > kNarrowSpan / 2;
   if (by_lookup)
     isa.pq2_lookup->multiply(quantized(), layer.weights, outputs.begin, width, sums, scratch_);
 
