@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
@@ -41,6 +42,20 @@ def runs_native(*tensors: Tensor | None) -> bool:
         ):
             return False
     return not (_switch.off or forward_ad._current_level >= 0 or _are_functorch_transforms_active())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs more than its `forward`, which a fused kernel would skip."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 def call(op: torch._ops.OpOverload, *args: Any) -> Any:

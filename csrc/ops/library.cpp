@@ -24,6 +24,10 @@ TORCH_LIBRARY(cpuops, m) {
       "Tensor(a!) state, Tensor? state_indices=None, float? scale=None, "
       "bool use_qk_l2norm_in_kernel=False, Tensor? cu_seqlens=None) -> Tensor");
 
+  def("delta_net_step(Tensor x, Tensor qkv, Tensor z, Tensor(a!) conv_state, Tensor(b!) state, "
+      "Tensor conv_weight, Tensor a_weight, Tensor b_weight, Tensor A_log, Tensor dt_bias, "
+      "Tensor norm_weight, float eps) -> Tensor");
+
   def("causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, "
       "Tensor? initial_state=None, bool output_final_state=False, Tensor? cu_seqlens=None) "
       "-> (Tensor, Tensor)");

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from .._checks import check_float, check_shape, has_values
-from .._dispatch import call, runs_native
+from .._dispatch import call, has_hooks, runs_native
 from .._library import ops
 from .blocks import quantize
 from .gemm import check_activations, gemm
@@ -104,17 +103,7 @@ class PQ2Linear(PackedModule):
 
 def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether `module` is a `kind` that nothing wraps, overrides or watches, so may be fused."""
-    return type(module) is kind and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
 
 
 def can_share_input(x: Tensor, layers: Sequence[PQ2Linear]) -> bool:
