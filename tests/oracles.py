@@ -88,6 +88,19 @@ def rms_norm(x, weight, eps=1e-6, zero_centered=False, gate=None, gate_activatio
     return out * torch.sigmoid(gate.double()) * (gate if gate_activation == "silu" else 1)
 
 
+def delta_net_step(x, qkv, z, conv_state, state, conv, a, b, A_log, dt_bias, norm, eps):
+    """The result and the two new states."""
+    _, heads, keys, values = state.shape
+    mixed, conv_state = causal_conv1d(qkv.mT, conv[:, 0], None, "silu", conv_state)
+    width = (qkv.shape[-1] - heads * values) // 2
+    q, k, v = mixed.mT.split([width, width, heads * values], dim=-1)
+    q, k, v = q.unflatten(-1, (-1, keys)), k.unflatten(-1, (-1, keys)), v.unflatten(-1, (heads, -1))
+    step = torch.logaddexp(x.double() @ a.double().T + dt_bias.double(), torch.tensor(0.0))
+    g, beta = -torch.exp(A_log.double()) * step, torch.sigmoid(x.double() @ b.double().T)
+    out, state = gated_delta_rule(q, k, v, g, beta, None, state, use_qk_l2norm_in_kernel=True)
+    return rms_norm(out, norm, eps, gate=z.view(out.shape)).flatten(2), conv_state, state
+
+
 def pq2_blocks(codes, scales):
     """GGUF's bytes for `[N, K]` codes and `[N, K / 128]` scales."""
     fours = codes.numpy().reshape(*scales.shape, 32, 4)

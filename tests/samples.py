@@ -9,8 +9,16 @@ import torch
 from torch import nn
 
 import torch_cpuops as cpuops
-from tests.support import delta_inputs, delta_state, random_rotation, ternary, ternary_linear
+from tests.support import (
+    delta_inputs,
+    delta_net_inputs,
+    delta_state,
+    random_rotation,
+    ternary,
+    ternary_linear,
+)
 from torch_cpuops import pq2
+from torch_cpuops.delta_rule.net_step import delta_net_step
 
 
 class Sample(NamedTuple):
@@ -41,6 +49,16 @@ def _conv(x, weight, bias, state):
 
 def _conv_update(x, state, weight):
     return cpuops.causal_conv1d_update(x.mT, state, weight)
+
+
+def _net_step_inputs(batch):
+    """A step has one token, so the batch stands in for them."""
+    x, qkv, z, conv_state, state, *weights = delta_net_inputs(batch, sizes=(48, 64))
+    return [x.transpose(0, 1), qkv, z, conv_state, *weights, state]
+
+
+def _net_step(x, qkv, z, conv_state, *rest):
+    return delta_net_step(x.transpose(0, 1), qkv, z, conv_state, rest[-1], *rest[:-1], 1e-6)
 
 
 def _into(function):
@@ -95,6 +113,7 @@ IN_PLACE = {
     "delta_update": Sample(
         "gated_delta_rule_update", cpuops.gated_delta_rule_update, _delta_inputs, False
     ),
+    "net_step": Sample("delta_net_step", _net_step, _net_step_inputs, False),
     "conv_update": Sample(
         "causal_conv1d_update", _conv_update, _randn(_HALF, (2, 300, 4), (300, 4)), False
     ),

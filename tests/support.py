@@ -118,6 +118,18 @@ def delta_state(inputs, count=None):
     return torch.randn(len(q) if count is None else count, v.shape[2], q.shape[3], v.shape[3])
 
 
+def delta_net_inputs(batch, heads=(2, 4), sizes=(16, 32), features=40, taps=4, dtype=torch.float32):
+    """The tensors of `delta_net_step`, in its order."""
+    width = heads[1] * sizes[1]
+    channels = 2 * heads[0] * sizes[0] + width
+    shapes = [(batch, 1, n) for n in (features, channels, width)]
+    shapes += [(batch, channels, taps), (batch, heads[1], *sizes), (channels, 1, taps)]
+    shapes += [(heads[1], features)] * 2 + [(heads[1],)] * 2 + [(sizes[1],)]
+    inputs = [torch.randn(shape) for shape in shapes]
+    inputs[0] /= features**0.5
+    return [x if x.dim() == 4 else x.to(dtype) for x in inputs]
+
+
 def ternary(outputs, inputs, codes=4):
     """Blocks that use so many codes and both signs of scale, and their float64 matrix."""
     codes = torch.randint(codes, (outputs, inputs))

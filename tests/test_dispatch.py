@@ -132,13 +132,13 @@ def test_in_place_calls_refuse_gradients_and_write_nothing(backend, sample):
 
 @samples.each(samples.IN_PLACE)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_exactly_the_written_tensor_gets_a_new_version(sample, mode):
+def test_exactly_the_written_tensors_get_a_new_version(sample, mode):
     inputs = sample.inputs(2)
     before = [(x.clone(), x._version) for x in inputs]
     with mode():
         sample.function(*inputs)
     written = [not torch.equal(x, old) for x, (old, _) in zip(inputs, before, strict=True)]
-    assert sum(written) == 1
+    assert sum(written) == (2 if sample.op == "delta_net_step" else 1)
     assert [x._version > old for x, (_, old) in zip(inputs, before, strict=True)] == written
 
 

@@ -50,12 +50,13 @@ def test_a_whole_vocabulary_and_several_slabs(backend, activations, rows, output
 
 
 @pytest.mark.parametrize("rows", [29, 32, 128, 129, 250, 577])
+@pytest.mark.parametrize("outputs", [2400, 4700])
 @pytest.mark.parametrize("stray_code_3", [False, True])
-def test_wide_ternary_matrices(isa, rows, stray_code_3):
+def test_wide_ternary_matrices(isa, rows, outputs, stray_code_3):
     """Without a byte dot product these go by table lookup, which must not show."""
-    codes, scales = torch.randint(3, (2400, 256)), torch.randn(2400, 2)
+    codes, scales = torch.randint(3, (outputs, 256)), torch.randn(outputs, 2)
     codes[0], codes[1], codes[-1, -1] = 0, 2, 3 * stray_code_3
-    packed, bias = pq2.pack(oracles.pq2_blocks(codes, scales)), torch.randn(2400)
+    packed, bias = pq2.pack(oracles.pq2_blocks(codes, scales)), torch.randn(outputs)
     x = torch.randn(rows, 256)
     x[0], x[5, 9], x[-1] = 3, float("nan"), -3
     with threads(1):

@@ -16,6 +16,7 @@ from .activations import (
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .custom_op import CustomOp
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
+from .delta_rule import net_step as _net_step  # noqa: F401 (registers its fake)
 from .gguf import load_gguf, load_gguf_tokenizer
 from .norm import RMSNorm, rms_norm
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm

@@ -101,7 +101,8 @@ class DeltaNetStep {
       take_scratch(sizes);
       Arena arena{thread_scratch(sizes.used), 0};
       const Scratch scratch = take_scratch(arena);
-      work.for_each([&](int64_t item) { step(item / key_heads_, item % key_heads_, out, scratch); });
+      work.for_each(
+          [&](int64_t item) { step(item / key_heads_, item % key_heads_, out, scratch); });
     });
   }
 
@@ -111,15 +112,15 @@ class DeltaNetStep {
   };
 
   Scratch take_scratch(Arena& arena) const {
-    return {arena.take(features_),
-            arena.take(features_),
-            arena.take(rule_.key_size),
-            arena.take(rule_.key_size),
-            arena.take(rule_.value_size),
-            arena.take(rule_.value_size),
-            arena.take(std::max({isa_.conv.scratch_floats(conv_),
-                                 isa_.delta_rule.scratch_floats(rule_),
-                                 norm_scratch_floats(norm_.width)}))};
+    return {
+        arena.take(features_),
+        arena.take(features_),
+        arena.take(rule_.key_size),
+        arena.take(rule_.key_size),
+        arena.take(rule_.value_size),
+        arena.take(rule_.value_size),
+        arena.take(std::max({isa_.conv.scratch_floats(conv_), isa_.delta_rule.scratch_floats(rule_),
+                             norm_scratch_floats(norm_.width)}))};
   }
 
   void step(int64_t row, int64_t key_head, Matrix out, const Scratch& scratch) const {

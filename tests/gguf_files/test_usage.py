@@ -38,6 +38,15 @@ def assert_generates_alike(model, dense, tokens=PROMPT, **options):
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
 
 
+def halve_by_hook(module):
+    module.register_forward_hook(lambda module, inputs, output: output / 2)
+
+
+def halve_by_override(module):
+    forward = module.forward
+    module.forward = lambda *inputs: forward(*inputs) / 2
+
+
 def is_tied(model):
     return model.lm_head.packed.data.data_ptr() == model.model.embed_tokens.packed.data.data_ptr()
 
@@ -100,12 +109,16 @@ def test_gradients(pair):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
-def test_hooks_on_projections_take_effect(pair):
+@pytest.mark.parametrize(
+    "part", ["v_proj", "up_proj", "in_proj_z", "in_proj_a", "in_proj_b", "q_norm", "attn.norm"]
+)
+@pytest.mark.parametrize("change", [halve_by_hook, halve_by_override])
+def test_changes_to_a_part_take_effect(pair, part, change):
     model, dense = map(copy.deepcopy, pair)
     for each in (model, dense):
         for name, module in each.named_modules():
-            if name.endswith(("v_proj", "up_proj", "in_proj_z", "in_proj_b", "q_norm")):
-                module.register_forward_hook(lambda module, inputs, output: output / 2)
+            if name.endswith(part):
+                change(module)
     assert_generates_alike(model, dense)
 
 
@@ -154,4 +167,4 @@ def test_a_decode_step_runs_the_fused_kernels(path, contents):
     calls = Counter(event.name.removeprefix("cpuops::") for event in profile.events())
     assert calls["pq2_mlp"] == calls["pq2_project"] == 2
     assert calls["pq2_gemm"] == 3  # the two output projections and the head
-    assert calls["gated_delta_rule_update"] == calls["causal_conv1d_update"] == 1
+    assert calls["delta_net_step"] == 1

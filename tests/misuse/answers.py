@@ -5,6 +5,7 @@ import torch
 import torch_cpuops as cpuops
 from tests.misuse.calls import as_list, map_tensors, schema_of, written_names
 from torch_cpuops import pq2
+from torch_cpuops.delta_rule.net_step import delta_net_step
 from torch_cpuops.pq2.gemm import gemm
 from torch_cpuops.pq2.packing import check_header, check_size, dense_rows
 from torch_cpuops.pq2.rotation import check_rotation, hadamard
@@ -49,7 +50,7 @@ def _wide_copy(tensor):
 
 
 def _forward(name, arguments):
-    function = _PQ2.get(name) or getattr(cpuops, name.removesuffix("_out"))
+    function = _UNEXPORTED.get(name) or getattr(cpuops, name.removesuffix("_out"))
     return as_list(function(**arguments))
 
 
@@ -105,7 +106,8 @@ def _mlp(x, activation, beta, linear_beta, activations, **layers):
     return linear(hidden, "down", "out_features", "down_")
 
 
-_PQ2 = {
+_UNEXPORTED = {
+    "delta_net_step": delta_net_step,
     "pq2_pack": pq2.dequantize,
     "pq2_unpack": _dense,
     "pq2_gemm": gemm,

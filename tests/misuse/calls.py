@@ -131,6 +131,31 @@ def _delta_rule(draw, name):
     }
 
 
+def _delta_net_step(draw, name):
+    batch, features, taps = draw.size(1, 2, 3), draw.size(5, 37), draw.choice([1, 2, 4])
+    key_heads, key_size, value_size = (
+        draw.choice([1, 2]),
+        draw.choice([3, 16]),
+        draw.choice([5, 32]),
+    )
+    heads = key_heads * draw.choice([1, 2])
+    channels = 2 * key_heads * key_size + heads * value_size
+    return {
+        "x": draw.floats(batch, 1, features),
+        "qkv": draw.floats(batch, 1, channels),
+        "z": draw.floats(batch, 1, heads * value_size),
+        "conv_state": draw.floats(batch, channels, taps),
+        "state": draw.floats(batch, heads, key_size, value_size, dtype=torch.float32),
+        "conv_weight": draw.floats(channels, 1, taps),
+        "a_weight": draw.floats(heads, features),
+        "b_weight": draw.floats(heads, features),
+        "A_log": draw.floats(heads),
+        "dt_bias": draw.floats(heads),
+        "norm_weight": draw.floats(value_size),
+        "eps": 1e-3,
+    }
+
+
 def _conv(draw, name):
     batch, tokens, count, slots, options = _sequences(draw)
     channels, taps = draw.size(1, 6, 37), draw.choice([1, 2, 4, 5])
@@ -217,6 +242,7 @@ _FAMILIES = {
     "pq2_embedding": _matrix,
     "pq2_mlp": _mlp,
     "gated_delta_rule": _delta_rule,
+    "delta_net_step": _delta_net_step,
     "causal_conv1d": _conv,
     "rms_norm": _norm,
 }

@@ -131,7 +131,7 @@ def _share_memory(draw, arguments):
     ]
     if len(keys) < 2:
         return "nothing"
-    written = [key for key in keys if key in ("out", "state")]
+    written = [key for key in keys if key in ("out", "state", "conv_state")]
     first = draw.choice(written or keys)
     second = draw.choice([key for key in keys if key != first])
     a, b = arguments[first], arguments[second]

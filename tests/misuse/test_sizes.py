@@ -5,7 +5,15 @@ import os
 import pytest
 import torch
 
-from tests.misuse.calls import OP_NAMES, Draw, as_list, ops, run_on_copies, valid_call
+from tests.misuse.calls import (
+    OP_NAMES,
+    Draw,
+    as_list,
+    ops,
+    run_on_copies,
+    valid_call,
+    written_names,
+)
 from tests.misuse.workload import assert_same_bits, large_calls, run_all
 
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -43,10 +51,10 @@ def test_offsets_beyond_2_to_the_31_elements(name):
             axes = [axis for axis, size in enumerate(tensor.shape) if 1 < size <= 20]
             if not axes:
                 continue
-            far = {key: arguments[key].clone() for key in ("out", "state") if key in arguments}
+            far = {key: arguments[key].clone() for key in written_names(name)}
             far[key] = spread_out(tensor, axes[case % len(axes)])
             results = as_list(getattr(ops, name)(**arguments | far))
-            written = [far[key] for key in ("out", "state") if key in far]
+            written = [far[key] for key in written_names(name)]
             assert_same_bits(results + written, expected)
             tried += 1
     if not tried:

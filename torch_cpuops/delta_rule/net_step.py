@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._checks import check_float, check_shape
+from .._checks import check_float, check_no_gradients, check_shape
 from .._composite import register_fake, widen, without_autocast
 from .._dispatch import call, runs_native
 from .._library import ops
@@ -45,6 +45,9 @@ def delta_net_step(
     if runs_native(x, qkv, z, conv_state, state, *weights):
         return call(_step, x, qkv, z, conv_state, state, *weights, eps)
 
+    check_no_gradients(x=x, qkv=qkv, z=z, conv_state=conv_state, state=state)
+    for weight in weights:
+        check_no_gradients(weight=weight)
     _, heads, keys, values = state.shape
     with without_autocast(x):
         a, b = (F.linear(widen(x), widen(weight)) for weight in (a_weight, b_weight))

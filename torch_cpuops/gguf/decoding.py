@@ -50,12 +50,13 @@ def stream_tokens(
     model: Any, prompt: list[int], sampling: Sampling, generator: torch.Generator | None = None
 ) -> Iterator[int]:
     """Never ends. The first token costs the prefill, and each later one a decode step."""
-    history, pending, cache = list(prompt), prompt, None
+    from .growing_cache import growing_cache  # It imports transformers.
+
+    history, pending, cache = list(prompt), prompt, growing_cache(model.config)
     while True:
         for start in range(0, len(pending), _PREFILL_CHUNK):
             chunk = torch.tensor([pending[start : start + _PREFILL_CHUNK]])
             output = model(chunk, cache=cache, use_cache=True, logits_to_keep=1)
-            cache = output.cache
         pending = [sampling.choose(output.logits[0, -1].float(), history, generator)]
         history += pending
         yield pending[0]

@@ -9,7 +9,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..pq2 import project
 from ..transformers._replacement import Replacement
-from . import growing_cache
 
 
 class FusedAttention(Replacement):
@@ -48,7 +47,7 @@ class FusedAttention(Replacement):
         heads = _rotate(torch.cat([query, key], dim=2), *position_embeddings).transpose(1, 2)
         query, key = heads.split_with_sizes([query.size(2), key.size(2)], dim=1)
         value = value.view(batch, tokens, -1, size).transpose(1, 2)
-        key, value = growing_cache.update(cache, module.layer_idx, key, value, kwargs=kwargs)
+        key, value = cache.update(key, value, module.layer_idx, kwargs=kwargs)
 
         if tokens == 1 and attention_mask is None:
             # As queries of one head, the heads of a group read their keys and values only once.
