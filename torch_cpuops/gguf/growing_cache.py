@@ -33,11 +33,13 @@ class _Buffer:
 
 
 class _GrowingLayer(DynamicLayer):
-    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
-            self.lazy_initialization(key, value)
-            self._keys, self._values = _Buffer(key), _Buffer(value)
-        self.keys, self.values = self._keys.append(key), self._values.append(value)
+            self.lazy_initialization(key_states, value_states)
+            self._keys, self._values = _Buffer(key_states), _Buffer(value_states)
+        self.keys, self.values = self._keys.append(key_states), self._values.append(value_states)
         return self.keys, self.values
 
 
