@@ -18,12 +18,17 @@
 namespace cpuops::CPUOPS_ISA {
 
 constexpr int64_t kChunk = 16;
-constexpr float kNormEpsilon = 1e-6f;
 
 // The extra line keeps a column of rows from landing in a few cache sets.
 CPUOPS_INLINE Rows take_rows(Arena& arena, int64_t rows, int64_t columns) {
   const int64_t stride = round_up(columns, 2 * kLineFloats) + kLineFloats;
   return {arena.take(rows * stride), stride};
+}
+
+CPUOPS_INLINE Rows take_square(Arena& arena) { return {arena.take(kChunk * kChunk), kChunk}; }
+
+CPUOPS_INLINE void scale_row(float* to, const float* from, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i) * factor);
 }
 
 CPUOPS_INLINE float dot(const float* a, const float* b, int64_t count) {
@@ -32,41 +37,59 @@ CPUOPS_INLINE float dot(const float* a, const float* b, int64_t count) {
   return reduce_add(sum);
 }
 
-CPUOPS_INLINE float inverse_norm(const float* x, int64_t count) {
-  return 1 / __builtin_sqrtf(dot(x, x, count) + kNormEpsilon);
-}
+// Rows of two tensors that are needed soon. A head's rows lie pages apart, where the hardware's
+// prefetcher does not follow, so loops over a chunk's tokens fetch one row of each as they go.
+struct Upcoming {
+  Matrix tensors[2];
+  int64_t columns, first, tokens;
 
-// A head's rows lie pages apart, where the hardware's prefetcher does not follow.
-CPUOPS_INLINE void prefetch_row(Matrix matrix, int64_t row, int64_t columns) {
-  if (matrix.column_stride != 1) return;
-  const void* const start = matrix.from(row).data;
-  for (int64_t byte = 0; byte < columns * size_of(matrix.dtype); byte += 64) prefetch(start, byte);
-}
+  CPUOPS_INLINE_MEMBER void fetch(int64_t t) const {
+    if (first + t < 0 || first + t >= tokens) return;
+    for (const Matrix& tensor : tensors) {
+      if (!tensor.data || tensor.column_stride != 1) continue;
+      const void* const row = tensor.from(first + t).data;
+      for (int64_t byte = 0; byte < columns * size_of(tensor.dtype); byte += 64)
+        prefetch(row, byte);
+    }
+  }
+};
 
+// What all the heads of a group share of a chunk.
+struct ChunkKeys {
+  ChunkKeys(const DeltaGroup& group, Arena& arena);
+
+  // Reads up to kChunk tokens from `first` on, and prefetches those from `upcoming` on.
+  void read(int64_t first, int64_t upcoming, bool with_queries = true);
+
+  const DeltaGroup& group;
+  const int64_t floats;  // key_size in whole vectors
+  int64_t first = 0, tokens = 0;
+  bool has_queries = false;
+
+  Rows k, q;             // normalized, and q scaled; its rows follow straight after those of k
+  float* inverse_norms;  // of those rows
+  Rows key_dots;         // [t][s] = k_t·k_s for s < t, unless decays are per channel
+  Rows query_dots;       // [t][s] = q_t·k_s for s ≤ t, likewise
+};
+
+// One head's part of the chunk that `keys` holds.
 struct Chunk {
-  Chunk(const DeltaHead& head, Arena& arena);
+  Chunk(const ChunkKeys& keys, Arena& arena);
 
-  // Reads up to kChunk tokens from `first` on, all but their values.
-  void read(int64_t first, int64_t count);
-  void read_values(int64_t first) const;
-  // Fills in all that does not depend on the state. Meanwhile it prefetches the chunk that starts
-  // at token `upcoming`, if there is one.
-  void relate(int64_t upcoming);
+  // Reads the gates, and fills in all that depends on neither the values nor the state.
+  void relate(const DeltaHead& head, const Upcoming& upcoming);
+  void read_values(const DeltaHead& head) const;
   // Computes `update`, and `output` if asked, from the state before the chunk.
-  void solve(Rows state, bool with_output);
+  void solve(Rows state, bool with_output) const;
   void advance(Rows state, Rows next) const;
 
-  CPUOPS_INLINE_MEMBER Vec decay_at(int64_t token, int64_t channel) const {
-    return head.per_channel ? load(decay[token] + channel) : splat(decay.data[token]);
-  }
+  const ChunkKeys& keys;
+  const DeltaGroup& group;
+  const int64_t value_floats;  // value_size in whole vectors
 
-  const DeltaHead& head;
-  const int64_t key_floats, value_floats;  // the sizes in whole vectors
-  int64_t tokens;
-
-  Rows q, k;   // normalized, and q scaled
   Rows decay;  // exp(g): a row for each token if per channel, else one row
   float* beta;
+  Rows ratios;         // [t][s] = R(t,s) for s ≤ t, unless decays are per channel
   Rows residual;       // v; a `solve` without output leaves u/beta here
   Rows readers;        // R(t,-1)·k_t for each token, then R(t,-1)·q_t
   Rows writers;        // R(last,s)·k_s
@@ -77,6 +100,8 @@ struct Chunk {
   Rows update, output;
 };
 
-void load_state(const DeltaHead& head, Matrix from, Rows state);
+// An absent matrix is read as zero, and is not written.
+void load_state(const DeltaGroup& group, Matrix from, Rows state);
+void store_state(const DeltaGroup& group, Rows state, Matrix to);
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -58,7 +58,7 @@ CPUOPS_INLINE void write_rows(const Chunk& chunk, Rows from, Rows to, int64_t fi
 // One token, on the state where it lies. The operations are those of `Chunk::solve` and
 // `Chunk::advance` in the same order, so which path a head takes does not show in its bits.
 void step(const Chunk& chunk, Rows from, Rows to) {
-  const int64_t rows = chunk.head.key_size, grouped_rows = rows / kStepRows * kStepRows;
+  const int64_t rows = chunk.group.key_size, grouped_rows = rows / kStepRows * kStepRows;
   std::memset(chunk.recalled.data, 0, 2 * chunk.recalled.stride * sizeof(float));
   for (int64_t r = 0; r < grouped_rows; r += kStepRows) recall_rows<kStepRows>(chunk, from, r);
   for (int64_t r = grouped_rows; r < rows; ++r) recall_rows<1>(chunk, from, r);
@@ -74,47 +74,75 @@ void step(const Chunk& chunk, Rows from, Rows to) {
   for (int64_t r = grouped_rows; r < rows; ++r) write_rows<1>(chunk, from, to, r);
 }
 
-bool can_step_in_place(const DeltaHead& head, Matrix final_state) {
-  return head.tokens == 1 && head.value_size % kLanes == 0 && head.initial_state.data &&
-         head.initial_state.column_stride == 1 &&
-         (!final_state.data || final_state.column_stride == 1);
+bool can_step_in_place(const DeltaGroup& group) {
+  bool can = group.tokens == 1 && group.value_size % kLanes == 0;
+  for (int64_t j = 0; can && j < group.head_count; ++j) {
+    const Matrix from = group.heads[j].initial_state, to = group.heads[j].final_state;
+    can = from.data && from.column_stride == 1 && (!to.data || to.column_stride == 1);
+  }
+  return can;
 }
 
 CPUOPS_INLINE Rows rows_of(Matrix state) {
   return {static_cast<float*>(state.data), state.row_stride};
 }
 
-int64_t scratch_floats(const DeltaHead& head) {
+struct Forward {
+  Forward(const DeltaGroup& group, Arena& arena)
+      : group(group),
+        keys(group, arena),
+        chunk(keys, arena),
+        states(take_rows(arena, group.head_count * group.key_size, group.value_size)) {}
+
+  Rows state(int64_t j) const { return states.from(j * group.key_size); }
+
+  void step_in_place() {
+    keys.read(0, 1);
+    for (int64_t j = 0; j < group.head_count; ++j) {
+      const DeltaHead& head = group.heads[j];
+      chunk.relate(head, {});
+      chunk.read_values(head);
+      step(chunk, rows_of(head.initial_state), rows_of(head.final_state));
+      store_tile(chunk.output.data, 0, 1, group.value_size, head.out);
+    }
+  }
+
+  void run() {
+    for (int64_t j = 0; j < group.head_count; ++j)
+      load_state(group, group.heads[j].initial_state, state(j));
+    for (int64_t first = 0; first < group.tokens; first += kChunk) {
+      const int64_t next = first + kChunk;
+      keys.read(first, next);
+      for (int64_t j = 0; j < group.head_count; ++j) {
+        const DeltaHead& head = group.heads[j];
+        chunk.relate(head, {{head.v, head.out}, group.value_size, next, group.tokens});
+        chunk.read_values(head);
+        chunk.solve(state(j), true);
+        store_tile(chunk.output.data, chunk.output.stride, keys.tokens, group.value_size,
+                   head.out.from(first));
+        if (head.final_state.data || next < group.tokens) chunk.advance(state(j), state(j));
+      }
+    }
+    for (int64_t j = 0; j < group.head_count; ++j)
+      store_state(group, state(j), group.heads[j].final_state);
+  }
+
+  const DeltaGroup& group;
+  ChunkKeys keys;
+  Chunk chunk;
+  const Rows states;
+};
+
+int64_t scratch_floats(const DeltaGroup& group) {
   Arena arena{};
-  const Chunk chunk(head, arena);
-  take_rows(arena, head.key_size, head.value_size);
+  const Forward sized(group, arena);
   return arena.used;
 }
 
-void forward(const DeltaHead& head, Matrix out, Matrix final_state, float* scratch) {
+void forward(const DeltaGroup& group, float* scratch) {
   Arena arena{scratch, 0};
-  Chunk chunk(head, arena);
-  if (can_step_in_place(head, final_state)) {
-    chunk.read(0, 1);
-    chunk.read_values(0);
-    chunk.relate(1);
-    step(chunk, rows_of(head.initial_state), rows_of(final_state));
-    return store_tile(chunk.output.data, 0, 1, head.value_size, out);
-  }
-
-  const Rows state = take_rows(arena, head.key_size, head.value_size);
-  load_state(head, head.initial_state, state);
-  for (int64_t first = 0; first < head.tokens; first += kChunk) {
-    chunk.read(first, lesser(kChunk, head.tokens - first));
-    chunk.read_values(first);
-    chunk.relate(first + kChunk);
-    chunk.solve(state, true);
-    store_tile(chunk.output.data, chunk.output.stride, chunk.tokens, head.value_size,
-               out.from(first));
-    if (final_state.data || first + kChunk < head.tokens) chunk.advance(state, state);
-  }
-  if (final_state.data)
-    store_tile(state.data, state.stride, head.key_size, head.value_size, final_state);
+  Forward pass(group, arena);
+  can_step_in_place(group) ? pass.step_in_place() : pass.run();
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The gated delta rule for one head of one sequence. Per token:
+// The gated delta rule for the heads of one sequence that share q and k. Per head and token:
 //   S ← diag(exp(g))·S;  u ← beta·(v − Sᵀk);  S ← S + k·uᵀ;  out ← scale·Sᵀq
 #pragma once
 
@@ -8,37 +8,37 @@ namespace cpuops {
 
 // Value columns are independent, so a "head" may also be a range of a real head's columns.
 struct DeltaHead {
-  int64_t tokens, key_size, value_size;
-  float scale;
-  bool normalize;        // L2-normalize q and k
-  bool per_channel;      // g has key_size columns, not one
-  Matrix q, k;           // [tokens, key_size]
-  Matrix v;              // [tokens, value_size]
-  Matrix g, beta;        // [tokens, 1]
-  Matrix initial_state;  // [key_size, value_size] float32; absent means zero
+  Matrix v, out;   // [tokens, value_size]
+  Matrix g, beta;  // [tokens, 1]
+  // [key_size, value_size] float32. They may be absent, which means zero, or be the same memory.
+  Matrix initial_state, final_state;
 };
 
+struct DeltaGroup {
+  int64_t tokens, key_size, value_size;
+  float scale;
+  bool normalize;    // L2-normalize q and k
+  bool per_channel;  // g has key_size columns, not one
+  Matrix q, k;       // [tokens, key_size]
+  const DeltaHead* heads;
+  int64_t head_count;
+};
+
+// Those of `out` and `final_state` are given, and the others are written.
 struct DeltaGradients {
-  Matrix out, final_state;           // given; an absent final_state is zero
-  Matrix v, g, beta, initial_state;  // written; initial_state may be absent
-  // Added to, since value heads share them: the gradients of the normalized and scaled q and k,
-  // as [tokens, key_size rounded up to kLineFloats].
-  float* prepared_q;
-  float* prepared_k;
+  Matrix q, k;
+  const DeltaHead* heads;
 };
 
 struct DeltaRuleKernels {
-  int64_t (*scratch_floats)(const DeltaHead&);
-  // `final_state` may be absent, or the same memory as the initial state.
-  void (*forward)(const DeltaHead&, Matrix out, Matrix final_state, float* scratch);
+  int64_t (*scratch_floats)(const DeltaGroup&);
+  void (*forward)(const DeltaGroup&, float* scratch);
 };
 
 struct DeltaRuleBackwardKernels {
-  int64_t (*scratch_floats)(const DeltaHead&);
-  void (*backward)(const DeltaHead&, const DeltaGradients&, float* scratch);
-  // Takes the sums in prepared_q and prepared_k back through the scale and the L2 norm.
-  void (*finish_keys)(const DeltaHead&, const DeltaGradients&, Matrix grad_q, Matrix grad_k,
-                      float* scratch);
+  int64_t (*scratch_floats)(const DeltaGroup&);
+  // The group's own `out` and `final_state` are not used.
+  void (*backward)(const DeltaGroup&, const DeltaGradients&, float* scratch);
 };
 
 }  // namespace cpuops

@@ -53,17 +53,24 @@ CPUOPS_INLINE void tile(const Product& product, int64_t row, int64_t column, Add
   }
 }
 
+// Calls body.operator()<Height>(row) for each band of rows.
+template <class Body>
+CPUOPS_INLINE void for_each_band(int64_t rows, Body body) {
+  int64_t row = 0;
+  // Eight rows go as 4 + 4: a tile of two has too few sums to hide the FMA latency.
+  for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows)
+    body.template operator()<kTileRows>(row);
+  for (; rows - row >= 4; row += 4) body.template operator()<4>(row);
+  for (; rows - row >= 2; row += 2) body.template operator()<2>(row);
+  if (row < rows) body.template operator()<1>(row);
+}
+
 // One panel of `right` stays in L1 while every row passes it.
 template <bool Add, int Width>
 void panel(const Product& product, int64_t column, Addend addend, Rows out) {
-  int64_t row = 0;
-  // Eight rows go as 4 + 4: a tile of two has too few sums to hide the FMA latency.
-  for (; product.rows - row >= kTileRows && product.rows - row != 8; row += kTileRows) {
-    tile<Add, kTileRows, Width>(product, row, column, addend, out);
-  }
-  for (; product.rows - row >= 4; row += 4) tile<Add, 4, Width>(product, row, column, addend, out);
-  for (; product.rows - row >= 2; row += 2) tile<Add, 2, Width>(product, row, column, addend, out);
-  if (row < product.rows) tile<Add, 1, Width>(product, row, column, addend, out);
+  for_each_band(product.rows, [&]<int Height>(int64_t row) {
+    tile<Add, Height, Width>(product, row, column, addend, out);
+  });
 }
 
 template <bool Add, int Width = kTileVectors>
@@ -74,12 +81,30 @@ void panels(const Product& product, int64_t column, Addend addend, Rows out) {
   if constexpr (Width > 1) panels<Add, Width / 2>(product, column, addend, out);
 }
 
+// When all of `right` fits in L1, the other two matrices can pass it once, in memory order.
+template <bool Add>
+void bands(const Product& product, int64_t columns, Addend addend, Rows out) {
+  for_each_band(product.rows, [&]<int Height>(int64_t row) {
+    for (int64_t column = 0; column < columns; column += kTileVectors * kLanes)
+      tile<Add, Height, kTileVectors>(product, row, column, addend, out);
+  });
+}
+
+template <bool Add>
+void tiles(const Product& product, Addend addend, Rows out) {
+  constexpr int64_t kResidentFloats = 4096, kWidth = kTileVectors * kLanes;
+  const bool is_resident = product.depth * product.columns <= kResidentFloats;
+  const int64_t banded = is_resident ? product.columns / kWidth * kWidth : 0;
+  if (banded) bands<Add>(product, banded, addend, out);
+  panels<Add>(product, banded, addend, out);
+}
+
 }  // namespace
 
-void multiply(const Product& product, Rows out) { panels<false>(product, 0, {}, out); }
+void multiply(const Product& product, Rows out) { tiles<false>(product, {}, out); }
 
 void multiply_add(const Product& product, const float* keep, const float* base, Rows out) {
-  panels<true>(product, 0, {keep, base}, out);
+  tiles<true>(product, {keep, base}, out);
 }
 
 }  // namespace cpuops::CPUOPS_ISA

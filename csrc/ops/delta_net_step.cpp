@@ -81,7 +81,7 @@ class DeltaNetStep {
     b_weight_ = View(b_weight).matrix(0, 1);
     A_log_ = row_of(A_log);
     dt_bias_ = row_of(dt_bias);
-    conv_.tokens = rule_.tokens = norm_.rows = 1;
+    conv_.tokens = rule_.tokens = rule_.head_count = norm_.rows = 1;
     conv_.channels = std::max(keys, values);
     conv_.taps = conv_.history = taps;
     conv_.silu = true;
@@ -126,7 +126,7 @@ class DeltaNetStep {
   void step(int64_t row, int64_t key_head, Matrix out, const Scratch& scratch) const {
     const int64_t keys = rule_.key_size, values = rule_.value_size;
     isa_.tile.load(x_.from(row), 1, features_, scratch.x, 0);
-    DeltaHead rule = rule_;
+    DeltaGroup rule = rule_;
     rule.q = convolve(row, key_head * keys, keys, scratch.q, scratch);
     rule.k = convolve(row, (key_heads_ + key_head) * keys, keys, scratch.k, scratch);
 
@@ -134,18 +134,20 @@ class DeltaNetStep {
       const float a = project(a_weight_.from(head), scratch) + element(dt_bias_, head);
       const float g = -std::exp(element(A_log_, head)) * softplus(a);
       const float beta = 1 / (1 + std::exp(-project(b_weight_.from(head), scratch)));
-      rule.v = convolve(row, 2 * key_heads_ * keys + head * values, values, scratch.v, scratch);
-      rule.g = float_matrix(&g, 0);
-      rule.beta = float_matrix(&beta, 0);
-      rule.initial_state = state_.matrix(2, 3, {row, head});
-
-      NormRows norm = norm_;
-      norm.x = float_matrix(scratch.recalled, 0);
-      norm.gate = z_.from(row, head * values);
+      const Matrix v =
+          convolve(row, 2 * key_heads_ * keys + head * values, values, scratch.v, scratch);
+      const Matrix recalled = float_matrix(scratch.recalled, 0),
+                   state = state_.matrix(2, 3, {row, head});
+      const DeltaHead member = {v,     recalled, float_matrix(&g, 0), float_matrix(&beta, 0),
+                                state, state};
+      rule.heads = &member;
       {
         const FlushSubnormals flush;
-        isa_.delta_rule.forward(rule, norm.x, rule.initial_state, scratch.kernel);
+        isa_.delta_rule.forward(rule, scratch.kernel);
       }
+      NormRows norm = norm_;
+      norm.x = recalled;
+      norm.gate = z_.from(row, head * values);
       isa_.norm.forward(norm, out.from(row, head * values), scratch.kernel);
     }
   }
@@ -186,7 +188,7 @@ class DeltaNetStep {
   View conv_state_, state_;
   // The three kernels' arguments, apart from those that differ between heads.
   ConvStrip conv_ = {};
-  DeltaHead rule_ = {};
+  DeltaGroup rule_ = {};
   NormRows norm_ = {};
 };
 

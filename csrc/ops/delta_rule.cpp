@@ -11,7 +11,33 @@
 namespace cpuops {
 namespace {
 
-// The checked inputs of one call. Axes are [B, T, head, channel], and a state's [slot, head, K, V].
+// Axes are [B, T, head, channel], and a state's [slot, head, K, V].
+Matrix tokens_of(const View& view, const Sequence& sequence, int64_t head) {
+  return view.matrix(1, 3, {sequence.batch, sequence.start, head, 0});
+}
+
+// Heads share the work on q and k, so long as their states fit in L2 together.
+constexpr int64_t kMostHeadsTogether = 4;
+using Heads = c10::SmallVector<DeltaHead, kMostHeadsTogether>;
+
+// The tensors that have an axis of value heads, or their gradients.
+struct HeadViews {
+  View v, out, g, beta, initial_state, final_state;
+
+  Heads heads(const Sequence& sequence, int64_t first, int64_t count, int64_t column = 0) const {
+    Heads result;
+    for (int64_t j = first; j < first + count; ++j) {
+      const std::array<int64_t, 4> corner = {sequence.slot, j, 0, column};
+      result.push_back({tokens_of(v, sequence, j).from(0, column),
+                        tokens_of(out, sequence, j).from(0, column), tokens_of(g, sequence, j),
+                        tokens_of(beta, sequence, j), initial_state.matrix(2, 3, corner),
+                        final_state.matrix(2, 3, corner)});
+    }
+    return result;
+  }
+};
+
+// The checked inputs of one call.
 class DeltaRule {
  public:
   DeltaRule(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
@@ -46,63 +72,47 @@ class DeltaRule {
     const DeltaRuleKernels& kernels = active_isa().delta_rule;
     const int64_t heads = sequences.count() * value_heads_;
     if (heads == 0 || shape_.value_size == 0) return;
-    const int64_t width = panel_width(heads), panels = ceil_div(shape_.value_size, width);
-    DeltaHead widest = shape_;
-    widest.value_size = width;
+    const HeadViews views = {v_, out, g_, beta_, initial_state, final_state};
+    DeltaGroup largest = shape_;
+    const int64_t together = largest.head_count = heads_together(heads);
+    const int64_t width = largest.value_size = panel_width(heads);
+    const int64_t panels = ceil_div(shape_.value_size, width);
 
-    parallel(heads * panels, head_time() / panels, [&](Work& work) {
-      float* const scratch = thread_scratch(kernels.scratch_floats(widest));
+    parallel(heads / together * panels, together * head_time() / panels, [&](Work& work) {
+      float* const scratch = thread_scratch(kernels.scratch_floats(largest));
       const FlushSubnormals flush;
       // Sequences vary fastest, so that each thread's range has a mix of their lengths.
       work.for_each([&](int64_t item) {
         const Sequence sequence = sequences[item % sequences.count()];
         if (sequence.slot < 0) return;
-        const int64_t panel = item / sequences.count(), j = panel / panels,
+        const int64_t panel = item / sequences.count(), j = panel / panels * together,
                       column = panel % panels * width;
-        DeltaHead head = head_of(sequence, j, initial_state);
-        head.value_size = std::min(width, shape_.value_size - column);
-        head.v = head.v.from(0, column);
-        head.initial_state = head.initial_state.from(0, column);
-        kernels.forward(head, tokens_of(out, sequence, j).from(0, column),
-                        state_of(final_state, sequence, j).from(0, column), scratch);
+        const Heads members = views.heads(sequence, j, together, column);
+        DeltaGroup group = group_of(sequence, j, members);
+        group.value_size = std::min(width, shape_.value_size - column);
+        kernels.forward(group, scratch);
       });
     });
   }
 
-  struct Gradients {
-    View out, final_state, q, k, v, g, beta, initial_state;
-  };
-
   // An item is a key head with all of its value heads, as they add to the same q and k.
-  void backward(const View& initial_state, const Gradients& grads) const {
+  void backward(const View& initial_state, const View& grad_q, const View& grad_k,
+                const HeadViews& grads) const {
     const DeltaRuleBackwardKernels& kernels = active_isa().delta_rule_backward;
-    const int64_t group = value_heads_ / key_heads_;
-    parallel(sequences.count() * key_heads_, 4 * group * head_time(), [&](Work& work) {
+    const HeadViews views = {v_, {}, g_, beta_, initial_state, {}};
+    const int64_t together = value_heads_ / key_heads_;
+    parallel(sequences.count() * key_heads_, 4 * together * head_time(), [&](Work& work) {
       const FlushSubnormals flush;
       work.for_each([&](int64_t item) {
         const Sequence sequence = sequences[item % sequences.count()];
-        const int64_t h = item / sequences.count();
-        DeltaHead head = head_of(sequence, h * group, initial_state);
-        const int64_t sums = sequence.length * round_up(shape_.key_size, kLineFloats);
-        float* const prepared = thread_scratch(2 * sums + kernels.scratch_floats(head));
-        float* const scratch = prepared + 2 * sums;
-        std::fill(prepared, scratch, 0.0f);
-
-        DeltaGradients to;
-        for (int64_t j = h * group; j < (h + 1) * group; ++j) {
-          head = head_of(sequence, j, initial_state);
-          to = {tokens_of(grads.out, sequence, j),
-                state_of(grads.final_state, sequence, j),
-                tokens_of(grads.v, sequence, j),
-                tokens_of(grads.g, sequence, j),
-                tokens_of(grads.beta, sequence, j),
-                state_of(grads.initial_state, sequence, j),
-                prepared,
-                prepared + sums};
-          kernels.backward(head, to, scratch);
-        }
-        kernels.finish_keys(head, to, tokens_of(grads.q, sequence, h),
-                            tokens_of(grads.k, sequence, h), scratch);
+        const int64_t h = item / sequences.count(), j = h * together;
+        const Heads members = views.heads(sequence, j, together),
+                    grad_members = grads.heads(sequence, j, together);
+        const DeltaGroup group = group_of(sequence, j, members);
+        kernels.backward(
+            group,
+            {tokens_of(grad_q, sequence, h), tokens_of(grad_k, sequence, h), grad_members.data()},
+            thread_scratch(kernels.scratch_floats(group)));
       });
     });
   }
@@ -136,29 +146,27 @@ class DeltaRule {
     return {batch, tokens, cu_seqlens};
   }
 
-  static Matrix tokens_of(const View& view, const Sequence& sequence, int64_t head) {
-    return view.matrix(1, 3, {sequence.batch, sequence.start, head, 0});
-  }
-
-  static Matrix state_of(const View& view, const Sequence& sequence, int64_t head) {
-    return view.matrix(2, 3, {sequence.slot, head, 0, 0});
-  }
-
-  DeltaHead head_of(const Sequence& sequence, int64_t j, const View& initial_state) const {
+  // `members` are the value heads from `j` on.
+  DeltaGroup group_of(const Sequence& sequence, int64_t j, const Heads& members) const {
     const int64_t h = j / (value_heads_ / key_heads_);
-    DeltaHead head = shape_;
-    head.tokens = sequence.length;
-    head.q = tokens_of(q_, sequence, h);
-    head.k = tokens_of(k_, sequence, h);
-    head.v = tokens_of(v_, sequence, j);
-    head.g = tokens_of(g_, sequence, j);
-    head.beta = tokens_of(beta_, sequence, j);
-    head.initial_state = state_of(initial_state, sequence, j);
-    return head;
+    DeltaGroup group = shape_;
+    group.tokens = sequence.length;
+    group.q = tokens_of(q_, sequence, h);
+    group.k = tokens_of(k_, sequence, h);
+    group.heads = members.data();
+    group.head_count = members.size();
+    return group;
   }
 
   double head_time() const {
     return 200 + shape_.key_size * shape_.value_size * (0.12 + 0.06 * sequences.mean_length());
+  }
+
+  // Only where that leaves each thread several items.
+  int64_t heads_together(int64_t heads) const {
+    int64_t count = std::clamp<int64_t>(heads / (4 * available_threads()), 1, kMostHeadsTogether);
+    while (value_heads_ / key_heads_ % count != 0) --count;
+    return count;
   }
 
   // Heads are cut into panels of columns only for want of work: each panel prepares q and k anew.
@@ -170,7 +178,7 @@ class DeltaRule {
 
   const int64_t key_heads_, value_heads_;
   const View q_, k_, v_, g_, beta_;
-  DeltaHead shape_ = {};
+  DeltaGroup shape_ = {};
 };
 
 std::tuple<Tensor, Tensor> gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -221,9 +229,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
   const Tensor grad_q = new_like(q), grad_k = new_like(k), grad_v = new_like(v),
                grad_g = new_like(g), grad_beta = new_like(beta),
                grad_initial_state = new_gradient(or_undefined(initial_state));
-  rule.backward(View(or_undefined(initial_state)),
-                {View(grad), View(grad_final_state), View(grad_q), View(grad_k), View(grad_v),
-                 View(grad_g), View(grad_beta), View(grad_initial_state)});
+  rule.backward(View(or_undefined(initial_state)), View(grad_q), View(grad_k),
+                {View(grad_v), View(grad), View(grad_g), View(grad_beta), View(grad_initial_state),
+                 View(grad_final_state)});
   return {grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state};
 }
 

@@ -9,6 +9,8 @@
 #include <exception>
 #include <set>
 
+#include "ops/huge_pages.h"
+
 namespace cpuops {
 namespace {
 
@@ -80,13 +82,14 @@ void parallel(int64_t items, double item_time, c10::function_ref<void(Work&)> pe
 
 float* thread_scratch(int64_t floats) {
   // A buffer above this size is given back as soon as a call needs much less.
-  constexpr int64_t kAlwaysKept = 1 << 20;
+  constexpr int64_t kAlwaysKept = 1 << 21;
   thread_local std::unique_ptr<void, void (*)(void*)> buffer(nullptr, c10::free_cpu);
   thread_local int64_t capacity = 0;
   if (floats > capacity || (capacity > kAlwaysKept && floats < capacity / 4)) {
     buffer.reset();
     capacity = 0;
     buffer.reset(c10::alloc_cpu(floats * sizeof(float)));
+    advise_huge_pages(buffer.get(), floats * sizeof(float));
     capacity = floats;
   }
   return static_cast<float*>(buffer.get());

@@ -1,9 +1,9 @@
 #include "ops/tensors.h"
 
 #include <ATen/EmptyTensor.h>
-#include <sys/mman.h>
 
 #include "ops/active_isa.h"
+#include "ops/huge_pages.h"
 #include "ops/parallel.h"
 
 namespace cpuops {
@@ -52,16 +52,7 @@ RowMajor::RowMajor(const Tensor& tensor, bool adjacent) {
 
 Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) {
   Tensor tensor = at::detail::empty_cpu(sizes, type);
-#ifdef MADV_HUGEPAGE
-  // Faulting in a large fresh result 4 KB at a time takes longer than computing it.
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (tensor.nbytes() >= 2 * kHugePage) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-    const uintptr_t begin = (start + kHugePage - 1) & -kHugePage,
-                    end = (start + tensor.nbytes()) & -kHugePage;
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: may fail
-  }
-#endif
+  advise_huge_pages(tensor.const_data_ptr(), tensor.nbytes());
   return tensor;
 }
 
