@@ -210,9 +210,9 @@ void Chunk::read_values(const DeltaHead& head) const {
   load_tile(head.v.from(keys.first), keys.tokens, group.value_size, residual.data, residual.stride);
 }
 
-void Chunk::solve(Rows state, bool with_output) const {
+void Chunk::solve(Rows state, bool with_output, Span upcoming) const {
   const int64_t rows = with_output ? 2 * keys.tokens : keys.tokens;
-  multiply({rows, value_floats, group.key_size, readers.scalars(), state}, recalled);
+  multiply({rows, value_floats, group.key_size, readers.scalars(), state, upcoming}, recalled);
   with_output ? substitute_columns<true>(*this) : substitute_columns<false>(*this);
 }
 

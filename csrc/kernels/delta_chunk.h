@@ -80,7 +80,7 @@ struct Chunk {
   void relate(const DeltaHead& head, const Upcoming& upcoming);
   void read_values(const DeltaHead& head) const;
   // Computes `update`, and `output` if asked, from the state before the chunk.
-  void solve(Rows state, bool with_output) const;
+  void solve(Rows state, bool with_output, Span upcoming = {}) const;
   void advance(Rows state, Rows next) const;
 
   const ChunkKeys& keys;

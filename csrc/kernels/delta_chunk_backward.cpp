@@ -71,9 +71,10 @@ void ChunkBackward::start() const {
   if (keys_.tokens < kChunk) clear(by_token_, kTokenLanes);
 }
 
-void ChunkBackward::reverse(const DeltaHead& grads, Rows state, Rows grad_state) const {
-  reverse_values(grads, grad_state);
-  reverse_products(state, grad_state);
+void ChunkBackward::reverse(const DeltaHead& grads, Rows state, Rows grad_state, Span cold) const {
+  const int64_t half = cold.floats / 2;
+  reverse_values(grads, grad_state, {cold.data, half});
+  reverse_products(state, grad_state, {cold.data + half, half});
   const Matrix grad_g = grads.g.from(keys_.first);
   group_.per_channel ? reverse_decays_per_channel(grad_g) : reverse_decays_per_head(grad_g);
   multiply_add({group_.key_size, chunk_.value_floats, 2 * keys_.tokens, chunk_.readers.transposed(),
@@ -82,10 +83,11 @@ void ChunkBackward::reverse(const DeltaHead& grads, Rows state, Rows grad_state)
 }
 
 // The gradients of v and beta.
-void ChunkBackward::reverse_values(const DeltaHead& grads, Rows grad_state) const {
+void ChunkBackward::reverse_values(const DeltaHead& grads, Rows grad_state, Span upcoming) const {
   const int64_t first = keys_.first, tokens = keys_.tokens, floats = chunk_.value_floats;
   const Rows grad_v = by_token_;
-  multiply({tokens, floats, group_.key_size, chunk_.writers.scalars(), grad_state}, grad_v);
+  multiply({tokens, floats, group_.key_size, chunk_.writers.scalars(), grad_state, upcoming},
+           grad_v);
   load_tile(grads.out.from(first), tokens, group_.value_size, by_token_[tokens], by_token_.stride);
 
   float grad_beta[kChunk] = {};
@@ -107,12 +109,12 @@ void ChunkBackward::reverse_values(const DeltaHead& grads, Rows grad_state) cons
 }
 
 // The sums over value columns: the gradients of the readers, writers, links and total decay.
-void ChunkBackward::reverse_products(Rows state, Rows grad_state) const {
+void ChunkBackward::reverse_products(Rows state, Rows grad_state, Span upcoming) const {
   const int64_t keys = group_.key_size, values = group_.value_size;
   const Rows updates = {by_column_.data + kWriters, kTokenLanes};
   transpose(by_token_, kTokenLanes, values, by_column_);
   multiply({2 * keys_.tokens, kChunk, values, by_token_.scalars(), updates}, grad_links_);
-  multiply({keys, kChunk, values, grad_state.scalars(), updates},
+  multiply({keys, kChunk, values, grad_state.scalars(), updates, upcoming},
            {by_channel_.data + kWriters, kTokenLanes});
   multiply({keys, 2 * kChunk, values, state.scalars(), by_column_}, by_channel_);
   transpose(by_channel_, keys, kTokenLanes, grad_readers_);

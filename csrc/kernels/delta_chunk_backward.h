@@ -12,13 +12,14 @@ class ChunkBackward {
 
   void start() const;
   // The chunk must hold the head's relations and residuals, and `state` is the one before it.
-  // `grad_state` goes from the gradient of the state after the chunk to that of `state`.
-  void reverse(const DeltaHead& grads, Rows state, Rows grad_state) const;
+  // `grad_state` goes from the gradient of the state after the chunk to that of `state`. `cold` is
+  // the memory of the residuals and the state, to prefetch.
+  void reverse(const DeltaHead& grads, Rows state, Rows grad_state, Span cold) const;
   void finish(Matrix grad_q, Matrix grad_k) const;
 
  private:
-  void reverse_values(const DeltaHead& grads, Rows grad_state) const;
-  void reverse_products(Rows state, Rows grad_state) const;
+  void reverse_values(const DeltaHead& grads, Rows grad_state, Span upcoming) const;
+  void reverse_products(Rows state, Rows grad_state, Span upcoming) const;
   void reverse_decays_per_head(Matrix grad_g) const;
   void reverse_decays_per_channel(Matrix grad_g) const;
 

@@ -10,6 +10,17 @@ namespace {
 constexpr int64_t kSegmentChunks = 32;
 constexpr int64_t kSegment = kSegmentChunks * kChunk;
 
+// For each head, the residuals of a chunk and then the state before it.
+struct Checkpoint {
+  Rows rows;
+  int64_t head_rows;
+
+  Rows residuals(int64_t j) const { return rows.from(j * head_rows); }
+  Rows state(int64_t j) const { return residuals(j).from(kChunk); }
+  // A segment's checkpoints are more than L2 holds, so each is prefetched.
+  Span all_of(int64_t j) const { return {residuals(j).data, head_rows * rows.stride}; }
+};
+
 class Backward {
  public:
   Backward(const DeltaGroup& group, Arena& arena)
@@ -18,64 +29,57 @@ class Backward {
         chunk_(keys_, arena),
         gradients_(chunk_, arena),
         segments_(ceil_div(group.tokens, kSegment)),
-        chunks_(lesser(kSegmentChunks, ceil_div(group.tokens, kChunk))),
-        segment_states_(take_states(arena, segments_)),
-        chunk_states_(take_states(arena, chunks_)),
-        grad_states_(take_states(arena, 1)),
-        residuals_(take_rows(arena, chunks_ * group.head_count * kChunk, group.value_size)) {}
+        grad_(take_checkpoints(arena, 1)),
+        of_segments_(take_checkpoints(arena, segments_)),
+        of_chunks_(take_checkpoints(arena, lesser(kSegmentChunks, group.tokens / kChunk))) {}
 
   void run(const DeltaGradients& grads) {
     for (int64_t j = 0; j < group_.head_count; ++j) {
-      load_state(group_, grads.heads[j].final_state, state_of(grad_states_, j));
-      if (segments_ > 0)
-        load_state(group_, group_.heads[j].initial_state, state_of(segment_states_, j));
+      load_state(group_, grads.heads[j].final_state, grad_.state(j));
+      if (segments_ > 0) load_state(group_, group_.heads[j].initial_state, of_segments_.state(j));
     }
     for (int64_t s = 0; s + 1 < segments_; ++s) {
-      const Rows start = states_at(segment_states_, s), end = states_at(segment_states_, s + 1);
+      const Checkpoint start = nth(of_segments_, s), end = nth(of_segments_, s + 1);
       for (int64_t c = 0; c < kSegmentChunks; ++c)
-        replay(s * kSegment + c * kChunk, c ? end : start, end, 0);
+        replay(s * kSegment + c * kChunk, c ? end : start, &end);
     }
     for (int64_t s = segments_ - 1; s >= 0; --s) reverse_segment(grads, s);
     for (int64_t j = 0; j < group_.head_count; ++j)
-      store_state(group_, state_of(grad_states_, j), grads.heads[j].initial_state);
+      store_state(group_, grad_.state(j), grads.heads[j].initial_state);
   }
 
  private:
-  // A checkpoint is a state for each head.
-  Rows take_states(Arena& arena, int64_t checkpoints) const {
-    return take_rows(arena, checkpoints * group_.head_count * group_.key_size, group_.value_size);
-  }
-  Rows state_of(Rows states, int64_t j) const { return states.from(j * group_.key_size); }
-  Rows states_at(Rows states, int64_t checkpoint) const {
-    return state_of(states, checkpoint * group_.head_count);
+  Checkpoint take_checkpoints(Arena& arena, int64_t count) const {
+    const int64_t head_rows = kChunk + group_.key_size;
+    return {take_rows(arena, count * group_.head_count * head_rows, group_.value_size), head_rows};
   }
 
-  Rows residuals_at(int64_t c, int64_t j) const {
-    return residuals_.from((c * group_.head_count + j) * kChunk);
+  Checkpoint nth(Checkpoint first, int64_t n) const {
+    return {first.residuals(n * group_.head_count), first.head_rows};
   }
 
-  // Runs the chunk at `first` forward, and keeps its residuals as those of chunk `c`.
-  void replay(int64_t first, Rows before, Rows after, int64_t c) {
+  // Runs the chunk at token `first` forward. The last one needs no `after`.
+  void replay(int64_t first, Checkpoint before, const Checkpoint* after) {
     keys_.read(first, first + kChunk, /*with_queries=*/false);
     for (int64_t j = 0; j < group_.head_count; ++j) {
       const DeltaHead& head = group_.heads[j];
-      chunk_.residual = residuals_at(c, j);
+      chunk_.residual = before.residuals(j);
       chunk_.relate(head, {{head.v, {}}, group_.value_size, first + kChunk, group_.tokens});
       chunk_.read_values(head);
-      chunk_.solve(state_of(before, j), /*with_output=*/false);
-      if (after.data) chunk_.advance(state_of(before, j), state_of(after, j));
+      chunk_.solve(before.state(j), /*with_output=*/false, after ? after->all_of(j) : Span{});
+      if (after) chunk_.advance(before.state(j), after->state(j));
     }
   }
 
-  void reverse(const DeltaGradients& grads, int64_t first, Rows before, int64_t c) {
+  void reverse(const DeltaGradients& grads, int64_t first, Checkpoint before) {
     keys_.read(first, first - kChunk);
     gradients_.start();
     for (int64_t j = 0; j < group_.head_count; ++j) {
       const DeltaHead& to = grads.heads[j];
-      chunk_.residual = residuals_at(c, j);
+      chunk_.residual = before.residuals(j);
       chunk_.relate(group_.heads[j],
                     {{to.out, to.v}, group_.value_size, first - kChunk, group_.tokens});
-      gradients_.reverse(to, state_of(before, j), state_of(grad_states_, j));
+      gradients_.reverse(to, before.state(j), grad_.state(j), before.all_of(j));
     }
     gradients_.finish(grads.q, grads.k);
   }
@@ -84,20 +88,22 @@ class Backward {
     const int64_t first = segment * kSegment;
     const int64_t chunks = ceil_div(lesser(kSegment, group_.tokens - first), kChunk);
     const auto before = [&](int64_t c) {
-      return c ? states_at(chunk_states_, c - 1) : states_at(segment_states_, segment);
+      return c ? nth(of_chunks_, c - 1) : nth(of_segments_, segment);
     };
-    for (int64_t c = 0; c < chunks; ++c)
-      replay(first + c * kChunk, before(c), c + 1 < chunks ? before(c + 1) : Rows{}, c);
-    for (int64_t c = chunks - 1; c >= 0; --c) reverse(grads, first + c * kChunk, before(c), c);
+    for (int64_t c = 0; c < chunks; ++c) {
+      const Checkpoint after = before(c + 1);
+      replay(first + c * kChunk, before(c), c + 1 < chunks ? &after : nullptr);
+    }
+    for (int64_t c = chunks - 1; c >= 0; --c) reverse(grads, first + c * kChunk, before(c));
   }
 
   const DeltaGroup& group_;
   ChunkKeys keys_;
   Chunk chunk_;
   const ChunkBackward gradients_;
-  const int64_t segments_, chunks_;
-  const Rows segment_states_, chunk_states_, grad_states_;
-  const Rows residuals_;  // of the segment at hand, kept from its replay
+  const int64_t segments_;
+  const Checkpoint grad_;  // the gradients of the states
+  const Checkpoint of_segments_, of_chunks_;
 };
 
 int64_t scratch_floats(const DeltaGroup& group) {

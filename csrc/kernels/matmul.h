@@ -24,12 +24,20 @@ struct Rows {
   __attribute__((always_inline)) Scalars transposed() const { return {data, 1, stride}; }
 };
 
+// Memory that the caller needs next. A product prefetches it bit by bit, behind its arithmetic:
+// all at once, that would stall nearly as long as the loads.
+struct Span {
+  const float* data;
+  int64_t floats;
+};
+
 // `columns` is a whole number of vectors. Each element is summed in order of depth, so its bits do
 // not depend on how many rows or columns there are.
 struct Product {
   int64_t rows, columns, depth;
   Scalars left;
   Rows right;
+  Span upcoming = {};
 };
 
 // out = left·right
