@@ -16,6 +16,7 @@ from tests.support import (
     delta_state,
     draw_layout,
     relaid,
+    threads,
 )
 
 each_decay_kind = pytest.mark.parametrize("per_channel", [False, True], ids=["head", "channel"])
@@ -229,3 +230,16 @@ def test_layer_passes_its_options_on(backend):
     options = {"initial_state": delta_state(inputs, 2), "cu_seqlens": torch.tensor([0, 2, 5])}
     results = cpuops.GatedDeltaRule(0.7, True)(*inputs, output_final_state=True, **options)
     assert_same_bits(results, rule(*inputs, scale=0.7, use_qk_l2norm_in_kernel=True, **options))
+
+
+@each_decay_kind
+@pytest.mark.parametrize("heads", [(2, 6), (1, 8), (3, 15)])
+@pytest.mark.parametrize("tokens", [1, 35])
+def test_value_heads_that_share_their_keys(isa, per_channel, heads, tokens):
+    """With work to spare, a thread takes several at once, which must not show."""
+    inputs = delta_inputs(3, tokens, heads, (10, 16), per_channel=per_channel)
+    options = {"initial_state": delta_state(inputs), "use_qk_l2norm_in_kernel": True}
+    repeated = [x.repeat_interleave(heads[1] // heads[0], dim=2) for x in inputs[:2]]
+    with threads(1):
+        assert_same_bits(rule(*inputs, **options), rule(*repeated, *inputs[2:], **options))
+        check_gradients(inputs, options.pop("initial_state"), **options)

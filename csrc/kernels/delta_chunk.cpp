@@ -55,7 +55,7 @@ void link_to_earlier(const Links& links, int64_t t) {
 void relate_per_channel(const Chunk& chunk, const Upcoming& upcoming) {
   const ChunkKeys& keys = chunk.keys;
   for (int64_t t = 0; t < keys.tokens; ++t) {
-    upcoming.fetch(t);
+    upcoming.fetch(keys.first + t);
     link_to_earlier<true, true>({keys.k[t], keys.q[t], chunk.decay[t], keys.floats, chunk.writers,
                                  chunk.key_links[t], chunk.query_links[t]},
                                 t);
@@ -74,7 +74,7 @@ void relate_per_head(const Chunk& chunk, const Upcoming& upcoming) {
   const int64_t floats = keys.floats, tokens = keys.tokens;
   float so_far = 1;
   for (int64_t t = 0; t < tokens; ++t) {
-    upcoming.fetch(t);
+    upcoming.fetch(keys.first + t);
     const float decay = chunk.decay.data[t];
     for (int64_t s = 0; s <= t; ++s) {
       const float ratio = chunk.ratios[t][s] = s < t ? chunk.ratios[t - 1][s] * decay : 1;
@@ -147,11 +147,13 @@ ChunkKeys::ChunkKeys(const DeltaGroup& group, Arena& arena)
       key_dots(take_square(arena)),
       query_dots(take_square(arena)) {}
 
-void ChunkKeys::read(int64_t first_token, int64_t upcoming, bool with_queries) {
+void ChunkKeys::read(int64_t first_token, bool with_queries) {
   first = first_token;
   tokens = lesser(kChunk, group.tokens - first);
   has_queries = with_queries || group.per_channel;
   q = k.from(tokens);
+  const Upcoming both = {{group.k, has_queries ? group.q : Matrix{}}, group.key_size};
+  for (int64_t t = 0; t < tokens; ++t) both.fetch(first + t);
   load_tile(group.k.from(first), tokens, group.key_size, k.data, k.stride);
   if (has_queries) load_tile(group.q.from(first), tokens, group.key_size, q.data, q.stride);
 
@@ -163,11 +165,8 @@ void ChunkKeys::read(int64_t first_token, int64_t upcoming, bool with_queries) {
   for (int64_t r = group.normalize ? 0 : tokens; r < rows; ++r)
     scale_row(k[r], k[r], floats, r < tokens ? inverse_norms[r] : group.scale * inverse_norms[r]);
 
-  const Upcoming next = {
-      {group.k, has_queries ? group.q : Matrix{}}, group.key_size, upcoming, group.tokens};
+  if (group.per_channel) return;
   for (int64_t t = 0; t < tokens; ++t) {
-    next.fetch(t);
-    if (group.per_channel) continue;
     const Links links = {k[t], q[t], nullptr, floats, k, key_dots[t], query_dots[t]};
     has_queries ? link_to_earlier<false, true>(links, t) : link_to_earlier<false, false>(links, t);
   }

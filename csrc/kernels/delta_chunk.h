@@ -37,17 +37,17 @@ CPUOPS_INLINE float dot(const float* a, const float* b, int64_t count) {
   return reduce_add(sum);
 }
 
-// Rows of two tensors that are needed soon. A head's rows lie pages apart, where the hardware's
-// prefetcher does not follow, so loops over a chunk's tokens fetch one row of each as they go.
+// Two tensors' parts of the chunk, about to be read or written. A head's rows lie pages apart,
+// where the hardware's prefetcher does not follow, so a loop over the tokens fetches them as it
+// goes.
 struct Upcoming {
   Matrix tensors[2];
-  int64_t columns, first, tokens;
+  int64_t columns;
 
-  CPUOPS_INLINE_MEMBER void fetch(int64_t t) const {
-    if (first + t < 0 || first + t >= tokens) return;
+  CPUOPS_INLINE_MEMBER void fetch(int64_t token) const {
     for (const Matrix& tensor : tensors) {
       if (!tensor.data || tensor.column_stride != 1) continue;
-      const void* const row = tensor.from(first + t).data;
+      const void* const row = tensor.from(token).data;
       for (int64_t byte = 0; byte < columns * size_of(tensor.dtype); byte += 64)
         prefetch(row, byte);
     }
@@ -58,8 +58,8 @@ struct Upcoming {
 struct ChunkKeys {
   ChunkKeys(const DeltaGroup& group, Arena& arena);
 
-  // Reads up to kChunk tokens from `first` on, and prefetches those from `upcoming` on.
-  void read(int64_t first, int64_t upcoming, bool with_queries = true);
+  // Reads up to kChunk tokens from `first` on.
+  void read(int64_t first, bool with_queries = true);
 
   const DeltaGroup& group;
   const int64_t floats;  // key_size in whole vectors

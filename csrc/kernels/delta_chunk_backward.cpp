@@ -223,9 +223,9 @@ void ChunkBackward::finish(Matrix grad_q, Matrix grad_k) const {
     load_tile(group_.k.from(first), tokens, keys, x.data, x.stride);
     load_tile(group_.q.from(first), tokens, keys, x[tokens], x.stride);
   }
-  const Upcoming earlier = {{grad_k, grad_q}, keys, first - kChunk, group_.tokens};
+  const Upcoming results = {{grad_k, grad_q}, keys};
   for (int64_t r = 0; r < 2 * tokens; ++r) {
-    if (r % 2 == 0) earlier.fetch(r / 2);
+    if (r < tokens) results.fetch(first + r);
     float* const grad = grad_keys_[r];
     const float n = keys_.inverse_norms[r], factor = r < tokens ? n : group_.scale * n;
     if (!group_.normalize) {

@@ -97,7 +97,7 @@ struct Forward {
   Rows state(int64_t j) const { return states.from(j * group.key_size); }
 
   void step_in_place() {
-    keys.read(0, 1);
+    keys.read(0);
     for (int64_t j = 0; j < group.head_count; ++j) {
       const DeltaHead& head = group.heads[j];
       chunk.relate(head, {});
@@ -111,16 +111,16 @@ struct Forward {
     for (int64_t j = 0; j < group.head_count; ++j)
       load_state(group, group.heads[j].initial_state, state(j));
     for (int64_t first = 0; first < group.tokens; first += kChunk) {
-      const int64_t next = first + kChunk;
-      keys.read(first, next);
+      keys.read(first);
       for (int64_t j = 0; j < group.head_count; ++j) {
         const DeltaHead& head = group.heads[j];
-        chunk.relate(head, {{head.v, head.out}, group.value_size, next, group.tokens});
+        chunk.relate(head, {{head.v, head.out}, group.value_size});
         chunk.read_values(head);
         chunk.solve(state(j), true);
         store_tile(chunk.output.data, chunk.output.stride, keys.tokens, group.value_size,
                    head.out.from(first));
-        if (head.final_state.data || next < group.tokens) chunk.advance(state(j), state(j));
+        if (head.final_state.data || first + kChunk < group.tokens)
+          chunk.advance(state(j), state(j));
       }
     }
     for (int64_t j = 0; j < group.head_count; ++j)

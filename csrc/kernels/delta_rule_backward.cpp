@@ -60,11 +60,11 @@ class Backward {
 
   // Runs the chunk at token `first` forward. The last one needs no `after`.
   void replay(int64_t first, Checkpoint before, const Checkpoint* after) {
-    keys_.read(first, first + kChunk, /*with_queries=*/false);
+    keys_.read(first, /*with_queries=*/false);
     for (int64_t j = 0; j < group_.head_count; ++j) {
       const DeltaHead& head = group_.heads[j];
       chunk_.residual = before.residuals(j);
-      chunk_.relate(head, {{head.v, {}}, group_.value_size, first + kChunk, group_.tokens});
+      chunk_.relate(head, {{head.v, {}}, group_.value_size});
       chunk_.read_values(head);
       chunk_.solve(before.state(j), /*with_output=*/false, after ? after->all_of(j) : Span{});
       if (after) chunk_.advance(before.state(j), after->state(j));
@@ -72,13 +72,12 @@ class Backward {
   }
 
   void reverse(const DeltaGradients& grads, int64_t first, Checkpoint before) {
-    keys_.read(first, first - kChunk);
+    keys_.read(first);
     gradients_.start();
     for (int64_t j = 0; j < group_.head_count; ++j) {
       const DeltaHead& to = grads.heads[j];
       chunk_.residual = before.residuals(j);
-      chunk_.relate(group_.heads[j],
-                    {{to.out, to.v}, group_.value_size, first - kChunk, group_.tokens});
+      chunk_.relate(group_.heads[j], {{to.out, to.v}, group_.value_size});
       gradients_.reverse(to, before.state(j), grad_.state(j), before.all_of(j));
     }
     gradients_.finish(grads.q, grads.k);

@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "autodiff.h"
 #include "checks.h"
 
@@ -64,23 +66,36 @@ struct Oracle {
   }
 };
 
-void check_forward(const Isa& isa, const Case& c, DeltaHead head, Oracle& oracle, Layout of_state,
+// Short cases run twin heads, which share q and k and so double their gradients.
+int64_t heads_of(const Case& c) { return c.shape.tokens < 20 ? 2 : 1; }
+
+void check_forward(const Isa& isa, const Case& c, DeltaGroup group, Oracle& oracle, Layout of_state,
                    bool in_place) {
-  const Tensor out(any(head.v.dtype), head.tokens, head.value_size);
-  Tensor state({DType::kFloat32, of_state}, head.key_size, head.value_size);
-  if (in_place) {
+  const Format of_out = any(group.heads[0].v.dtype);
+  std::deque<Tensor> outs, states;
+  std::vector<DeltaHead> heads(heads_of(c), group.heads[0]);
+  for (DeltaHead& head : heads) {
+    head.out = outs.emplace_back(of_out, group.tokens, group.value_size);
+    Tensor& state =
+        states.emplace_back(Format{DType::kFloat32, of_state}, group.key_size, group.value_size);
+    head.final_state = state.only_if(c.final_state);
+    if (!in_place) continue;
     state.fill(oracle.initial.values());
     head.initial_state = state;
   }
-  isa.delta_rule.forward(head, out, state.only_if(c.final_state),
-                         Scratch(isa.delta_rule.scratch_floats(head)));
-  expect_close("out", out, oracle.out.values(), kTolerance);
-  if (c.final_state) expect_close("final_state", state, oracle.state.values(), kTolerance);
+  group.heads = heads.data();
+  group.head_count = heads.size();
+  isa.delta_rule.forward(group, Scratch(isa.delta_rule.scratch_floats(group)));
+  for (size_t j = 0; j < heads.size(); ++j) {
+    expect_close("out", outs[j], oracle.out.values(), kTolerance);
+    if (c.final_state) expect_close("final_state", states[j], oracle.state.values(), kTolerance);
+  }
 }
 
-void check_backward(const Isa& isa, const Case& c, const DeltaHead& head, Oracle& oracle) {
+void check_backward(const Isa& isa, const Case& c, DeltaGroup group, Oracle& oracle) {
   const auto [tokens, keys, values] = c.shape;
-  const DType dtype = head.v.dtype;
+  const std::vector<DeltaHead> heads(heads_of(c), group.heads[0]);
+  const DType dtype = heads[0].v.dtype;
   const Tensor grad_out(any(dtype), tokens, values, uniform(-1, 1));
   const Tensor grad_final(any(DType::kFloat32), keys, values,
                           c.final_state ? uniform(-1, 1) : zeros);
@@ -89,32 +104,31 @@ void check_backward(const Isa& isa, const Case& c, const DeltaHead& head, Oracle
   tape.backpropagate();
 
   const Tensor q(any(dtype), tokens, keys), k(any(dtype), tokens, keys);
-  const Tensor v(any(dtype), tokens, values), initial(any(DType::kFloat32), keys, values);
-  const Tensor g(any(head.g.dtype), tokens, c.per_channel ? keys : 1), beta(any(dtype), tokens, 1);
-  Tensor q_sums({}, tokens, round_up(keys, kLineFloats)), k_sums({}, tokens, q_sums.columns);
-  q_sums.fill(zeros);
-  k_sums.fill(zeros);
-  const DeltaGradients grads{grad_out,
-                             grad_final.only_if(c.final_state),
-                             v,
-                             g,
-                             beta,
-                             initial.only_if(c.initial_state),
-                             q_sums.floats(),
-                             k_sums.floats()};
-
+  const Format of_v = any(dtype), of_state = any(DType::kFloat32), of_g = any(heads[0].g.dtype),
+               of_beta = any(dtype);
+  std::deque<Tensor> v, g, beta, initial;
+  std::vector<DeltaHead> grads;
+  for (size_t j = 0; j < heads.size(); ++j) {
+    grads.push_back({v.emplace_back(of_v, tokens, values), grad_out,
+                     g.emplace_back(of_g, tokens, c.per_channel ? keys : 1),
+                     beta.emplace_back(of_beta, tokens, 1),
+                     initial.emplace_back(of_state, keys, values).only_if(c.initial_state),
+                     grad_final.only_if(c.final_state)});
+  }
+  group.heads = heads.data();
+  group.head_count = heads.size();
   const DeltaRuleBackwardKernels& kernels = isa.delta_rule_backward;
-  const int value_heads = tokens < 20 ? 2 : 1;  // that share q and k
-  for (int i = 0; i < value_heads; ++i)
-    kernels.backward(head, grads, Scratch(kernels.scratch_floats(head)));
-  kernels.finish_keys(head, grads, q, k, Scratch(kernels.scratch_floats(head)));
-  expect_close("grad_q", q, oracle.q.gradients(value_heads), kTolerance);
-  expect_close("grad_k", k, oracle.k.gradients(value_heads), kTolerance);
-  expect_close("grad_v", v, oracle.v.gradients(), kTolerance);
-  expect_close("grad_g", g, oracle.g.gradients(), kTolerance);
-  expect_close("grad_beta", beta, oracle.beta.gradients(), kTolerance);
-  if (c.initial_state)
-    expect_close("grad_initial", initial, oracle.initial.gradients(), kTolerance);
+  kernels.backward(group, {q, k, grads.data()}, Scratch(kernels.scratch_floats(group)));
+
+  expect_close("grad_q", q, oracle.q.gradients(heads.size()), kTolerance);
+  expect_close("grad_k", k, oracle.k.gradients(heads.size()), kTolerance);
+  for (size_t j = 0; j < heads.size(); ++j) {
+    expect_close("grad_v", v[j], oracle.v.gradients(), kTolerance);
+    expect_close("grad_g", g[j], oracle.g.gradients(), kTolerance);
+    expect_close("grad_beta", beta[j], oracle.beta.gradients(), kTolerance);
+    if (c.initial_state)
+      expect_close("grad_initial", initial[j], oracle.initial.gradients(), kTolerance);
+  }
 }
 
 void check_head(const Isa& isa, DType dtype, const Case& c) {
@@ -131,12 +145,12 @@ void check_head(const Isa& isa, DType dtype, const Case& c) {
   Oracle oracle{Grid(q), Grid(k), Grid(v), Grid(g), Grid(beta), Grid(initial)};
   oracle.run(c);
 
-  const DeltaHead head{tokens, keys, values, kScale, c.normalize, c.per_channel,
-                       q,      k,    v,      g,      beta,        initial.only_if(c.initial_state)};
-  check_forward(isa, c, head, oracle, Layout::kRows, false);
-  check_forward(isa, c, head, oracle, Layout::kPaddedRows, true);
-  check_forward(isa, c, head, oracle, any(dtype).layout, true);
-  if (c.backward) check_backward(isa, c, head, oracle);
+  const DeltaHead head{v, {}, g, beta, initial.only_if(c.initial_state), {}};
+  const DeltaGroup group{tokens, keys, values, kScale, c.normalize, c.per_channel, q, k, &head, 1};
+  check_forward(isa, c, group, oracle, Layout::kRows, false);
+  check_forward(isa, c, group, oracle, Layout::kPaddedRows, true);
+  check_forward(isa, c, group, oracle, any(dtype).layout, true);
+  if (c.backward) check_backward(isa, c, group, oracle);
 }
 
 Elements once(int64_t token, double value, Elements elsewhere) {
