@@ -4,17 +4,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._dispatch import has_hooks
 from ..delta_rule import gated_delta_rule, gated_delta_rule_update
-from ..delta_rule.net_step import delta_net_step
 from ..pq2 import project
-from ..transformers._delta_functions import cached_conv, may_overwrite
+from ..transformers._delta_functions import cached_conv
 from ..transformers._delta_net import DeltaNet, _spent_state
-from ..transformers._norms import NativeNorm
 from ..transformers._packing import boundaries_of
-from ..transformers._replacement import is_overridden
 
 
 class FusedDeltaNet(DeltaNet):
@@ -40,9 +36,6 @@ class FusedDeltaNet(DeltaNet):
         parts, weights = module._modules, module._parameters
         batch, tokens, _ = hidden_states.shape
         mixed, z = project(hidden_states, (parts["in_proj_qkv"], parts["in_proj_z"]))
-        if tokens == 1 and (out := _step(module, hidden_states, mixed, z, cache)) is not None:
-            return parts["out_proj"](out)
-
         a, b = project(hidden_states, (parts["in_proj_a"], parts["in_proj_b"]))
         mixed = cached_conv(parts["conv1d"], mixed.mT, cache, index, "silu").mT
         q, k, v = mixed.split_with_sizes([module.key_dim, module.key_dim, module.value_dim], dim=2)
@@ -56,41 +49,6 @@ class FusedDeltaNet(DeltaNet):
         out = _advance(inputs, cache, index).view(-1, module.head_v_dim)
         out = parts["norm"](out, z.view(out.shape))
         return parts["out_proj"](out.view(batch, tokens, -1))
-
-
-def _step(module: Any, x: Tensor, mixed: Tensor, z: Tensor, cache: Any) -> Tensor | None:
-    """One token in one op, or None if that would skip somebody's code or a copy of the states."""
-    parts, weights, index = module._modules, module._parameters, module.layer_idx
-    conv, norm = parts["conv1d"]._parameters, parts["norm"]
-    a_weight, b_weight = _plain_weight(parts["in_proj_a"]), _plain_weight(parts["in_proj_b"])
-    conv_state, state = cache.get_conv_state(index), _spent_state(cache, index)
-    if (
-        a_weight is None
-        or b_weight is None
-        or state is None
-        or not may_overwrite(conv_state, cache, index)
-        or type(vars(norm).get("forward")) is not NativeNorm
-        or has_hooks(norm)
-        or "weight" not in norm._parameters
-        or "weight" not in conv
-        or conv.get("bias", True) is not None
-    ):
-        return None
-    out = delta_net_step(
-        *(x, mixed, z, conv_state, state, conv["weight"], a_weight, b_weight),
-        *(weights["A_log"], weights["dt_bias"], norm._parameters["weight"], norm.variance_epsilon),
-    )
-    cache.increase_count(index, 0)
-    return out
-
-
-def _plain_weight(linear: nn.Module) -> Tensor | None:
-    """The weight, if calling `linear` would do nothing but multiply by it."""
-    if type(linear) is not nn.Linear or has_hooks(linear) or is_overridden(linear):
-        return None
-    weight = linear._parameters.get("weight")
-    has_bias = linear._parameters.get("bias", True) is not None
-    return None if has_bias or type(weight) is not nn.Parameter else weight
 
 
 def _advance(

@@ -1,6 +1,7 @@
 """A drop-in `nn.Linear` with ternary weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -129,17 +130,22 @@ def _rotate_alike(a: PQ2Linear, b: PQ2Linear) -> bool:
     return has_values(ours) and torch.equal(ours, theirs)
 
 
+def project_arguments(layers: Sequence[PQ2Linear]) -> tuple[Any, ...]:
+    """Those of `pq2_project` that follow `x`, for layers that can share their input."""
+    first = layers[0]
+    data = [layer.packed_data for layer in layers]
+    sizes = [layer.out_features for layer in layers]
+    biases = [layer.bias for layer in layers]
+    return data, sizes, biases, first.activations, first.signs, first.block_size
+
+
 def project(x: Tensor, layers: Sequence[PQ2Linear]) -> tuple[Tensor, ...]:
     """`tuple(layer(x) for layer in layers)`, in one call of the kernel where that is the same."""
     # The shared call gives no gradients, and an exported program may be asked for them later.
     if layers and not torch.compiler.is_exporting() and can_share_input(x, layers):
-        biases = [layer.bias for layer in layers]
-        if not (
-            torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases))
-        ):
-            first = layers[0]
-            data = [layer.packed_data for layer in layers]
-            sizes = [layer.out_features for layer in layers]
-            options = (first.activations, first.signs, first.block_size)
-            return tuple(call(_project, x, data, sizes, biases, *options))
+        needs_gradient = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (x, *(layer.bias for layer in layers))
+        )
+        if not needs_gradient:
+            return tuple(call(_project, x, *project_arguments(layers)))
     return tuple(layer(x) for layer in layers)

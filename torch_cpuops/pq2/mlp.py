@@ -49,26 +49,32 @@ class PQ2MLP(CustomOp):
         self.activation = activation
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        activation = _activation_arguments(self.activation)
-        if not (
-            activation
-            and can_share_input(x, (gate, up))
-            and is_plain(down, PQ2Linear)
-            and down.activations == gate.activations
-            and runs_native(down.bias)
-        ):
-            return down(self.activation(gate(x), up(x)))
-        return call(
-            _mlp,
-            x,
-            *(gate.packed_data, up.packed_data, down.packed_data),
-            *(gate.out_features, down.out_features),
-            *(gate.bias, up.bias, down.bias),
-            *activation,
-            gate.activations,
-            *(gate.signs, gate.block_size, down.signs, down.block_size),
-        )
+        arguments = fused_arguments(self, x)
+        if arguments is None:
+            return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
+        return call(_mlp, x, *arguments)
+
+
+def fused_arguments(mlp: PQ2MLP, x: Tensor) -> tuple[Any, ...] | None:
+    """Those of `pq2_mlp` that follow `x`, or None if the parts must be called one by one."""
+    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    activation = _activation_arguments(mlp.activation)
+    if not (
+        activation
+        and can_share_input(x, (gate, up))
+        and is_plain(down, PQ2Linear)
+        and down.activations == gate.activations
+        and runs_native(down.bias)
+    ):
+        return None
+    return (
+        *(gate.packed_data, up.packed_data, down.packed_data),
+        *(gate.out_features, down.out_features),
+        *(gate.bias, up.bias, down.bias),
+        *activation,
+        gate.activations,
+        *(gate.signs, gate.block_size, down.signs, down.block_size),
+    )
 
 
 def _activation_arguments(layer: Any) -> tuple[str, float, float | None] | None:
