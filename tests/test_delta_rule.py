@@ -243,3 +243,26 @@ def test_value_heads_that_share_their_keys(isa, per_channel, heads, tokens):
     with threads(1):
         assert_same_bits(rule(*inputs, **options), rule(*repeated, *inputs[2:], **options))
         check_gradients(inputs, options.pop("initial_state"), **options)
+
+
+@each_decay_kind
+def test_gradients_of_a_large_group_across_checkpoints(isa, per_channel):
+    inputs = delta_inputs(1, 530, (1, 9), (8, 8), per_channel=per_channel)
+    inputs[3] /= 100
+    check_gradients(inputs, delta_state(inputs), use_qk_l2norm_in_kernel=True)
+
+
+@each_decay_kind
+@pytest.mark.parametrize("poisoned", range(5))
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_input_spoils_no_gradient_that_it_cannot_reach(isa, per_channel, poisoned, value):
+    def gradients(function, dtype):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        return torch.autograd.grad(function(*leaves)[0], leaves, weights.to(dtype))
+
+    inputs = delta_inputs(tokens=40, per_channel=per_channel)
+    weights = torch.randn_like(inputs[2])
+    inputs[poisoned][0, 24].view(-1)[0] = value
+    expected = gradients(oracles.gated_delta_rule, torch.float64)
+    for ours, wanted in zip(gradients(rule, torch.float32), expected, strict=True):
+        assert torch.equal(ours.isfinite(), wanted.isfinite())

@@ -52,10 +52,10 @@ void link_to_earlier(const Links& links, int64_t t) {
   if constexpr (WithQuery) links.of_query[t] = dot(links.q, links.k, links.floats);
 }
 
-void relate_per_channel(const Chunk& chunk, const Upcoming& upcoming) {
+void relate_per_channel(const Chunk& chunk, const RowFetch& values) {
   const ChunkKeys& keys = chunk.keys;
   for (int64_t t = 0; t < keys.tokens; ++t) {
-    upcoming.fetch(keys.first + t);
+    values.fetch(keys.first + t);
     link_to_earlier<true, true>({keys.k[t], keys.q[t], chunk.decay[t], keys.floats, chunk.writers,
                                  chunk.key_links[t], chunk.query_links[t]},
                                 t);
@@ -69,12 +69,12 @@ void relate_per_channel(const Chunk& chunk, const Upcoming& upcoming) {
   }
 }
 
-void relate_per_head(const Chunk& chunk, const Upcoming& upcoming) {
+void relate_per_head(const Chunk& chunk, const RowFetch& values) {
   const ChunkKeys& keys = chunk.keys;
   const int64_t floats = keys.floats, tokens = keys.tokens;
   float so_far = 1;
   for (int64_t t = 0; t < tokens; ++t) {
-    upcoming.fetch(keys.first + t);
+    values.fetch(keys.first + t);
     const float decay = chunk.decay.data[t];
     for (int64_t s = 0; s <= t; ++s) {
       const float ratio = chunk.ratios[t][s] = s < t ? chunk.ratios[t - 1][s] * decay : 1;
@@ -152,18 +152,20 @@ void ChunkKeys::read(int64_t first_token, bool with_queries) {
   tokens = lesser(kChunk, group.tokens - first);
   has_queries = with_queries || group.per_channel;
   q = k.from(tokens);
-  const Upcoming both = {{group.k, has_queries ? group.q : Matrix{}}, group.key_size};
+  const RowFetch both = {{group.k, has_queries ? group.q : Matrix{}}, group.key_size};
   for (int64_t t = 0; t < tokens; ++t) both.fetch(first + t);
   load_tile(group.k.from(first), tokens, group.key_size, k.data, k.stride);
   if (has_queries) load_tile(group.q.from(first), tokens, group.key_size, q.data, q.stride);
 
-  const int64_t rows = has_queries ? 2 * tokens : tokens;
+  const int64_t rows = has_queries ? 2 * tokens : tokens;  // of k, running on into q
   for (int64_t r = 0; r < rows; ++r) {
     inverse_norms[r] =
         group.normalize ? 1 / __builtin_sqrtf(dot(k[r], k[r], floats) + kNormEpsilon) : 1;
   }
-  for (int64_t r = group.normalize ? 0 : tokens; r < rows; ++r)
-    scale_row(k[r], k[r], floats, r < tokens ? inverse_norms[r] : group.scale * inverse_norms[r]);
+  for (int64_t t = 0; t < tokens; ++t) {
+    if (group.normalize) scale_row(k[t], k[t], floats, inverse_norms[t]);
+    if (has_queries) scale_row(q[t], q[t], floats, group.scale * inverse_norms[tokens + t]);
+  }
 
   if (group.per_channel) return;
   for (int64_t t = 0; t < tokens; ++t) {
@@ -189,7 +191,7 @@ Chunk::Chunk(const ChunkKeys& keys, Arena& arena)
       update(recalled),
       output(recalled) {}
 
-void Chunk::relate(const DeltaHead& head, const Upcoming& upcoming) {
+void Chunk::relate(const DeltaHead& head, const RowFetch& values) {
   const int64_t first = keys.first, tokens = keys.tokens;
   // Each row of `recalled` is read just once, by the step that makes the row to replace it.
   output = recalled.from(tokens);
@@ -202,7 +204,7 @@ void Chunk::relate(const DeltaHead& head, const Upcoming& upcoming) {
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t i = 0; i < columns; i += kLanes) store(decay[r] + i, exp(load(decay[r] + i)));
   }
-  group.per_channel ? relate_per_channel(*this, upcoming) : relate_per_head(*this, upcoming);
+  group.per_channel ? relate_per_channel(*this, values) : relate_per_head(*this, values);
 }
 
 void Chunk::read_values(const DeltaHead& head) const {

@@ -40,7 +40,7 @@ CPUOPS_INLINE float dot(const float* a, const float* b, int64_t count) {
 // Two tensors' parts of the chunk, about to be read or written. A head's rows lie pages apart,
 // where the hardware's prefetcher does not follow, so a loop over the tokens fetches them as it
 // goes.
-struct Upcoming {
+struct RowFetch {
   Matrix tensors[2];
   int64_t columns;
 
@@ -77,7 +77,7 @@ struct Chunk {
   Chunk(const ChunkKeys& keys, Arena& arena);
 
   // Reads the gates, and fills in all that depends on neither the values nor the state.
-  void relate(const DeltaHead& head, const Upcoming& upcoming);
+  void relate(const DeltaHead& head, const RowFetch& values);
   void read_values(const DeltaHead& head) const;
   // Computes `update`, and `output` if asked, from the state before the chunk.
   void solve(Rows state, bool with_output, Span upcoming = {}) const;

@@ -7,7 +7,7 @@
 namespace cpuops::CPUOPS_ISA {
 namespace {
 
-// Tokens lie along the lanes of some operands, which so always have room for a whole chunk.
+// Where tokens lie along the lanes, products take a whole chunk of them even if it is short.
 constexpr int64_t kWriters = 2 * kChunk, kTokenLanes = 3 * kChunk;
 
 CPUOPS_INLINE void clear(Rows rows, int64_t count) {
@@ -49,6 +49,39 @@ CPUOPS_INLINE Vec substitute_back(const Chunk& chunk, Rows by_token, int64_t s, 
   return beta_terms;
 }
 
+// Token `t`'s share of the dot products, for Width vectors of channels. Unlike a matrix product it
+// skips the zeros of the two triangles, which would carry a NaN to tokens that it cannot affect.
+template <int Width>
+CPUOPS_INLINE void add_dot_terms(const ChunkKeys& keys, Rows grad_dots, int64_t t, int64_t channel,
+                                 Rows sums) {
+  const int64_t tokens = keys.tokens;
+  const Rows of_key = grad_dots, of_query = grad_dots.from(tokens);
+  Vec by_keys[Width] = {}, as_query[Width] = {}, by_queries[Width] = {};
+  const auto add = [=](Vec(&to)[Width], float factor, const float* row) {
+    CPUOPS_UNROLL
+    for (int v = 0; v < Width; ++v)
+      to[v] = fma(splat(factor), load(row + channel + v * kLanes), to[v]);
+  };
+  const auto flush = [=](float* row, const Vec(&terms)[Width]) {
+    CPUOPS_UNROLL
+    for (int v = 0; v < Width; ++v)
+      store(row + channel + v * kLanes, load(row + channel + v * kLanes) + terms[v]);
+  };
+  for (int64_t s = 0; s < t; ++s) {
+    add(by_keys, of_key[t][s], keys.k[s]);
+    add(as_query, of_query[t][s], keys.k[s]);
+  }
+  add(as_query, of_query[t][t], keys.k[t]);
+  add(by_queries, of_query[t][t], keys.q[t]);
+  flush(sums[tokens + t], as_query);
+  for (int64_t later = t + 1; later < tokens; ++later) {
+    add(by_keys, of_key[later][t], keys.k[later]);
+    add(by_queries, of_query[later][t], keys.q[later]);
+  }
+  flush(sums[t], by_keys);
+  flush(sums[t], by_queries);
+}
+
 }  // namespace
 
 ChunkBackward::ChunkBackward(const Chunk& chunk, Arena& arena)
@@ -62,19 +95,21 @@ ChunkBackward::ChunkBackward(const Chunk& chunk, Arena& arena)
       grad_links_{arena.take(2 * kChunk * kChunk), kChunk},
       grad_total_decay_(arena.take(group_.key_size)),
       grad_g_(take_rows(arena, group_.per_channel ? kChunk : 0, group_.key_size)),
-      grad_keys_(take_rows(arena, 2 * kChunk, group_.key_size)),
+
       grad_dots_{arena.take(2 * kChunk * kChunk), kChunk} {}
 
-void ChunkBackward::start() const {
-  clear(grad_keys_, 2 * keys_.tokens);
+void ChunkBackward::start(Rows sums, bool from_zero) {
+  grad_keys_ = sums;
+  if (from_zero) clear(grad_keys_, 2 * keys_.tokens);
   clear(grad_dots_, 2 * keys_.tokens);
-  if (keys_.tokens < kChunk) clear(by_token_, kTokenLanes);
+  if (keys_.tokens < kChunk) clear(by_token_, kTokenLanes);  // its spare rows become lanes
 }
 
-void ChunkBackward::reverse(const DeltaHead& grads, Rows state, Rows grad_state, Span cold) const {
-  const int64_t half = cold.floats / 2;
-  reverse_values(grads, grad_state, {cold.data, half});
-  reverse_products(state, grad_state, {cold.data + half, half});
+void ChunkBackward::reverse(const DeltaHead& grads, Rows state, Rows grad_state,
+                            Span checkpoint) const {
+  const int64_t half = checkpoint.floats / 2;
+  reverse_values(grads, grad_state, {checkpoint.data, half});
+  reverse_products(state, grad_state, {checkpoint.data + half, half});
   const Matrix grad_g = grads.g.from(keys_.first);
   group_.per_channel ? reverse_decays_per_channel(grad_g) : reverse_decays_per_head(grad_g);
   multiply_add({group_.key_size, chunk_.value_floats, 2 * keys_.tokens, chunk_.readers.transposed(),
@@ -123,7 +158,7 @@ void ChunkBackward::reverse_products(Rows state, Rows grad_state, Span upcoming)
 }
 
 // With one decay for a token, a link is a dot product times a scalar. The gradients of those dot
-// products are summed over the heads, and `finish` takes them back to q and k.
+// products are summed over the heads, and `reverse_dots` takes them back to q and k.
 void ChunkBackward::reverse_decays_per_head(Matrix to) const {
   const int64_t tokens = keys_.tokens;
   float grad_g[kChunk] = {}, read_terms[kChunk];
@@ -159,7 +194,10 @@ void ChunkBackward::reverse_decays_per_head(Matrix to) const {
   }
 
   float read_later = dot(grad_total_decay_, chunk_.total_decay, keys_.floats);
-  for (int64_t t = tokens - 1; t >= 0; --t) grad_g[t] += read_later += read_terms[t];
+  for (int64_t t = tokens - 1; t >= 0; --t) {
+    read_later += read_terms[t];
+    grad_g[t] += read_later;
+  }
   store_tile(grad_g, 0, 1, tokens, to.transposed());
 }
 
@@ -196,7 +234,10 @@ void ChunkBackward::reverse_decays_per_channel(Matrix to) const {
     }
 
     Vec read_later = so_far * load(grad_total_decay_ + i), written_earlier = {};
-    for (int64_t t = tokens - 1; t >= 0; --t) grad_g[t] += read_later += read_terms[t];
+    for (int64_t t = tokens - 1; t >= 0; --t) {
+      read_later += read_terms[t];
+      grad_g[t] += read_later;
+    }
     for (int64_t t = 0; t < tokens; ++t) {
       const Vec as_writer = since[t] * load(grad_readers_[kWriters + t] + i);
       store(k_sums[t] + i, load(k_sums[t] + i) + (grad_k[t] + as_writer));
@@ -207,23 +248,29 @@ void ChunkBackward::reverse_decays_per_channel(Matrix to) const {
   store_tile(grad_g_.data, grad_g_.stride, tokens, group_.key_size, to);
 }
 
+void ChunkBackward::reverse_dots() const {
+  if (group_.per_channel) return;
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= keys_.floats; i += 4 * kLanes) {
+    for (int64_t t = 0; t < keys_.tokens; ++t)
+      add_dot_terms<4>(keys_, grad_dots_, t, i, grad_keys_);
+  }
+  for (; i < keys_.floats; i += kLanes) {
+    for (int64_t t = 0; t < keys_.tokens; ++t)
+      add_dot_terms<1>(keys_, grad_dots_, t, i, grad_keys_);
+  }
+}
+
 // With n = 1/‖x‖, the gradient of factor·n·x is factor·n·(grad − n²·(grad·x)·x).
 void ChunkBackward::finish(Matrix grad_q, Matrix grad_k) const {
   const int64_t first = keys_.first, tokens = keys_.tokens, floats = keys_.floats;
   const int64_t keys = group_.key_size, stride = grad_keys_.stride;
-  if (!group_.per_channel) {
-    multiply_add({2 * tokens, floats, tokens, grad_dots_.scalars(), keys_.k}, nullptr,
-                 grad_keys_.data, grad_keys_);
-    multiply_add({tokens, floats, 2 * tokens, grad_dots_.transposed(), keys_.k}, nullptr,
-                 grad_keys_.data, grad_keys_);
-  }
-
   const Rows x = grad_readers_;  // free by now
   if (group_.normalize) {
     load_tile(group_.k.from(first), tokens, keys, x.data, x.stride);
     load_tile(group_.q.from(first), tokens, keys, x[tokens], x.stride);
   }
-  const Upcoming results = {{grad_k, grad_q}, keys};
+  const RowFetch results = {{grad_k, grad_q}, keys};
   for (int64_t r = 0; r < 2 * tokens; ++r) {
     if (r < tokens) results.fetch(first + r);
     float* const grad = grad_keys_[r];

@@ -8,23 +8,28 @@ namespace cpuops {
 
 // Value columns are independent, so a "head" may also be a range of a real head's columns.
 struct DeltaHead {
-  Matrix v, out;   // [tokens, value_size]
-  Matrix g, beta;  // [tokens, 1]
+  Matrix v, out;  // [tokens, value_size]
+  Matrix g;       // [tokens, 1], or [tokens, key_size] if per channel
+  Matrix beta;    // [tokens, 1]
   // [key_size, value_size] float32. They may be absent, which means zero, or be the same memory.
   Matrix initial_state, final_state;
 };
+
+// Heads that take turns on a chunk share the work on q and k, but each needs its states at hand.
+constexpr int64_t kMostHeadsTogether = 4;
 
 struct DeltaGroup {
   int64_t tokens, key_size, value_size;
   float scale;
   bool normalize;    // L2-normalize q and k
-  bool per_channel;  // g has key_size columns, not one
+  bool per_channel;  // each key channel has its own decay
   Matrix q, k;       // [tokens, key_size]
   const DeltaHead* heads;
   int64_t head_count;
 };
 
-// Those of `out` and `final_state` are given, and the others are written.
+// Each tensor's gradient, in its place. A head's `out` and `final_state` are read, the rest
+// written.
 struct DeltaGradients {
   Matrix q, k;
   const DeltaHead* heads;

@@ -1,7 +1,8 @@
 // Gradients of the delta rule, a chunk at a time from the last.
 //
 // States are recomputed from two levels of checkpoints: one for each segment of the sequence, and
-// one for each chunk of the segment at hand.
+// one for each chunk of the segment at hand. A large group goes in batches of heads, to bound
+// those.
 #include "kernels/delta_chunk_backward.h"
 
 namespace cpuops::CPUOPS_ISA {
@@ -23,17 +24,35 @@ struct Checkpoint {
 
 class Backward {
  public:
-  Backward(const DeltaGroup& group, Arena& arena)
-      : group_(group),
-        keys_(group, arena),
+  Backward(const DeltaGroup& all, Arena& arena)
+      : all_(all),
+        group_(batch_of(all, 0)),
+        keys_(group_, arena),
         chunk_(keys_, arena),
         gradients_(chunk_, arena),
-        segments_(ceil_div(group.tokens, kSegment)),
+        segments_(ceil_div(all.tokens, kSegment)),
         grad_(take_checkpoints(arena, 1)),
         of_segments_(take_checkpoints(arena, segments_)),
-        of_chunks_(take_checkpoints(arena, lesser(kSegmentChunks, group.tokens / kChunk))) {}
+        of_chunks_(take_checkpoints(arena, lesser(kSegmentChunks - 1, all.tokens / kChunk))),
+        key_sums_(take_rows(arena, 2 * (has_batches() ? all.tokens : kChunk), all.key_size)) {}
 
   void run(const DeltaGradients& grads) {
+    for (int64_t j = 0; j < all_.head_count; j += kMostHeadsTogether) {
+      group_ = batch_of(all_, j);
+      run_batch({grads.q, grads.k, grads.heads + j});
+    }
+  }
+
+ private:
+  static DeltaGroup batch_of(DeltaGroup group, int64_t first) {
+    group.heads += first;
+    group.head_count = lesser(kMostHeadsTogether, group.head_count - first);
+    return group;
+  }
+
+  bool has_batches() const { return all_.head_count > kMostHeadsTogether; }
+
+  void run_batch(const DeltaGradients& grads) {
     for (int64_t j = 0; j < group_.head_count; ++j) {
       load_state(group_, grads.heads[j].final_state, grad_.state(j));
       if (segments_ > 0) load_state(group_, group_.heads[j].initial_state, of_segments_.state(j));
@@ -48,7 +67,6 @@ class Backward {
       store_state(group_, grad_.state(j), grads.heads[j].initial_state);
   }
 
- private:
   Checkpoint take_checkpoints(Arena& arena, int64_t count) const {
     const int64_t head_rows = kChunk + group_.key_size;
     return {take_rows(arena, count * group_.head_count * head_rows, group_.value_size), head_rows};
@@ -73,14 +91,16 @@ class Backward {
 
   void reverse(const DeltaGradients& grads, int64_t first, Checkpoint before) {
     keys_.read(first);
-    gradients_.start();
+    gradients_.start(key_sums_.from(has_batches() ? 2 * first : 0), group_.heads == all_.heads);
     for (int64_t j = 0; j < group_.head_count; ++j) {
       const DeltaHead& to = grads.heads[j];
       chunk_.residual = before.residuals(j);
       chunk_.relate(group_.heads[j], {{to.out, to.v}, group_.value_size});
       gradients_.reverse(to, before.state(j), grad_.state(j), before.all_of(j));
     }
-    gradients_.finish(grads.q, grads.k);
+    gradients_.reverse_dots();
+    const bool is_last_batch = group_.heads + group_.head_count == all_.heads + all_.head_count;
+    if (is_last_batch) gradients_.finish(grads.q, grads.k);
   }
 
   void reverse_segment(const DeltaGradients& grads, int64_t segment) {
@@ -96,13 +116,15 @@ class Backward {
     for (int64_t c = chunks - 1; c >= 0; --c) reverse(grads, first + c * kChunk, before(c));
   }
 
-  const DeltaGroup& group_;
+  const DeltaGroup& all_;
+  DeltaGroup group_;  // the batch at hand
   ChunkKeys keys_;
   Chunk chunk_;
-  const ChunkBackward gradients_;
+  ChunkBackward gradients_;
   const int64_t segments_;
   const Checkpoint grad_;  // the gradients of the states
   const Checkpoint of_segments_, of_chunks_;
+  const Rows key_sums_;  // of one chunk; or of all, if they must wait for further batches
 };
 
 int64_t scratch_floats(const DeltaGroup& group) {

@@ -16,8 +16,6 @@ Matrix tokens_of(const View& view, const Sequence& sequence, int64_t head) {
   return view.matrix(1, 3, {sequence.batch, sequence.start, head, 0});
 }
 
-// Heads share the work on q and k, so long as their states fit in L2 together.
-constexpr int64_t kMostHeadsTogether = 4;
 using Heads = c10::SmallVector<DeltaHead, kMostHeadsTogether>;
 
 // The tensors that have an axis of value heads, or their gradients.

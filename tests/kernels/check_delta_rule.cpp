@@ -1,4 +1,5 @@
 #include <deque>
+#include <span>
 
 #include "autodiff.h"
 #include "checks.h"
@@ -66,41 +67,59 @@ struct Oracle {
   }
 };
 
-// Short cases run twin heads, which share q and k and so double their gradients.
-int64_t heads_of(const Case& c) { return c.shape.tokens < 20 ? 2 : 1; }
+// The heads of a group share the oracle: those with a sign of -1 negate all that is linear in the
+// values. The longest case has more heads than go together.
+int64_t heads_of(const Case& c) { return c.shape.tokens > 500 ? kMostHeadsTogether + 1 : 2; }
+double sign_of(int64_t head) { return head % 3 == 1 ? -1 : 1; }
+
+template <class Values>
+Elements with_sign(int64_t head, const Values& values) {
+  return [=, &values](int64_t r, int64_t c) { return sign_of(head) * values(r, c); };
+}
+
+// An input, and its negative for the heads that take that.
+struct Signed {
+  Signed(Format format, int64_t rows, int64_t columns, const Elements& elements)
+      : plus(format, rows, columns, elements), minus(format, rows, columns, with_sign(1, plus)) {}
+
+  const Tensor& of(int64_t head) const { return sign_of(head) > 0 ? plus : minus; }
+
+  const Tensor plus, minus;
+};
 
 void check_forward(const Isa& isa, const Case& c, DeltaGroup group, Oracle& oracle, Layout of_state,
                    bool in_place) {
   const Format of_out = any(group.heads[0].v.dtype);
   std::deque<Tensor> outs, states;
-  std::vector<DeltaHead> heads(heads_of(c), group.heads[0]);
-  for (DeltaHead& head : heads) {
+  std::vector<DeltaHead> heads(group.heads, group.heads + group.head_count);
+  for (size_t j = 0; j < heads.size(); ++j) {
+    DeltaHead& head = heads[j];
     head.out = outs.emplace_back(of_out, group.tokens, group.value_size);
     Tensor& state =
         states.emplace_back(Format{DType::kFloat32, of_state}, group.key_size, group.value_size);
     head.final_state = state.only_if(c.final_state);
     if (!in_place) continue;
-    state.fill(oracle.initial.values());
+    state.fill(with_sign(j, oracle.initial.values()));
     head.initial_state = state;
   }
   group.heads = heads.data();
-  group.head_count = heads.size();
   isa.delta_rule.forward(group, Scratch(isa.delta_rule.scratch_floats(group)));
   for (size_t j = 0; j < heads.size(); ++j) {
-    expect_close("out", outs[j], oracle.out.values(), kTolerance);
-    if (c.final_state) expect_close("final_state", states[j], oracle.state.values(), kTolerance);
+    expect_close("out", outs[j], with_sign(j, oracle.out.values()), kTolerance);
+    if (c.final_state)
+      expect_close("final_state", states[j], with_sign(j, oracle.state.values()), kTolerance);
   }
 }
 
-void check_backward(const Isa& isa, const Case& c, DeltaGroup group, Oracle& oracle) {
+void check_backward(const Isa& isa, const Case& c, const DeltaGroup& group, Oracle& oracle) {
   const auto [tokens, keys, values] = c.shape;
-  const std::vector<DeltaHead> heads(heads_of(c), group.heads[0]);
+  const std::span<const DeltaHead> heads(group.heads, group.head_count);
   const DType dtype = heads[0].v.dtype;
-  const Tensor grad_out(any(dtype), tokens, values, uniform(-1, 1));
-  const Tensor grad_final(any(DType::kFloat32), keys, values,
+  const Signed grad_out(any(dtype), tokens, values, uniform(-1, 1));
+  const Signed grad_final(any(DType::kFloat32), keys, values,
                           c.final_state ? uniform(-1, 1) : zeros);
-  oracle.out.add_gradients(grad_out);
-  oracle.state.add_gradients(grad_final);
+  oracle.out.add_gradients(grad_out.plus);
+  oracle.state.add_gradients(grad_final.plus);
   tape.backpropagate();
 
   const Tensor q(any(dtype), tokens, keys), k(any(dtype), tokens, keys);
@@ -109,25 +128,23 @@ void check_backward(const Isa& isa, const Case& c, DeltaGroup group, Oracle& ora
   std::deque<Tensor> v, g, beta, initial;
   std::vector<DeltaHead> grads;
   for (size_t j = 0; j < heads.size(); ++j) {
-    grads.push_back({v.emplace_back(of_v, tokens, values), grad_out,
+    grads.push_back({v.emplace_back(of_v, tokens, values), grad_out.of(j),
                      g.emplace_back(of_g, tokens, c.per_channel ? keys : 1),
                      beta.emplace_back(of_beta, tokens, 1),
                      initial.emplace_back(of_state, keys, values).only_if(c.initial_state),
-                     grad_final.only_if(c.final_state)});
+                     grad_final.of(j).only_if(c.final_state)});
   }
-  group.heads = heads.data();
-  group.head_count = heads.size();
   const DeltaRuleBackwardKernels& kernels = isa.delta_rule_backward;
   kernels.backward(group, {q, k, grads.data()}, Scratch(kernels.scratch_floats(group)));
 
   expect_close("grad_q", q, oracle.q.gradients(heads.size()), kTolerance);
   expect_close("grad_k", k, oracle.k.gradients(heads.size()), kTolerance);
   for (size_t j = 0; j < heads.size(); ++j) {
-    expect_close("grad_v", v[j], oracle.v.gradients(), kTolerance);
+    expect_close("grad_v", v[j], oracle.v.gradients(sign_of(j)), kTolerance);
     expect_close("grad_g", g[j], oracle.g.gradients(), kTolerance);
     expect_close("grad_beta", beta[j], oracle.beta.gradients(), kTolerance);
     if (c.initial_state)
-      expect_close("grad_initial", initial[j], oracle.initial.gradients(), kTolerance);
+      expect_close("grad_initial", initial[j], oracle.initial.gradients(sign_of(j)), kTolerance);
   }
 }
 
@@ -136,17 +153,21 @@ void check_head(const Isa& isa, DType dtype, const Case& c) {
   start_case("delta rule (%s), %ld tokens of %ld x %ld, dtype %d, per_channel %d", c.name, tokens,
              keys, values, int(dtype), c.per_channel);
   const Tensor q(any(dtype), tokens, keys, c.keys), k(any(dtype), tokens, keys, c.keys);
-  const Tensor v(any(dtype), tokens, values, c.values), beta(any(dtype), tokens, 1, c.beta);
+  const Signed v(any(dtype), tokens, values, c.values);
+  const Tensor beta(any(dtype), tokens, 1, c.beta);
   const Tensor g(any(random_below(2) ? dtype : DType::kFloat32), tokens, c.per_channel ? keys : 1,
                  c.g);
-  const Tensor initial({}, keys, values, c.initial_state ? uniform(-1, 1) : zeros);
+  const Signed initial({}, keys, values, c.initial_state ? uniform(-1, 1) : zeros);
 
   tape.clear();
-  Oracle oracle{Grid(q), Grid(k), Grid(v), Grid(g), Grid(beta), Grid(initial)};
+  Oracle oracle{Grid(q), Grid(k), Grid(v.plus), Grid(g), Grid(beta), Grid(initial.plus)};
   oracle.run(c);
 
-  const DeltaHead head{v, {}, g, beta, initial.only_if(c.initial_state), {}};
-  const DeltaGroup group{tokens, keys, values, kScale, c.normalize, c.per_channel, q, k, &head, 1};
+  std::vector<DeltaHead> heads;
+  for (int64_t j = 0; j < heads_of(c); ++j)
+    heads.push_back({v.of(j), {}, g, beta, initial.of(j).only_if(c.initial_state), {}});
+  const DeltaGroup group{tokens,        keys, values, kScale,       c.normalize,
+                         c.per_channel, q,    k,      heads.data(), heads_of(c)};
   check_forward(isa, c, group, oracle, Layout::kRows, false);
   check_forward(isa, c, group, oracle, Layout::kPaddedRows, true);
   check_forward(isa, c, group, oracle, any(dtype).layout, true);
