@@ -26,6 +26,7 @@ from gguf_random_model import BLOCK_TYPES, SHAPES, VOCABULARY, write_model
 import torch_cpuops as cpuops
 from torch_cpuops.gguf import load_gguf
 from torch_cpuops.gguf.decoding import Sampling, stream_tokens
+from torch_cpuops.gguf.stepper import prepare_step
 
 PROMPT = np.random.default_rng(0).integers(VOCABULARY - 1, size=256).tolist()
 DECODE_STEPS = 32
@@ -40,7 +41,7 @@ def times_of(tokens: Iterator[int], count: int) -> list[float]:
 
 
 def command_line(model: Any, prompt: list[int], count: int) -> list[float]:
-    return times_of(stream_tokens(model, prompt, Sampling()), count)
+    return times_of(stream_tokens(model, prompt, Sampling(), step=prepare_step(model)), count)
 
 
 def model_generate(model: Any, prompt: list[int], count: int) -> list[float]:

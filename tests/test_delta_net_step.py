@@ -44,3 +44,9 @@ def test_a_nan_stays_in_its_sequence(backend):
     result = delta_net_step(*inputs, 1e-6)
     assert result[0].isnan().all()
     assert_near(result[1], expected[1])
+
+
+def test_a_step_is_one_token(backend):
+    x, qkv, z, *rest = delta_net_inputs(1)
+    with pytest.raises(ValueError, match=r"x must have shape \[B, 1, D\]"):
+        delta_net_step(*(t.repeat(1, 2, 1) for t in (x, qkv, z)), *rest, 1e-6)

@@ -44,22 +44,18 @@ def runs_native(*tensors: Tensor | None) -> bool:
     return not (_switch.off or forward_ad._current_level >= 0 or _are_functorch_transforms_active())
 
 
-def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    """Where torch keeps all that a call of `module` runs besides its `forward`."""
-    return (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_backward_hooks,
-        torch_module._global_backward_pre_hooks,
-    )
-
-
 def has_hooks(module: nn.Module) -> bool:
-    return any(hook_tables(module))
+    """Whether calling `module` runs more than its `forward`, which a fused kernel would skip."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 def call(op: torch._ops.OpOverload, *args: Any) -> Any:

@@ -82,7 +82,8 @@ Tiling Operand::tiling(int64_t outputs) const {
   const bool fills_rows = rows > kLookupRows && round_up(rows, kLookupRows) <= rows + rows / 8;
   if (isa.pq2_lookup && fills_rows) {
     for (const int64_t span : {kSpan, kNarrowSpan}) {
-      const Tiling spans = {rows, even_share(rows, kSpanRows, kLookupRows), span};
+      const Tiling spans = {rows, even_share(rows, kSpanRows, kLookupRows), span,
+                            /*by_lookup=*/true};
       if (spans.row_batches() * (outputs / span) >= 4 * available_threads()) return spans;
     }
   }
@@ -95,11 +96,13 @@ double Operand::item_time(const Tiling& tiling) const {
 }
 
 Operand::Multiplier::Multiplier(const Operand& operand, const Tiling& tiling, int results)
-    : operand_(operand), result_floats_(tiling.rows * round_up(tiling.outputs, kStrip)) {
+    : operand_(operand),
+      by_lookup_(tiling.by_lookup),
+      result_floats_(tiling.rows * round_up(tiling.outputs, kStrip)) {
   const bool is_shared = operand.shared_.defined();
   const int64_t own_floats = is_shared ? 0 : operand.prepared_floats() + operand.features;
   const int64_t scratch_floats =
-      tiling.outputs >= kNarrowSpan ? operand.isa.pq2_lookup->scratch_floats : kPanelFloats;
+      tiling.by_lookup ? operand.isa.pq2_lookup->scratch_floats : kPanelFloats;
   float* const own = thread_scratch(own_floats + results * result_floats_ + scratch_floats);
   results_ = own + own_floats;
   scratch_ = results_ + results * result_floats_;
@@ -115,7 +118,8 @@ float* Operand::Multiplier::multiply(const Layer& layer, Range rows, Range outpu
   float* const sums = results_ + result * result_floats_;
   const int64_t height = rows.end - rows.begin, width = outputs.end - outputs.begin;
   const auto quantized = [&] { return inputs_of<QuantizedBlock>(blocks_, rows, operand_.rows); };
-  const bool by_lookup = layer.is_ternary && width > kNarrowSpan / 2;
+  // A matrix's last few outputs do not repay the tables.
+  const bool by_lookup = by_lookup_ && layer.is_ternary && width > kNarrowSpan / 2;
   if (by_lookup)
     isa.pq2_lookup->multiply(quantized(), layer.weights, outputs.begin, width, sums, scratch_);
 

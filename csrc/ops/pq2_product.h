@@ -30,6 +30,7 @@ void for_each_slab(int64_t rows, Body body) {
 // How a product is cut into items of work.
 struct Tiling {
   int64_t all_rows, rows, outputs;
+  bool by_lookup = false;
 
   int64_t row_batches() const { return ceil_div(all_rows, rows); }
   Range row_batch(int64_t index) const {
@@ -58,6 +59,7 @@ class Operand {
 
    private:
     const Operand& operand_;
+    const bool by_lookup_;
     const void* blocks_;
     const int64_t result_floats_;
     float *results_, *scratch_;

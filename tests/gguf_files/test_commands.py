@@ -31,7 +31,7 @@ def say(monkeypatch, tokens):
     """Makes the model give these tokens, and returns the list of the prompts that it gets."""
     prompts = []
 
-    def stream_tokens(model, prompt, sampling, generator):
+    def stream_tokens(model, prompt, sampling, generator, step):
         prompts.append(prompt)
         return iter(tokens)
 

@@ -8,16 +8,19 @@ import transformers
 
 from torch_cpuops.gguf import decoding, load_gguf
 from torch_cpuops.gguf.decoding import Sampling, stream_tokens
+from torch_cpuops.gguf.stepper import prepare_step
 
 from .tiny_models import PROMPT
 
 
 @pytest.mark.parametrize("chunk", [5, 1024])
-def test_greedy_tokens_are_those_of_generate(path, contents, monkeypatch, chunk):
+@pytest.mark.parametrize("prepared", [False, True])
+def test_greedy_tokens_are_those_of_generate(path, contents, monkeypatch, chunk, prepared):
     monkeypatch.setattr(decoding, "_PREFILL_CHUNK", chunk)
     model = load_gguf(contents.write(path), activations="float")
     expected = model.generate(PROMPT, max_new_tokens=12, repetition_penalty=1.5)
-    tokens = stream_tokens(model, PROMPT[0].tolist(), Sampling(repetition_penalty=1.5))
+    step = prepare_step(model) if prepared else None
+    tokens = stream_tokens(model, PROMPT[0].tolist(), Sampling(repetition_penalty=1.5), step=step)
     assert list(itertools.islice(tokens, 12)) == expected[0, PROMPT.shape[1] :].tolist()
 
 
@@ -48,3 +51,7 @@ def test_samples_follow_the_distribution_of_transformers(sampling):
     shares = draws.bincount(minlength=8) / len(draws)
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.03, rtol=0)
+
+
+def test_greedy_takes_logits_of_any_dtype(dtype):
+    assert Sampling().choose(torch.tensor([0.5, 2.0, -3.0], dtype=dtype), [], None) == 1

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from torch_cpuops.gguf import load_gguf
+from torch_cpuops.gguf.growing_cache import growing_cache
+from torch_cpuops.gguf.stepper import prepare_step
 
 from .encoders import FLOAT_TYPES, TERNARY_TYPES
 from .record_llama_cpp import RECIPES, RECORDINGS
@@ -81,3 +83,14 @@ def test_signs_of_any_integer_type_and_another_alignment(path, contents, integer
 def test_bad_arguments(path, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
         load_gguf(path, **options)
+
+
+@pytest.mark.parametrize("name", RECIPES | MORE_RECIPES)
+@torch.inference_mode()
+def test_the_command_lines_steps_match_the_dense_model(path, name):
+    tiny = TinyModel((RECIPES | MORE_RECIPES)[name])
+    model = load_gguf(tiny.contents.write(path), activations="float")
+    step, cache = prepare_step(model), growing_cache(model.config)
+    model(PROMPT[:, :1], cache=cache)
+    steps = [step(int(PROMPT[0, i]), i, cache) for i in range(1, PROMPT.shape[1])]
+    assert relative_error(torch.cat(steps, dim=1)[0], logits_of(tiny.dense())[1:]) < 1e-4

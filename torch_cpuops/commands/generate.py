@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = load_gguf_tokenizer(path)
     prompt = _encode_prompt(tokenizer, args)
     model = load_gguf(path, activations=args.activations, progress=True)
+    from ..gguf.stepper import prepare_step  # It needs transformers, which loading has checked.
+
     context = model.config.max_position_embeddings
     if len(prompt) >= context:
         raise ValueError(f"the prompt has {len(prompt)} tokens; the model's context is {context}")
@@ -71,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     )
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if args.seed is None else args.seed)
-    tokens = stream_tokens(model, prompt, sampling, generator)
+    tokens = stream_tokens(model, prompt, sampling, generator, step=prepare_step(model))
     length = min(args.max_new_tokens, context - len(prompt))
     end_tokens = model.generation_config.eos_token_id
     times = _print_answer(itertools.islice(tokens, length), tokenizer, end_tokens)

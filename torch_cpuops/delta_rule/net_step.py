@@ -48,6 +48,7 @@ def delta_net_step(
     check_no_gradients(x=x, qkv=qkv, z=z, conv_state=conv_state, state=state)
     for weight in weights:
         check_no_gradients(weight=weight)
+    _check(x, z)
     _, heads, keys, values = state.shape
     with without_autocast(x):
         a, b = (F.linear(widen(x), widen(weight)) for weight in (a_weight, b_weight))
@@ -60,8 +61,13 @@ def delta_net_step(
     return out.flatten(2).to(z.dtype)
 
 
+def _check(x: Tensor, z: Tensor) -> None:
+    check_float("z", z, beside=x)
+    check_shape("x", x, [*x.shape[:1], 1, *x.shape[-1:]], "[B, 1, D]")
+    check_shape("z", z, [*x.shape[:-1], *z.shape[-1:]], "[B, 1, HV * V]")
+
+
 @register_fake("cpuops::delta_net_step")
 def _fake(x: Tensor, _qkv: Tensor, z: Tensor, *_: object) -> Tensor:
-    check_float("z", z)
-    check_shape("z", z, [*x.shape[:-1], *z.shape[-1:]], "[B, 1, HV * V]")
+    _check(x, z)
     return z.new_empty(z.shape)

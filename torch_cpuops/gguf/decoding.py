@@ -4,7 +4,7 @@
 each step, which for 248,320 tokens is a large share of a small model's time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,9 @@ from torch import Tensor
 
 # Bounds the activations of a long prompt.
 _PREFILL_CHUNK = 1024
+
+# From a token, its position and the cache to the next token's logits, `[1, 1, vocabulary]`.
+Step = Callable[[int, int, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Sampling:
         if self.repetition_penalty != 1:
             logits = self._penalize(logits, torch.tensor(history))
         if self.temperature == 0:
-            return int(logits.numpy().argmax())  # ten times as fast as torch's
+            return _argmax(logits)
         tokens, weights = self._candidates(logits)
         return int(tokens[torch.multinomial(weights, 1, generator=generator)])
 
@@ -45,18 +48,36 @@ class Sampling:
         return tokens, chances * keep
 
 
+def _argmax(logits: Tensor) -> int:
+    if logits.is_cpu and logits.dtype is torch.float32:
+        return int(logits.detach().numpy().argmax())  # ten times as fast as torch's
+    return int(logits.argmax())
+
+
 @torch.inference_mode()
 def stream_tokens(
-    model: Any, prompt: list[int], sampling: Sampling, generator: torch.Generator | None = None
+    model: Any,
+    prompt: list[int],
+    sampling: Sampling,
+    generator: torch.Generator | None = None,
+    *,
+    step: Step | None = None,
 ) -> Iterator[int]:
-    """Never ends. The first token costs the prefill, and each later one a decode step."""
+    """Never ends. The first token costs the prefill, and each later one a decode step.
+
+    `step`, from `prepare_step`, takes the decode steps in the model's place.
+    """
     from .growing_cache import growing_cache  # It imports transformers.
 
-    history, pending, cache = list(prompt), prompt, growing_cache(model.config)
+    history, cache = list(prompt), growing_cache(model.config)
+
+    def run(tokens: list[int]) -> Tensor:
+        return model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1).logits
+
+    for start in range(0, len(prompt), _PREFILL_CHUNK):
+        logits = run(prompt[start : start + _PREFILL_CHUNK])
     while True:
-        for start in range(0, len(pending), _PREFILL_CHUNK):
-            chunk = torch.tensor([pending[start : start + _PREFILL_CHUNK]])
-            output = model(chunk, cache=cache, use_cache=True, logits_to_keep=1)
-        pending = [sampling.choose(output.logits[0, -1].float(), history, generator)]
-        history += pending
-        yield pending[0]
+        token = sampling.choose(logits[0, -1].float(), history, generator)
+        yield token
+        logits = step(token, len(history), cache) if step else run([token])
+        history.append(token)

@@ -4,13 +4,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._dispatch import has_hooks
 from ..delta_rule import gated_delta_rule, gated_delta_rule_update
+from ..delta_rule.net_step import delta_net_step
 from ..pq2 import project
-from ..transformers._delta_functions import cached_conv
+from ..transformers._delta_functions import cached_conv, may_overwrite
 from ..transformers._delta_net import DeltaNet, _spent_state
+from ..transformers._norms import NativeNorm
 from ..transformers._packing import boundaries_of
+from ..transformers._replacement import is_overridden
 
 
 class FusedDeltaNet(DeltaNet):
@@ -36,6 +40,9 @@ class FusedDeltaNet(DeltaNet):
         parts, weights = module._modules, module._parameters
         batch, tokens, _ = hidden_states.shape
         mixed, z = project(hidden_states, (parts["in_proj_qkv"], parts["in_proj_z"]))
+        if tokens == 1 and (out := _step(module, hidden_states, mixed, z, cache)) is not None:
+            return parts["out_proj"](out)
+
         a, b = project(hidden_states, (parts["in_proj_a"], parts["in_proj_b"]))
         mixed = cached_conv(parts["conv1d"], mixed.mT, cache, index, "silu").mT
         q, k, v = mixed.split_with_sizes([module.key_dim, module.key_dim, module.value_dim], dim=2)
@@ -49,6 +56,44 @@ class FusedDeltaNet(DeltaNet):
         out = _advance(inputs, cache, index).view(-1, module.head_v_dim)
         out = parts["norm"](out, z.view(out.shape))
         return parts["out_proj"](out.view(batch, tokens, -1))
+
+
+def step_weights(net: Any) -> tuple[Any, ...] | None:
+    """The last arguments of `delta_net_step`, or None if it would skip somebody's code."""
+    parts, own = net._modules, net._parameters
+    norm = parts["norm"]
+    if type(vars(norm).get("forward")) is not NativeNorm or has_hooks(norm):
+        return None
+    weights = (
+        _plain_weight(parts["conv1d"], nn.Conv1d),
+        _plain_weight(parts["in_proj_a"], nn.Linear),
+        _plain_weight(parts["in_proj_b"], nn.Linear),
+        own.get("A_log"),
+        own.get("dt_bias"),
+        norm._parameters.get("weight"),
+    )
+    if any(type(weight) is not nn.Parameter for weight in weights):
+        return None
+    return *weights, norm.variance_epsilon
+
+
+def _plain_weight(module: nn.Module, kind: type) -> Tensor | None:
+    """The weight, if `module` is a `kind` that applies nothing else."""
+    if type(module) is not kind or has_hooks(module) or is_overridden(module):
+        return None
+    has_bias = module._parameters.get("bias", True) is not None
+    return None if has_bias else module._parameters.get("weight")
+
+
+def _step(net: Any, x: Tensor, mixed: Tensor, z: Tensor, cache: Any) -> Tensor | None:
+    """One token in one op, if the layer's parts and the cache allow that."""
+    index, weights = net.layer_idx, step_weights(net)
+    conv_state, state = cache.get_conv_state(index), _spent_state(cache, index)
+    if weights is None or state is None or not may_overwrite(conv_state, cache, index):
+        return None
+    out = delta_net_step(x, mixed, z, conv_state, state, *weights)
+    cache.increase_count(index, 0)
+    return out
 
 
 def _advance(

@@ -1,7 +1,7 @@
 """Cuts the calls and small ops that a loaded model spends on each token.
 
 Once the weights are ternary, a token's matrix products are so quick that the code between them
-counts. The replacements are of the kind that `patch` installs, so `unpatch` removes them.
+counts. The mixers' replacements are of the kind that `patch` installs, so `unpatch` removes them.
 """
 
 from typing import Any
@@ -14,7 +14,6 @@ from ..transformers._releases import is_tested_release
 from ..transformers._replacement import install, installed
 from .fused_attention import FusedAttention
 from .fused_delta_net import FusedDeltaNet
-from .fused_layer import FusedLayer
 
 
 def fuse(model: Any) -> None:
@@ -24,10 +23,9 @@ def fuse(model: Any) -> None:
             layer.mlp = PQ2MLP(*projections, SiluAndMul())
     patch(model)
     if not is_tested_release():
-        return  # These replacements restate the layers' `forward` of the tested releases.
+        return  # The two replacements restate the layers' `forward` of the tested releases.
     for layer in model.model.layers:
         if hasattr(layer, "self_attn"):
             install(FusedAttention(layer.self_attn))
         elif isinstance(installed(layer.linear_attn), DeltaNet):
             install(FusedDeltaNet(layer.linear_attn))
-        install(FusedLayer(layer))

@@ -1,4 +1,4 @@
-"""A decode step prepares its calls once, and must notice whatever is done to the model later."""
+"""A loaded model's fused decode step must not skip whatever is done to the model."""
 
 import gc
 import pickle
@@ -42,6 +42,14 @@ class Halved(nn.Linear):
         return super().forward(x) / 2
 
 
+def steer(layer):
+    class Steered(type(layer)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs) + 1
+
+    layer.__class__ = Steered
+
+
 def new_parameter(module, name, like):
     setattr(module, name, nn.Parameter(torch.linspace(-1, 1, like.numel()).view(like.shape)))
 
@@ -55,6 +63,7 @@ CHANGES = {
     "child": lambda layer: setattr(layer, "mlp", nn.Identity()),
     "grandchild": lambda layer: setattr(layer.mlp, "activation", cpuops.GeluAndMul()),
     "class": lambda layer: setattr(layer.linear_attn.in_proj_b, "__class__", Halved),
+    "class of the layer": steer,
     "attribute": lambda layer: setattr(layer.post_attention_layernorm, "eps", 0.5),
     "parameter": lambda layer: new_parameter(layer.linear_attn, "A_log", layer.linear_attn.A_log),
     "bias": lambda layer: new_parameter(layer.linear_attn.in_proj_a, "bias", torch.empty(4)),
