@@ -28,7 +28,7 @@ def _gradients(rule: Callable, inputs: list[Tensor], grad: Tensor) -> tuple[Tens
 
 
 def delta_rule() -> Iterator[Row]:
-    for tokens in (512, 4096):
+    for tokens, rounds in ((512, 15), (4096, 3)):  # the peer's long call takes half a minute
         inputs = [x.requires_grad_() for x in workloads.delta_rule_inputs(1, tokens, 16, 32)[0]]
         grad = torch.randn_like(inputs[2])
         rules = {"cpuops": cpuops.gated_delta_rule, "transformers": _fallback}
@@ -36,7 +36,7 @@ def delta_rule() -> Iterator[Row]:
         (ours, our_peak), (theirs, their_peak) = map(peak_growth, steps.values())
         for name, a, b in zip(("q", "k", "v", "g", "beta"), ours, theirs, strict=True):
             check_agreement(f"the gradient of {name}", a, b, 0.02)
-        times = race(steps, rounds=3)
+        times = race(steps, rounds=rounds)
         yield {
             "tokens": tokens,
             **times,
