@@ -1,0 +1,65 @@
+"""What a release stored still opens, and computes what it did then."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.models.small_models import native_calls
+from tests.released.subjects import SUBJECTS, results_of
+from tests.support import assert_near, assert_same_bits
+
+RECORDINGS = Path(__file__).with_name("recordings")
+
+
+def each_file(pattern):
+    paths = sorted(RECORDINGS.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{p.name}")
+
+
+def subject_of(path):
+    return path.name.partition(".")[0]
+
+
+def recorded(path, part):
+    return torch.load(path.with_name(f"{subject_of(path)}.{part}.pt"))
+
+
+def assert_computes_as_recorded(module, path):
+    inputs, expected = recorded(path, "call")
+    with native_calls() as calls:
+        results = results_of(module, inputs)
+    assert calls
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.dtype == wanted.dtype
+        assert_near(result, wanted, 5e-3 if wanted.dtype == torch.float16 else 5e-5)
+
+
+@each_file("*.pickle.pt")
+def test_pickles(path):
+    module = torch.load(path, weights_only=False)
+    assert_computes_as_recorded(module, path)
+    assert_same_bits(module.state_dict(), recorded(path, "state"))
+
+
+@each_file("*.state.pt")
+def test_state_dicts(path):
+    build, _ = SUBJECTS[subject_of(path)]
+    module = build()
+    other_weights = {key: x.flip(0) if x.dim() else x for key, x in module.state_dict().items()}
+    module.load_state_dict(other_weights)
+    module.load_state_dict(torch.load(path))
+    assert_computes_as_recorded(module, path)
+
+
+@each_file("*.pt2")
+def test_exported_programs(path):
+    assert_computes_as_recorded(torch.export.load(path).module(), path)
+
+
+@each_file("PQ2Linear.pickle.pt")
+def test_the_int8_product_keeps_its_bits(isa, path):
+    (x,), (expected,) = recorded(path, "call")
+    result = torch.load(path, weights_only=False)(x)
+    (assert_near if isa == "portable" else assert_same_bits)(result, expected)  # it has no FMA
