@@ -6,6 +6,7 @@ import platform
 import sys
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 
@@ -29,7 +30,7 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path) for path in CSRC.glob(pattern))
 
 
-def kernel_targets() -> dict[str, dict[str, list[str]]]:
+def kernel_targets() -> dict[str, dict[str, Any]]:
     targets = json.loads((CSRC / "isa/targets.json").read_text())
     machine = platform.machine().lower()
     machine = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
@@ -57,7 +58,7 @@ class BuildLibrary(BuildExtension):
         for isa, target in kernel_targets().items():
             names = target.get("only", ["*.cpp"])
             files = [file for name in names for file in sources(f"kernels/{name}")]
-            flags = [f"-DCPUOPS_ISA={isa}", f"-DCPUOPS_ISA_{isa}", *target["flags"]]
+            flags = [f"-DCPUOPS_ISA={isa}", *target["flags"].split()]
             ext.extra_objects += self.compile_without_torch(isa, files, flags)
         if not self.file_by_file:
             all_ops = OBJECTS / "ops.cpp"

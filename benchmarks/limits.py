@@ -29,8 +29,6 @@ class Limit:
 @cache
 def _library() -> ctypes.CDLL:
     isa = cpuops.isa()
-    if isa == "neon" and "asimddp" in Path("/proc/cpuinfo").read_text():
-        isa = "neon_dot"
     machines = json.loads((CSRC / "isa/targets.json").read_text()).values()
     flags = next(targets[isa]["flags"] for targets in machines if isa in targets)
     with tempfile.TemporaryDirectory() as folder:
@@ -43,7 +41,7 @@ def _library() -> ctypes.CDLL:
             "-shared",
             "-fPIC",
         ]
-        command += [*flags, f"-I{CSRC}", f"-DCPUOPS_ISA={isa}", f"-DCPUOPS_ISA_{isa}"]
+        command += [*flags.split(), f"-I{CSRC}", f"-DCPUOPS_ISA={isa}"]
         subprocess.run([*command, Path(__file__).with_suffix(".cpp"), "-o", built], check=True)
         library = ctypes.CDLL(str(built))
     for function in (library.fma_peak, library.int8_peak, library.read_memory):

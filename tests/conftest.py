@@ -1,10 +1,9 @@
-from contextlib import contextmanager
-
 import hypothesis
 import pytest
 import torch
 
 import torch_cpuops as cpuops
+from tests.support import using_isa
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,25 +21,17 @@ def _seed():
     torch.manual_seed(0)
 
 
-@contextmanager
-def _using(isa):
-    before = cpuops.isa()
-    torch.ops.cpuops._select_isa(isa)
-    yield
-    torch.ops.cpuops._select_isa(before)
-
-
 @pytest.fixture(params=torch.ops.cpuops._supported_isas())
 def isa(request):
     """Runs a test on each instruction set that this CPU has."""
-    with _using(request.param):
+    with using_isa(request.param):
         yield request.param
 
 
 @pytest.fixture(params=[*torch.ops.cpuops._supported_isas(), "composite"])
 def backend(request):
     """Runs a test on each instruction set, and on the composite."""
-    with cpuops.disabled() if request.param == "composite" else _using(request.param):
+    with cpuops.disabled() if request.param == "composite" else using_isa(request.param):
         yield request.param
 
 

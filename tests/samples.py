@@ -19,6 +19,7 @@ from tests.support import (
 )
 from torch_cpuops import pq2
 from torch_cpuops.delta_rule.net_step import delta_net_step
+from torch_cpuops.widened import widened_linear
 
 
 class Sample(NamedTuple):
@@ -102,6 +103,7 @@ FUNCTIONAL = {
         lambda x, w, gate: cpuops.rms_norm(x, w, gate=gate),
         _randn(_HALF, (300,), _HALF),
     ),
+    "widened": Sample("widened_linear", widened_linear, _randn(_HALF, (200, 300), (200,))),
     **_pq2_samples(),
 }
 IN_PLACE = {

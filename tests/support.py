@@ -60,6 +60,16 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@contextmanager
+def using_isa(name):
+    before = torch.ops.cpuops._isa()
+    torch.ops.cpuops._select_isa(name)
+    try:
+        yield
+    finally:
+        torch.ops.cpuops._select_isa(before)
+
+
 class OpsCalled(TorchDispatchMode):
     """Collects the cpuops ops that run, with their arguments."""
 

@@ -98,6 +98,14 @@ def test_extremes_follow_float64(backend, dtype, function, oracle):
     )
 
 
+def test_bfloat16_results_are_the_float32_ones_rounded_to_even(isa):
+    """Every gate, NaN payloads included. From 17 on, SiLU is exact, so the products hold ties."""
+    gate = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).repeat(4, 1)
+    up = torch.stack([gate[0].flip(0), *(torch.full_like(gate[0], c) for c in (1.5, -3, 1.25))])
+    expected = cpuops.silu_and_mul(gate.float(), up.float()).bfloat16()
+    assert_same_bits(cpuops.silu_and_mul(gate, up), expected)
+
+
 @each_gated
 def test_infinite_up_follows_the_composite(isa, function, oracle):
     gate, up = torch.tensor([2.0, -2, 0, 2]), torch.tensor([1.0, 1, 1, -1]) * float("inf")

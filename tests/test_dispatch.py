@@ -16,13 +16,14 @@ from tests.support import (
     assert_same_bits,
     delta_inputs,
     random_rotation,
-    run_python,
     ternary,
     ternary_linear,
 )
 from torch_cpuops import pq2
 
 SMOOTH = {name: sample for name, sample in samples.DIFFERENTIABLE.items() if name != "gemm_int8"}
+WIDENED = samples.ALL["widened"]  # its gradients are two more calls of the same op
+WITH_BACKWARD_OP = {name: s for name, s in samples.DIFFERENTIABLE.items() if s is not WIDENED}
 
 
 @samples.each(samples.ALL)
@@ -30,7 +31,8 @@ def test_the_kernel_runs_unless_switched_off(sample):
     inputs = sample.inputs(3)
     with OpsCalled() as called:
         results = samples.run(sample.function, inputs, sample.differentiable)
-    assert called.names == [sample.op, f"{sample.op}_backward"][: 1 + sample.differentiable]
+    backward = [f"{sample.op}_backward"] if sample in WITH_BACKWARD_OP.values() else []
+    assert called.names == ([sample.op] * 3 if sample is WIDENED else [sample.op, *backward])
     with cpuops.disabled(), OpsCalled() as called:
         composites = samples.run(sample.function, inputs, sample.differentiable)
     assert called.names == []
@@ -104,7 +106,7 @@ def test_a_raw_op_refuses_a_tangent_rather_than_dropping_it():
         torch.func.grad(lambda x: torch.ops.cpuops.silu_and_mul(x).sum())(x)
 
 
-@samples.each(samples.DIFFERENTIABLE)
+@samples.each(WITH_BACKWARD_OP)
 def test_double_backward_raises_natively_and_works_through_the_composite(sample):
     x, *rest = sample.inputs(2)
 
@@ -178,22 +180,6 @@ def test_a_custom_op_chooses_for_each_call_and_each_thread():
     assert layer(x) == "kernel"
     with pytest.raises(NotImplementedError, match="needs forward_cpu or forward_native"):
         cpuops.CustomOp()(x)
-
-
-def test_environment_switches_and_info():
-    result = run_python("-m", "torch_cpuops", "info", CPUOPS_ISA="portable", CPUOPS_DISABLE="1")
-    facts = {line[:16].strip(): line[17:] for line in result.stdout.splitlines()}
-    assert facts["torch"] == torch.__version__
-    assert facts["instruction set"].startswith("portable")
-    assert facts["kernels"].startswith("off")
-    assert int(facts["threads"]) >= 1
-
-
-def test_an_instruction_set_that_the_cpu_lacks_is_an_error():
-    lacking = "avx2" if "neon" in torch.ops.cpuops._supported_isas() else "neon"
-    result = run_python("-c", "import torch_cpuops", CPUOPS_ISA=lacking)
-    assert result.returncode != 0
-    assert f"portable), got '{lacking}'" in result.stderr
 
 
 def test_a_tensor_is_refused_as_a_number_since_it_would_get_no_gradient(backend):

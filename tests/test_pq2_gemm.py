@@ -65,6 +65,17 @@ def test_wide_ternary_matrices(isa, rows, outputs, stray_code_3):
     assert_same_bits(result, torch.cat([cpuops.pq2_gemm(few, packed, bias) for few in x.split(9)]))
 
 
+@pytest.mark.parametrize("rows", [1, 128])
+def test_many_rows_go_by_lookup_where_there_is_no_byte_dot_product(isa, rows):
+    """Only the tables cannot hold code 3, so a header that denies it shows which kernel ran."""
+    packed, x = pq2.pack(ternary(4096, 128)[0]), torch.randn(rows, 128)
+    honest = cpuops.pq2_gemm(x, packed)
+    packed.data[24] = True  # is_ternary
+    with threads(1):
+        by_lookup = not torch.equal(cpuops.pq2_gemm(x, packed), honest)
+    assert by_lookup == (rows > 1 and isa in ("portable", "avx2", "avx512_bw", "neon"))
+
+
 @pytest.mark.parametrize("rows", [1, 2, 7])
 @pytest.mark.parametrize("code", [0, 3])
 @pytest.mark.parametrize("sign", [1, -1])

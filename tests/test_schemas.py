@@ -40,5 +40,6 @@ cpuops::silu_and_mul_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped
 cpuops::situ_glu(Tensor x, Tensor? up=None, bool swapped=False, float beta=4., float? linear_beta=25.) -> Tensor
 cpuops::situ_glu_backward(Tensor grad, Tensor x, Tensor? up, bool swapped, float beta, float? linear_beta) -> (Tensor grad_x, Tensor grad_up)
 cpuops::situ_glu_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped=False, float beta=4., float? linear_beta=25.) -> ()
+cpuops::widened_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
 """,
     )

@@ -9,30 +9,34 @@
 #endif
 
 // csrc/kernels is compiled once for each entry of targets.json, into a namespace of that name.
-#define CPUOPS_DECLARE(isa)                                          \
-  namespace isa {                                                    \
-  extern const TileKernels tile_kernels;                             \
-  extern const ActivationKernels activation_kernels;                 \
-  extern const DeltaRuleKernels delta_rule_kernels;                  \
-  extern const DeltaRuleBackwardKernels delta_rule_backward_kernels; \
-  extern const ConvKernels conv_kernels;                             \
-  extern const NormKernels norm_kernels;                             \
-  extern const pq2::FloatKernels pq2_float_kernels;                  \
-  extern const pq2::Int8Kernels pq2_int8_kernels;                    \
-  extern const pq2::LookupKernels pq2_lookup_kernels;                \
+#define CPUOPS_DECLARE(isa)                                                \
+  namespace isa {                                                          \
+  extern const TileKernels tile_kernels;                                   \
+  extern const ActivationKernels activation_kernels;                       \
+  extern const DeltaRuleKernels delta_rule_kernels;                        \
+  extern const DeltaRuleBackwardKernels delta_rule_backward_kernels;       \
+  extern const RoundedProduct bfloat16_product;                            \
+  extern const ConvKernels conv_kernels;                                   \
+  extern const NormKernels norm_kernels;                                   \
+  extern const WidenedKernels widened_kernels;                             \
+  extern const pq2::FloatKernels pq2_float_kernels;                        \
+  extern const pq2::Int8Kernels pq2_int8_kernels;                          \
+  extern const pq2::PackedProduct<pq2::QuantizedBlock> pq2_lookup_product; \
   }
 
 #define CPUOPS_FLOAT_KERNELS(isa)                                             \
   isa::tile_kernels, isa::activation_kernels, isa::delta_rule_kernels,        \
       isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels, \
-      isa::pq2_float_kernels
+      isa::widened_kernels, isa::pq2_float_kernels
 
 namespace cpuops {
 
 CPUOPS_DECLARE(portable)
 CPUOPS_DECLARE(avx2)
 CPUOPS_DECLARE(avx_vnni)
+CPUOPS_DECLARE(avx512_bw)
 CPUOPS_DECLARE(avx512)
+CPUOPS_DECLARE(avx512_bf16)
 CPUOPS_DECLARE(neon)
 CPUOPS_DECLARE(neon_dot)
 
@@ -57,11 +61,14 @@ bool has_avx_vnni() {
   return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit);
 }
 
-bool has_avx512() {
+bool has_avx512_bw() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
 }
+
+bool has_avx512() { return has_avx512_bw() && __builtin_cpu_supports("avx512vnni"); }
+
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
 
@@ -79,20 +86,30 @@ bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 
 constexpr Isa kIsas[] = {
 #if defined(__x86_64__)
-    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512), avx512::pq2_int8_kernels},
+    {"avx512_bf16", has_avx512_bf16, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::pq2_int8_kernels,
+     nullptr, &avx512_bf16::bfloat16_product},
+    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::pq2_int8_kernels},
+    {"avx512_bw", has_avx512_bw, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512_bw::pq2_int8_kernels,
+     &avx512_bw::pq2_lookup_product},
     {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), avx_vnni::pq2_int8_kernels},
     {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::pq2_int8_kernels,
-     &avx2::pq2_lookup_kernels},
+     &avx2::pq2_lookup_product},
 #elif defined(__aarch64__)
-    {"neon", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::pq2_int8_kernels},
-    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::pq2_int8_kernels, &neon::pq2_lookup_kernels},
+    {"neon_dot", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::pq2_int8_kernels},
+    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::pq2_int8_kernels, &neon::pq2_lookup_product},
 #endif
     {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::pq2_int8_kernels,
-     &portable::pq2_lookup_kernels},
+     &portable::pq2_lookup_product},
 };
 
 }  // namespace
 
 std::span<const Isa> built_isas() { return kIsas; }
+
+const Isa& best_isa() {
+  const Isa* isa = kIsas;
+  while (isa->is_opt_in() || !isa->supported()) ++isa;
+  return *isa;
+}
 
 }  // namespace cpuops

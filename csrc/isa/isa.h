@@ -9,6 +9,7 @@
 #include "kernels/norm.h"
 #include "kernels/pq2.h"
 #include "kernels/tile.h"
+#include "kernels/widened.h"
 
 namespace cpuops {
 
@@ -21,12 +22,21 @@ struct Isa {
   const DeltaRuleBackwardKernels& delta_rule_backward;
   const ConvKernels& conv;
   const NormKernels& norm;
+  const WidenedKernels& widened;
   const pq2::FloatKernels& pq2_float;
   const pq2::Int8Kernels& pq2_int8;
-  const pq2::LookupKernels* pq2_lookup = nullptr;  // only where there is no byte dot product
+  // For weights without code 3, where there is no byte dot product.
+  const pq2::PackedProduct<pq2::QuantizedBlock>* pq2_lookup = nullptr;
+  const RoundedProduct* bfloat16_product = nullptr;
+
+  // A set that rounds more coarsely than the others is used only when it is named.
+  bool is_opt_in() const { return bfloat16_product; }
 };
 
-// All that were built, fastest first. Entries may share a name; the first supported one counts.
+// All that were built, fastest first.
 std::span<const Isa> built_isas();
+
+// The fastest that this CPU can run, of those that are not opt-in.
+const Isa& best_isa();
 
 }  // namespace cpuops

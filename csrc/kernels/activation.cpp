@@ -113,8 +113,13 @@ void backward(const Activation& activation, DType dtype, int64_t count, const vo
   });
 }
 
+// The arithmetic, and moving three elements to and from a shared cache.
+double element_time(const Activation& activation) {
+  return (activation.kind == ActivationKind::kSilu ? 16 : 32) * kFmaTime / kLanes + 0.25;
+}
+
 }  // namespace
 
-extern const ActivationKernels activation_kernels = {forward, backward};
+extern const ActivationKernels activation_kernels = {element_time, forward, backward};
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -16,6 +16,7 @@ struct Activation {
 // `up` and `grad_up` are null for an activation that gates nothing.
 // A result may be the very same memory as an input.
 struct ActivationKernels {
+  double (*element_time)(const Activation&);  // rough nanoseconds, in the forward pass
   void (*forward)(const Activation&, DType, int64_t count, const void* gate, const void* up,
                   void* out);
   void (*backward)(const Activation&, DType, int64_t count, const void* gate, const void* up,

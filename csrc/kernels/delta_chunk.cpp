@@ -7,58 +7,89 @@ namespace cpuops::CPUOPS_ISA {
 namespace {
 
 constexpr float kNormEpsilon = 1e-6f;
+constexpr int32_t kTokenNumbers[kChunk] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-// Earlier tokens linked to one token at a time; each takes two sums.
-constexpr int kLinkBatch = 4;
+// Earlier tokens whose dot products are taken together.
+constexpr int kBatch = 4;
+// Rows that they are multiplied with. The sums take half of the registers.
+constexpr int kBatchRows = kRegisters / 2 / kBatch;
 
-// The dot products of one token's key and query with rows of earlier tokens.
-struct Links {
-  const float *k, *q;
-  const float* decay;  // if per channel, it sits inside the products: rows are decayed on the way
-  int64_t floats;
-  Rows earlier;
-  float *of_key, *of_query;
-};
+CPUOPS_INLINE void fetch_ahead(const ChunkKeys& keys, Matrix source, int64_t t) {
+  const int64_t token = keys.first + kChunk + t;
+  if (token < keys.group.tokens) prefetch_row(source, token, keys.group.key_size);
+}
 
-template <bool PerChannel, bool WithQuery, int Count>
-CPUOPS_INLINE void link(const Links& links, int64_t first) {
-  const Rows earlier = links.earlier.from(first);
+// to[t][s] = rows[t]·k[s], for at least s ≤ t. Whole batches are read and written. The next chunk
+// of `source`, where the rows came from, is fetched behind the arithmetic.
+void dot_triangle(const ChunkKeys& keys, Rows rows, Matrix source, Rows to) {
+  const Rows k = keys.k;
+  const int64_t floats = keys.floats;
+  for (int64_t t = 0; t < keys.tokens; t += kBatchRows) {
+    for (int r = 0; r < kBatchRows; ++r) fetch_ahead(keys, source, t + r);
+    for (int64_t s = 0; s < t + kBatchRows; s += kBatch) {
+      Vec sums[kBatchRows * kBatch];
+      CPUOPS_UNROLL
+      for (Vec& sum : sums) sum = Vec{};
+      for (int64_t i = 0; i < floats; i += kLanes) {
+        CPUOPS_UNROLL
+        for (int c = 0; c < kBatch; ++c) {
+          const Vec key = in_register(load(k[s + c] + i));
+          CPUOPS_UNROLL
+          for (int r = 0; r < kBatchRows; ++r)
+            sums[r * kBatch + c] = fma(load(rows[t + r] + i), key, sums[r * kBatch + c]);
+        }
+      }
+      float dots[kBatchRows * kBatch];
+      CPUOPS_UNROLL
+      for (int n = 0; n < kBatchRows * kBatch; n += kLanes) store(dots + n, reduce_each(sums + n));
+      CPUOPS_UNROLL
+      for (int r = 0; r < kBatchRows; ++r)
+        std::memcpy(to[t + r] + s, dots + r * kBatch, kBatch * sizeof(float));
+    }
+  }
+}
+
+// A decay for each channel sits inside the dot products, so the writers are decayed on the way.
+template <int Count>
+CPUOPS_INLINE void link(const Chunk& chunk, int64_t t, int64_t first) {
+  const Rows earlier = chunk.writers.from(first);
+  const float *const k = chunk.keys.k[t], *const q = chunk.keys.q[t], *const decay = chunk.decay[t];
   Vec key_sums[Count] = {}, query_sums[Count] = {};
-  for (int64_t i = 0; i < links.floats; i += kLanes) {
+  for (int64_t i = 0; i < chunk.keys.floats; i += kLanes) {
     CPUOPS_UNROLL
     for (int s = 0; s < Count; ++s) {
-      Vec written = load(earlier[s] + i);
-      if constexpr (PerChannel) store(earlier[s] + i, written *= load(links.decay + i));
-      key_sums[s] = fma(load(links.k + i), written, key_sums[s]);
-      if constexpr (WithQuery) query_sums[s] = fma(load(links.q + i), written, query_sums[s]);
+      const Vec written = load(earlier[s] + i) * load(decay + i);
+      store(earlier[s] + i, written);
+      key_sums[s] = fma(load(k + i), written, key_sums[s]);
+      query_sums[s] = fma(load(q + i), written, query_sums[s]);
     }
   }
   CPUOPS_UNROLL
   for (int s = 0; s < Count; ++s) {
-    links.of_key[first + s] = reduce_add(key_sums[s]);
-    if constexpr (WithQuery) links.of_query[first + s] = reduce_add(query_sums[s]);
+    chunk.key_links[t][first + s] = reduce_add(key_sums[s]);
+    chunk.query_links[t][first + s] = reduce_add(query_sums[s]);
   }
 }
 
-template <bool PerChannel, bool WithQuery>
-void link_to_earlier(const Links& links, int64_t t) {
+void link_to_earlier(const Chunk& chunk, int64_t t) {
   int64_t s = 0;
-  for (; s + kLinkBatch <= t; s += kLinkBatch) link<PerChannel, WithQuery, kLinkBatch>(links, s);
+  for (; s + kBatch <= t; s += kBatch) link<kBatch>(chunk, t, s);
   switch (t - s) {
-    case 3: link<PerChannel, WithQuery, 3>(links, s); break;
-    case 2: link<PerChannel, WithQuery, 2>(links, s); break;
-    case 1: link<PerChannel, WithQuery, 1>(links, s); break;
+    case 3: link<3>(chunk, t, s); break;
+    case 2: link<2>(chunk, t, s); break;
+    case 1: link<1>(chunk, t, s); break;
   }
-  if constexpr (WithQuery) links.of_query[t] = dot(links.q, links.k, links.floats);
+  chunk.query_links[t][t] = dot(chunk.keys.q[t], chunk.keys.k[t], chunk.keys.floats);
 }
 
 void relate_per_channel(const Chunk& chunk, const RowFetch& values) {
   const ChunkKeys& keys = chunk.keys;
   for (int64_t t = 0; t < keys.tokens; ++t) {
     values.fetch(keys.first + t);
-    link_to_earlier<true, true>({keys.k[t], keys.q[t], chunk.decay[t], keys.floats, chunk.writers,
-                                 chunk.key_links[t], chunk.query_links[t]},
-                                t);
+    fetch_ahead(keys, keys.group.k, t);
+    fetch_ahead(keys, keys.group.q, t);
+    link_to_earlier(chunk, t);
+    chunk.read_factors[t] = chunk.write_factors[t] = 1;
     for (int64_t i = 0; i < keys.floats; i += kLanes) {
       const Vec so_far = load(chunk.decay[t] + i) * (t ? load(chunk.total_decay + i) : splat(1));
       store(chunk.total_decay + i, so_far);
@@ -73,20 +104,21 @@ void relate_per_head(const Chunk& chunk, const RowFetch& values) {
   const ChunkKeys& keys = chunk.keys;
   const int64_t floats = keys.floats, tokens = keys.tokens;
   float so_far = 1;
+  Vec ratios[kChunk / kLanes] = {};  // lanes past `t` mean nothing, here and in the links
   for (int64_t t = 0; t < tokens; ++t) {
     values.fetch(keys.first + t);
     const float decay = chunk.decay.data[t];
-    for (int64_t s = 0; s <= t; ++s) {
-      const float ratio = chunk.ratios[t][s] = s < t ? chunk.ratios[t - 1][s] * decay : 1;
-      if (s < t) chunk.key_links[t][s] = keys.key_dots[t][s] * ratio;
-      if (keys.has_queries) chunk.query_links[t][s] = keys.query_dots[t][s] * ratio;
+    CPUOPS_UNROLL
+    for (int s = 0; s < kChunk; s += kLanes) {
+      Vec& ratio = ratios[s / kLanes];
+      ratio = load_as<VecI>(kTokenNumbers + s) < int32_t(t) ? ratio * decay : splat(1);
+      store(chunk.ratios[t] + s, ratio);
+      store(chunk.key_links[t] + s, load(keys.key_dots[t] + s) * ratio);
+      store(chunk.query_links[t] + s, load(keys.query_dots[t] + s) * ratio);
     }
-    so_far *= decay;
-    scale_row(chunk.readers[t], keys.k[t], floats, so_far);
-    if (keys.has_queries) scale_row(chunk.readers[tokens + t], keys.q[t], floats, so_far);
+    chunk.read_factors[t] = so_far *= decay;
   }
-  for (int64_t s = 0; s < tokens; ++s)
-    scale_row(chunk.writers[s], keys.k[s], floats, chunk.ratios[tokens - 1][s]);
+  std::memcpy(chunk.write_factors, ratios, sizeof ratios);
   for (int64_t i = 0; i < floats; i += kLanes) store(chunk.total_decay + i, splat(so_far));
 }
 
@@ -96,11 +128,13 @@ template <bool WithOutput, int Width>
 CPUOPS_INLINE void substitute(const Chunk& chunk, int64_t column) {
   const int64_t tokens = chunk.keys.tokens;
   for (int64_t t = 0; t < tokens; ++t) {
+    const Vec read = splat(chunk.read_factors[t]);
     Vec known[Width], output[Width];
     CPUOPS_UNROLL
     for (int v = 0; v < Width; ++v) {
-      known[v] = load(chunk.recalled[t] + column + v * kLanes);
-      output[v] = WithOutput ? load(chunk.recalled[tokens + t] + column + v * kLanes) : Vec{};
+      known[v] = read * load(chunk.recalled[t] + column + v * kLanes);
+      output[v] =
+          WithOutput ? read * load(chunk.recalled[tokens + t] + column + v * kLanes) : Vec{};
     }
     for (int64_t s = 0; s < t; ++s) {
       const Vec key_link = splat(chunk.key_links[t][s]),
@@ -113,11 +147,13 @@ CPUOPS_INLINE void substitute(const Chunk& chunk, int64_t column) {
       }
     }
     const Vec beta = splat(chunk.beta[t]), own_link = splat(chunk.query_links[t][t]);
+    const Vec write = splat(chunk.write_factors[t]);
     CPUOPS_UNROLL
     for (int v = 0; v < Width; ++v) {
       const int64_t at = column + v * kLanes;
       const Vec residual = load(chunk.residual[t] + at) - known[v], update = beta * residual;
       store(chunk.update[t] + at, update);
+      store(chunk.written[t] + at, write * update);
       if constexpr (WithOutput) {
         store(chunk.output[t] + at, fma(own_link, update, output[v]));
       } else {
@@ -136,6 +172,12 @@ void substitute_columns(const Chunk& chunk) {
   for (; column < chunk.value_floats; column += kLanes) substitute<WithOutput, 1>(chunk, column);
 }
 
+int64_t rounding_floats(const DeltaGroup& group) {
+  if (!group.rounded) return 0;
+  return group.rounded->scratch_floats(2 * kChunk, group.key_size) +
+         group.rounded->scratch_floats(group.key_size, kChunk);
+}
+
 }  // namespace
 
 ChunkKeys::ChunkKeys(const DeltaGroup& group, Arena& arena)
@@ -152,8 +194,6 @@ void ChunkKeys::read(int64_t first_token, bool with_queries) {
   tokens = lesser(kChunk, group.tokens - first);
   has_queries = with_queries || group.per_channel;
   q = k.from(tokens);
-  const RowFetch both = {{group.k, has_queries ? group.q : Matrix{}}, group.key_size};
-  for (int64_t t = 0; t < tokens; ++t) both.fetch(first + t);
   load_tile(group.k.from(first), tokens, group.key_size, k.data, k.stride);
   if (has_queries) load_tile(group.q.from(first), tokens, group.key_size, q.data, q.stride);
 
@@ -168,10 +208,8 @@ void ChunkKeys::read(int64_t first_token, bool with_queries) {
   }
 
   if (group.per_channel) return;
-  for (int64_t t = 0; t < tokens; ++t) {
-    const Links links = {k[t], q[t], nullptr, floats, k, key_dots[t], query_dots[t]};
-    has_queries ? link_to_earlier<false, true>(links, t) : link_to_earlier<false, false>(links, t);
-  }
+  dot_triangle(*this, k, group.k, key_dots);
+  if (has_queries) dot_triangle(*this, q, group.q, query_dots);
 }
 
 Chunk::Chunk(const ChunkKeys& keys, Arena& arena)
@@ -182,14 +220,18 @@ Chunk::Chunk(const ChunkKeys& keys, Arena& arena)
       beta(arena.take(kChunk)),
       ratios(take_square(arena)),
       residual(take_rows(arena, kChunk, value_floats)),
-      readers(take_rows(arena, 2 * kChunk, keys.floats)),
-      writers(take_rows(arena, kChunk, keys.floats)),
+      readers(group.per_channel ? take_rows(arena, 2 * kChunk, keys.floats) : keys.k),
+      writers(group.per_channel ? take_rows(arena, kChunk, keys.floats) : keys.k),
+      read_factors(arena.take(kChunk)),
+      write_factors(arena.take(kChunk)),
       total_decay(arena.take(keys.floats)),
       key_links(take_square(arena)),
       query_links(take_square(arena)),
       recalled(take_rows(arena, 2 * kChunk, value_floats)),
       update(recalled),
-      output(recalled) {}
+      output(recalled),
+      written(residual),
+      rounding_scratch(arena.take(rounding_floats(group))) {}
 
 void Chunk::relate(const DeltaHead& head, const RowFetch& values) {
   const int64_t first = keys.first, tokens = keys.tokens;
@@ -211,15 +253,20 @@ void Chunk::read_values(const DeltaHead& head) const {
   load_tile(head.v.from(keys.first), keys.tokens, group.value_size, residual.data, residual.stride);
 }
 
-void Chunk::solve(Rows state, bool with_output, Span upcoming) const {
+void Chunk::solve(Rows state, bool with_output, Span upcoming) {
+  written = with_output ? residual : output;  // whichever is not wanted afterwards
   const int64_t rows = with_output ? 2 * keys.tokens : keys.tokens;
-  multiply({rows, value_floats, group.key_size, readers.scalars(), state, upcoming}, recalled);
+  const Product product = {rows, value_floats, group.key_size, readers.scalars(), state, upcoming};
+  group.rounded ? group.rounded->multiply(product, nullptr, {}, recalled, rounding_scratch)
+                : multiply(product, recalled);
   with_output ? substitute_columns<true>(*this) : substitute_columns<false>(*this);
 }
 
 void Chunk::advance(Rows state, Rows next) const {
-  multiply_add({group.key_size, value_floats, keys.tokens, writers.transposed(), update},
-               total_decay, state.data, next);
+  const Product product = {group.key_size, value_floats, keys.tokens, writers.transposed(),
+                           written};
+  group.rounded ? group.rounded->multiply(product, total_decay, state, next, rounding_scratch)
+                : multiply_add(product, total_decay, state, next);
 }
 
 void load_state(const DeltaGroup& group, Matrix from, Rows state) {

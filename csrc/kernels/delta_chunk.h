@@ -13,7 +13,7 @@
 
 #include "kernels/delta_rule.h"
 #include "kernels/matmul.h"
-#include "simd/vec.h"
+#include "simd/elements.h"
 
 namespace cpuops::CPUOPS_ISA {
 
@@ -45,12 +45,7 @@ struct RowFetch {
   int64_t columns;
 
   CPUOPS_INLINE_MEMBER void fetch(int64_t token) const {
-    for (const Matrix& tensor : tensors) {
-      if (!tensor.data || tensor.column_stride != 1) continue;
-      const void* const row = tensor.from(token).data;
-      for (int64_t byte = 0; byte < columns * size_of(tensor.dtype); byte += 64)
-        prefetch(row, byte);
-    }
+    for (const Matrix& tensor : tensors) prefetch_row(tensor, token, columns);
   }
 };
 
@@ -80,7 +75,7 @@ struct Chunk {
   void relate(const DeltaHead& head, const RowFetch& values);
   void read_values(const DeltaHead& head) const;
   // Computes `update`, and `output` if asked, from the state before the chunk.
-  void solve(Rows state, bool with_output, Span upcoming = {}) const;
+  void solve(Rows state, bool with_output, Span upcoming = {});
   void advance(Rows state, Rows next) const;
 
   const ChunkKeys& keys;
@@ -89,15 +84,20 @@ struct Chunk {
 
   Rows decay;  // exp(g): a row for each token if per channel, else one row
   float* beta;
-  Rows ratios;         // [t][s] = R(t,s) for s ≤ t, unless decays are per channel
-  Rows residual;       // v; a `solve` without output leaves u/beta here
-  Rows readers;        // R(t,-1)·k_t for each token, then R(t,-1)·q_t
-  Rows writers;        // R(last,s)·k_s
+  Rows ratios;    // [t][s] = R(t,s) for s ≤ t, unless decays are per channel
+  Rows residual;  // v; a `solve` without output leaves u/beta here
+  // A row of `readers` times its token's factor is R(t,-1)·k_t, and further on R(t,-1)·q_t. One of
+  // `writers` gives R(last,s)·k_s. Decays per channel are in the rows. One for the head is in the
+  // factors, and the rows are then those of `keys`.
+  Rows readers, writers;
+  float *read_factors, *write_factors;
   float* total_decay;  // R(last,-1)
   Rows key_links;      // [t][s] = k_t·R(t,s)·k_s for s < t
   Rows query_links;    // [t][s] = q_t·R(t,s)·k_s for s ≤ t
   Rows recalled;       // readers·S
   Rows update, output;
+  Rows written;  // the update times the write factors
+  float* rounding_scratch;
 };
 
 // An absent matrix is read as zero, and is not written.

@@ -27,7 +27,7 @@ CPUOPS_INLINE Vec substitute_back(const Chunk& chunk, Rows by_token, int64_t s, 
   CPUOPS_UNROLL
   for (int v = 0; v < Width; ++v) {
     gained[v] = fma(splat(chunk.query_links[s][s]), load(grad_out[s] + v * kLanes),
-                    load(grad_v[s] + v * kLanes));
+                    chunk.write_factors[s] * load(grad_v[s] + v * kLanes));
   }
   for (int64_t t = s + 1; t < tokens; ++t) {
     const Vec query_link = splat(chunk.query_links[t][s]), key_link = splat(chunk.key_links[t][s]);
@@ -112,9 +112,13 @@ void ChunkBackward::reverse(const DeltaHead& grads, Rows state, Rows grad_state,
   reverse_products(state, grad_state, {checkpoint.data + half, half});
   const Matrix grad_g = grads.g.from(keys_.first);
   group_.per_channel ? reverse_decays_per_channel(grad_g) : reverse_decays_per_head(grad_g);
+  for (int64_t r = 0; !group_.per_channel && r < 2 * keys_.tokens; ++r) {
+    const float factor = chunk_.read_factors[r < keys_.tokens ? r : r - keys_.tokens];
+    scale_row(by_token_[r], by_token_[r], chunk_.value_floats, factor);
+  }
   multiply_add({group_.key_size, chunk_.value_floats, 2 * keys_.tokens, chunk_.readers.transposed(),
                 by_token_},
-               chunk_.total_decay, grad_state.data, grad_state);
+               chunk_.total_decay, grad_state, grad_state);
 }
 
 // The gradients of v and beta.
@@ -162,10 +166,9 @@ void ChunkBackward::reverse_products(Rows state, Rows grad_state, Span upcoming)
 void ChunkBackward::reverse_decays_per_head(Matrix to) const {
   const int64_t tokens = keys_.tokens;
   float grad_g[kChunk] = {}, read_terms[kChunk];
-  float so_far = 1, written_earlier = 0;
+  float written_earlier = 0;
   for (int64_t t = 0; t < tokens; ++t) {
-    so_far *= chunk_.decay.data[t];
-    const Vec read = splat(so_far), written = splat(chunk_.ratios[tokens - 1][t]);
+    const Vec read = splat(chunk_.read_factors[t]), written = splat(chunk_.write_factors[t]);
     float *const grad_k = grad_keys_[t], *const grad_q = grad_keys_[tokens + t];
     Vec key_terms = {}, query_terms = {}, writer_terms = {};
     for (int64_t i = 0; i < keys_.floats; i += kLanes) {

@@ -14,10 +14,6 @@ template <int Count>
 CPUOPS_INLINE void recall_rows(const Chunk& chunk, Rows state, int64_t first) {
   // The hardware's prefetcher stops at each page, and a batch of states comes from memory.
   constexpr int64_t kPageBytes = 4096;
-  for (int r = 0; r < Count; ++r) {
-    for (int64_t c = 0; c < chunk.value_floats; c += kLineFloats)
-      prefetch(state[first + r] + c, kPageBytes);
-  }
   Vec key[Count], query[Count];
   CPUOPS_UNROLL
   for (int r = 0; r < Count; ++r) {
@@ -29,7 +25,8 @@ CPUOPS_INLINE void recall_rows(const Chunk& chunk, Rows state, int64_t first) {
     Vec key_sum = load(by_key + c), query_sum = load(by_query + c);
     CPUOPS_UNROLL
     for (int r = 0; r < Count; ++r) {
-      const Vec held = load(state[first + r] + c);
+      if (c % kLineFloats == 0) prefetch(state[first + r] + c, kPageBytes);
+      const Vec held = in_register(load(state[first + r] + c));
       key_sum = fma(key[r], held, key_sum);
       query_sum = fma(query[r], held, query_sum);
     }
@@ -64,21 +61,29 @@ void step(const Chunk& chunk, Rows from, Rows to) {
   for (int64_t r = grouped_rows; r < rows; ++r) recall_rows<1>(chunk, from, r);
 
   const Vec beta = splat(chunk.beta[0]), own_link = splat(chunk.query_links[0][0]);
+  const Vec read = splat(chunk.read_factors[0]);
   for (int64_t c = 0; c < chunk.value_floats; c += kLanes) {
-    const Vec update = beta * (load(chunk.residual[0] + c) - load(chunk.recalled[0] + c));
+    const Vec update = beta * (load(chunk.residual[0] + c) - read * load(chunk.recalled[0] + c));
     store(chunk.update[0] + c, update);
-    store(chunk.output[0] + c, fma(own_link, update, load(chunk.recalled[1] + c)));
+    store(chunk.output[0] + c, fma(own_link, update, read * load(chunk.recalled[1] + c)));
   }
   if (!to.data) return;
-  for (int64_t r = 0; r < grouped_rows; r += kStepRows) write_rows<kStepRows>(chunk, from, to, r);
+  // From the end, since a state is larger than L1 and its last rows are still there.
   for (int64_t r = grouped_rows; r < rows; ++r) write_rows<1>(chunk, from, to, r);
+  for (int64_t r = grouped_rows - kStepRows; r >= 0; r -= kStepRows)
+    write_rows<kStepRows>(chunk, from, to, r);
+}
+
+// Whether the products can work on a caller's state where it lies.
+bool is_rows(const DeltaGroup& group, Matrix state) {
+  return state.data && state.column_stride == 1 && group.value_size % kLanes == 0;
 }
 
 bool can_step_in_place(const DeltaGroup& group) {
-  bool can = group.tokens == 1 && group.value_size % kLanes == 0;
+  bool can = group.tokens == 1;
   for (int64_t j = 0; can && j < group.head_count; ++j) {
-    const Matrix from = group.heads[j].initial_state, to = group.heads[j].final_state;
-    can = from.data && from.column_stride == 1 && (!to.data || to.column_stride == 1);
+    const Matrix to = group.heads[j].final_state;
+    can = is_rows(group, group.heads[j].initial_state) && (!to.data || is_rows(group, to));
   }
   return can;
 }
@@ -107,24 +112,34 @@ struct Forward {
     }
   }
 
+  // The first chunk reads the caller's state and the last one writes it, which saves two copies.
+  bool is_direct(Matrix state) const { return group.tokens > 0 && is_rows(group, state); }
+
   void run() {
-    for (int64_t j = 0; j < group.head_count; ++j)
-      load_state(group, group.heads[j].initial_state, state(j));
+    for (int64_t j = 0; j < group.head_count; ++j) {
+      const Matrix initial = group.heads[j].initial_state;
+      if (!is_direct(initial)) load_state(group, initial, state(j));
+    }
     for (int64_t first = 0; first < group.tokens; first += kChunk) {
       keys.read(first);
-      for (int64_t j = 0; j < group.head_count; ++j) {
-        const DeltaHead& head = group.heads[j];
-        chunk.relate(head, {{head.v, head.out}, group.value_size});
-        chunk.read_values(head);
-        chunk.solve(state(j), true);
-        store_tile(chunk.output.data, chunk.output.stride, keys.tokens, group.value_size,
-                   head.out.from(first));
-        if (head.final_state.data || first + kChunk < group.tokens)
-          chunk.advance(state(j), state(j));
-      }
+      for (int64_t j = 0; j < group.head_count; ++j) run_chunk(group.heads[j], state(j));
     }
-    for (int64_t j = 0; j < group.head_count; ++j)
-      store_state(group, state(j), group.heads[j].final_state);
+    for (int64_t j = 0; j < group.head_count; ++j) {
+      const Matrix final = group.heads[j].final_state;
+      if (!is_direct(final)) store_state(group, state(j), final);
+    }
+  }
+
+  void run_chunk(const DeltaHead& head, Rows own) {
+    const bool is_first = keys.first == 0, is_last = keys.first + kChunk >= group.tokens;
+    const Rows from = is_first && is_direct(head.initial_state) ? rows_of(head.initial_state) : own;
+    const Rows to = is_last && is_direct(head.final_state) ? rows_of(head.final_state) : own;
+    chunk.relate(head, {{head.v, head.out}, group.value_size});
+    chunk.read_values(head);
+    chunk.solve(from, true);
+    store_tile(chunk.output.data, chunk.output.stride, keys.tokens, group.value_size,
+               head.out.from(keys.first));
+    if (head.final_state.data || !is_last) chunk.advance(from, to);
   }
 
   const DeltaGroup& group;
@@ -132,6 +147,11 @@ struct Forward {
   Chunk chunk;
   const Rows states;
 };
+
+// Three multiply-adds for each element of the state and token, and a pass over it through memory.
+double head_time(int64_t key_size, int64_t value_size, double tokens) {
+  return 200 + key_size * value_size * (0.12 + 3 * tokens * kFmaTime / kLanes);
+}
 
 int64_t scratch_floats(const DeltaGroup& group) {
   Arena arena{};
@@ -147,6 +167,6 @@ void forward(const DeltaGroup& group, float* scratch) {
 
 }  // namespace
 
-extern const DeltaRuleKernels delta_rule_kernels = {scratch_floats, forward};
+extern const DeltaRuleKernels delta_rule_kernels = {head_time, scratch_floats, forward};
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -2,7 +2,7 @@
 //   S ← diag(exp(g))·S;  u ← beta·(v − Sᵀk);  S ← S + k·uᵀ;  out ← scale·Sᵀq
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/matmul.h"
 
 namespace cpuops {
 
@@ -26,6 +26,7 @@ struct DeltaGroup {
   Matrix q, k;       // [tokens, key_size]
   const DeltaHead* heads;
   int64_t head_count;
+  const RoundedProduct* rounded;  // if not null, for the forward pass's products with the state
 };
 
 // Each tensor's gradient, in its place. A head's `out` and `final_state` are read, the rest
@@ -36,6 +37,7 @@ struct DeltaGradients {
 };
 
 struct DeltaRuleKernels {
+  double (*head_time)(int64_t key_size, int64_t value_size, double tokens);  // rough nanoseconds
   int64_t (*scratch_floats)(const DeltaGroup&);
   void (*forward)(const DeltaGroup&, float* scratch);
 };

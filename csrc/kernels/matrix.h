@@ -37,6 +37,14 @@ CPUOPS_SHARED Matrix float_matrix(const float* data, int64_t row_stride) {
   return {const_cast<float*>(data), DType::kFloat32, row_stride, 1};
 }
 
+// How a matrix product wants its work cut into calls, and what a call costs.
+struct Tiles {
+  int64_t row_step, most_rows;          // any count of rows works, and a multiple of the step best
+  int64_t least_outputs, most_outputs;  // powers of two; a call starts at a multiple of the least
+  int64_t scratch_floats;
+  double (*time)(int64_t rows, int64_t outputs);  // rough nanoseconds for each input
+};
+
 // Hands out cache-line-aligned pieces of a scratch buffer. Given no buffer, it only adds up sizes.
 struct Arena {
   float* base;

@@ -53,35 +53,25 @@ struct FloatBlock {
   float values[kBlock];
 };
 
-// Floats of scratch for the products below.
-constexpr int64_t kPanelFloats = kStrip * kBlock;
-
-// Up to this many rows, the int8 product takes single tiles. Otherwise `outputs` is a whole strip.
-constexpr int64_t kStreamedRows = 6;
-
-// `sums` is [rows, kStrip], and the outputs lie within one strip.
-struct Int8Kernels {
-  // Fills `groups` groups of `to`, from `first_group` on.
-  void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
-  void (*multiply)(Inputs<QuantizedBlock>, Weights, int64_t first_output, int64_t outputs,
-                   float* sums, float* scratch);
+// `sums` is one [rows, kStrip] for each strip of the outputs. A call that starts inside a strip
+// ends in it.
+template <class Block>
+struct PackedProduct {
+  Tiles tiles;
+  void (*multiply)(Inputs<Block>, Weights, int64_t first_output, int64_t outputs, float* sums,
+                   float* scratch);
 };
 
-// The most outputs and rows of one product by lookup.
-constexpr int64_t kSpan = 1024, kSpanRows = 128;
-
-// For weights without code 3. `sums` is one [rows, kStrip] for each strip of the outputs.
-struct LookupKernels {
-  int64_t scratch_floats;
-  void (*multiply)(Inputs<QuantizedBlock>, Weights, int64_t first_output, int64_t outputs,
-                   float* sums, float* scratch);
+struct Int8Kernels {
+  PackedProduct<QuantizedBlock> product;
+  // Fills `groups` groups of `to`, from `first_group` on.
+  void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
 };
 
 struct FloatKernels {
-  void (*multiply)(Inputs<FloatBlock>, Weights, int64_t first_output, int64_t outputs, float* sums,
-                   float* scratch);
-  // sums[rows, kBlock] += grad[rows, outputs]·weights[outputs, block]. Needs rows·kStrip more
-  // scratch.
+  PackedProduct<FloatBlock> product;
+  // sums[rows, kBlock] += grad[rows, outputs]·weights[outputs, block]. It has the product's tiles,
+  // and needs rows·kStrip more scratch.
   void (*add_transposed)(Matrix grad, int64_t rows, int64_t outputs, Weights, int64_t block,
                          float* sums, float* scratch);
   void (*dequantize_row)(Weights, int64_t output, float* to);

@@ -10,6 +10,7 @@ namespace {
 using namespace pq2;
 
 constexpr int kLineInputs = 16;
+constexpr int64_t kPanelFloats = kStrip * kBlock;
 
 // Where each of a line's 16 inputs sits in its output's 32 bits.
 constexpr uint32_t kCodeShifts[kLineInputs] = {0, 8,  16, 24, 2, 10, 18, 26,
@@ -53,7 +54,7 @@ void multiply_strip(Inputs<FloatBlock> inputs, Weights weights, int64_t first_ou
   for (int64_t block = 0; block < weights.blocks; ++block) {
     dequantize_by_input(weights, first_output, block, panel);
     const Scalars rows{inputs.data[block * inputs.block_stride].values, kBlock, 1};
-    multiply_add({inputs.rows, kStrip, kBlock, rows, {panel, kStrip}}, nullptr, sums,
+    multiply_add({inputs.rows, kStrip, kBlock, rows, {panel, kStrip}}, nullptr, {sums, kStrip},
                  {sums, kStrip});
   }
 }
@@ -68,7 +69,8 @@ void add_transposed(Matrix grad, int64_t rows, int64_t outputs, Weights weights,
                        panel[n]);
     }
     load_tile(grad.from(0, first), rows, count, grad_strip.data, kStrip);
-    multiply_add({rows, kBlock, count, grad_strip.scalars(), panel}, nullptr, sums, {sums, kBlock});
+    multiply_add({rows, kBlock, count, grad_strip.scalars(), panel}, nullptr, {sums, kBlock},
+                 {sums, kBlock});
   }
 }
 
@@ -121,9 +123,17 @@ void apply_signs(float* __restrict x, int64_t count, const int8_t* __restrict si
   for (int64_t i = 0; i < count; ++i) x[i] *= signs[i];  // the compiler vectorizes this
 }
 
+// Dequantizing takes about as long as four more rows.
+double time(int64_t rows, int64_t outputs) { return (rows + 4) * outputs * kFmaTime / kLanes; }
+
 }  // namespace
 
-extern const pq2::FloatKernels pq2_float_kernels = {multiply_strip, add_transposed, dequantize_row,
-                                                    add_bias,       hadamard,       apply_signs};
+extern const pq2::FloatKernels pq2_float_kernels = {
+    {{kTileRows, 96, kStrip, kStrip, kPanelFloats, time}, multiply_strip},
+    add_transposed,
+    dequantize_row,
+    add_bias,
+    hadamard,
+    apply_signs};
 
 }  // namespace cpuops::CPUOPS_ISA

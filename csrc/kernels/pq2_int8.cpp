@@ -10,35 +10,49 @@ namespace {
 
 using namespace pq2;
 
-constexpr int kSteps = kBlock / 4;  // dot4 steps in a block
-constexpr int kGroupSteps = kGroup / 4;
-constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kGroupSteps = kGroup / 4;  // dot4 steps in a group
+constexpr int kLineSteps = 4;
+constexpr int kPrefetchBlocks = 4;
 
-// A register tile holds an integer and a float sum for each of its rows × vectors.
-constexpr int kPanelRows = 3;
-constexpr int kPanelVectors = kRegisters / 8;
-constexpr int kPanel = kPanelVectors * kLanes;
-constexpr int kTileVectors = kTile / kLanes < kPanelVectors ? kTile / kLanes : kPanelVectors;
+// A register tile holds an integer and a float sum for each of its rows × vectors, in three
+// quarters of the registers. Tall tiles share the unpacking, and two vectors share a broadcast.
+constexpr int kWidth = kLanes == 4 ? kRegisters / 8 : 2;
+constexpr int kHeight = kRegisters * 3 / 8 / kWidth;
+// One more row of two vectors costs less than a second tile would.
+constexpr int kLoneHeight = kWidth == 2 ? kHeight + 1 : kHeight;
 
-// Codes unpacked in registers as they are used: best when few rows share them.
+// Where an output's part of a tile starts, if each output has `bytes` side by side.
+CPUOPS_INLINE int64_t offset_of(int output, int bytes, int64_t tile_stride) {
+  return output / kTile * tile_stride + output % kTile * bytes;
+}
+
+// Codes unpacked in registers as they are used. With `Keep` they are also left in `panel`.
+template <bool Keep>
 struct PackedCodes {
   const uint8_t* lines;
+  int64_t tile_stride, prefetch_bytes;
+  VecU* panel;
 
-  CPUOPS_INLINE_MEMBER VecU at(int step, int vector) const {
-    const VecU planes = load_as<VecU>(lines + step / 4 * kLineBytes + vector * kVectorBytes);
-    return (planes >> (step % 4 * 2)) & 0x03030303u;
+  CPUOPS_INLINE_MEMBER VecU at(int step, int v) const {
+    const uint8_t* const line =
+        lines + offset_of(v * kLanes, 4, tile_stride) + step / kLineSteps * kLineBytes;
+    if (step % kLineSteps == 0 && v * kLanes % kTile == 0) prefetch(line, prefetch_bytes);
+    const VecU codes = (load_as<VecU>(line) >> (step % kLineSteps * 2)) & 0x03030303u;
+    if constexpr (Keep) panel[step * kWidth + v] = codes;
+    return codes;
   }
-  CPUOPS_INLINE_MEMBER void next_group() { lines += kGroupSteps / 4 * kLineBytes; }
+  CPUOPS_INLINE_MEMBER void next_group() {
+    lines += kGroupSteps / kLineSteps * kLineBytes;
+    panel += kGroupSteps * kWidth;
+  }
 };
 
-// One block of a panel, unpacked to a byte for each code.
+// What an earlier tile kept: a byte for each code.
 struct UnpackedCodes {
-  const VecU* steps;
+  const VecU* panel;
 
-  CPUOPS_INLINE_MEMBER VecU at(int step, int vector) const {
-    return steps[step * kPanelVectors + vector];
-  }
-  CPUOPS_INLINE_MEMBER void next_group() { steps += kGroupSteps * kPanelVectors; }
+  CPUOPS_INLINE_MEMBER VecU at(int step, int v) const { return panel[step * kWidth + v]; }
+  CPUOPS_INLINE_MEMBER void next_group() { panel += kGroupSteps * kWidth; }
 };
 
 // sums[Height, Width vectors] += one block of `rows` times one block of weights.
@@ -86,88 +100,67 @@ CPUOPS_INLINE void multiply_block(const QuantizedBlock* rows, Codes codes, const
   }
 }
 
-// Few rows are bound by memory: each tile's codes are streamed once, straight into registers.
-template <int Height>
-void stream_tiles(const QuantizedBlock* rows, int64_t block_stride, Weights weights,
-                  int64_t first_output, int64_t outputs, float* sums) {
-  constexpr int64_t kPrefetchBytes = 2048;
-  for (int64_t n = 0; n < outputs; n += kTileVectors * kLanes) {
-    const uint8_t* codes = weights.codes_at(first_output + n, 0);
-    const uint8_t* scales = weights.scales_at(first_output + n, 0);
-    for (int64_t block = 0; block < weights.blocks; ++block) {
-      CPUOPS_UNROLL
-      for (int line = 0; line < kCodeBytes; line += kLineBytes)
-        prefetch(codes, kPrefetchBytes + line);
-      prefetch(scales, kPrefetchBytes / 8);
-      Vec weight_scales[kTileVectors];
-      CPUOPS_UNROLL
-      for (int v = 0; v < kTileVectors; ++v)
-        weight_scales[v] = load_float16(scales + v * kLanes * 2);
-      multiply_block<Height, kTileVectors>(rows + block * block_stride, PackedCodes{codes},
-                                           weight_scales, sums + n);
-      codes += kCodeBytes;
-      scales += kScaleBytes;
-    }
-  }
-}
-
-CPUOPS_INLINE void unpack_panel(Weights weights, int64_t first_output, int64_t block, VecU* steps,
-                                Vec* weight_scales) {
-  CPUOPS_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    const PackedCodes codes{weights.codes_at(first_output + v * kLanes, block)};
-    const uint8_t* const scales = weights.scales_at(first_output + v * kLanes, block);
-    weight_scales[v] = load_float16(scales);
-    prefetch(scales, 2 * kScaleBytes);
-    CPUOPS_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      if (step % 4 == 0 && v * kLanes % kTile == 0)
-        prefetch(codes.lines, 2 * kCodeBytes + step / 4 * kLineBytes);
-      steps[step * kPanelVectors + v] = codes.at(step, 0);
-    }
-  }
-}
-
-// Many rows are bound by arithmetic: a block of a panel is unpacked into L1, and every row passes
-// it.
-void multiply_panels(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_output,
-                     int64_t outputs, float* sums, float* scratch) {
-  VecU* const steps = reinterpret_cast<VecU*>(scratch);
-  const UnpackedCodes codes{steps};
+// Width vectors of outputs, through all the blocks. The first tile of rows unpacks a block behind
+// its own arithmetic, and any others, of Height rows or one fewer, find it in L1.
+template <int Height, int Width, bool HasMoreRows>
+__attribute__((noinline)) void multiply_columns(Inputs<QuantizedBlock> inputs, Weights weights,
+                                                int64_t first_output, float* sums, VecU* panel) {
+  const uint8_t* codes = weights.codes_at(first_output, 0);
+  const uint8_t* scales = weights.scales_at(first_output, 0);
+  const int64_t short_tiles = round_up(inputs.rows, Height) - inputs.rows;
+  const int64_t tall_rows = inputs.rows - short_tiles * (Height - 1);
   for (int64_t block = 0; block < weights.blocks; ++block) {
-    const QuantizedBlock* const rows = inputs.data + block * inputs.block_stride;
-    for (int64_t n = 0; n < outputs; n += kPanel) {
-      Vec scales[kPanelVectors];
-      unpack_panel(weights, first_output + n, block, steps, scales);
-      int64_t r = 0;
-      // Four rows go as 2 + 2: a tile of one row waits on its own sums.
-      for (; inputs.rows - r >= kPanelRows && inputs.rows - r != 4; r += kPanelRows) {
-        multiply_block<kPanelRows, kPanelVectors>(rows + r, codes, scales, sums + r * kStrip + n);
-      }
-      for (; r < inputs.rows; r += 2) {
-        multiply_block<2, kPanelVectors>(rows + r, codes, scales, sums + r * kStrip + n);
-      }
+    // Past the end of a tile, the prefetch goes on in the tile that the next call has in its place.
+    const bool wraps = Width * kLanes > kTile && block + kPrefetchBlocks >= weights.blocks;
+    const int64_t ahead = kPrefetchBlocks + (wraps ? weights.blocks : 0);
+    Vec weight_scales[Width];
+    CPUOPS_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      const uint8_t* const halves = scales + offset_of(v * kLanes, 2, weights.blocks * kScaleBytes);
+      if (v * kLanes % kTile == 0) prefetch(halves, ahead * kScaleBytes);
+      weight_scales[v] = load_float16(halves);
     }
+    const QuantizedBlock* const rows = inputs.data + block * inputs.block_stride;
+    const PackedCodes<HasMoreRows> packed{codes, weights.blocks * kCodeBytes, ahead * kCodeBytes,
+                                          panel};
+    multiply_block<Height, Width>(rows, packed, weight_scales, sums);
+    if constexpr (HasMoreRows) {
+      const UnpackedCodes kept{panel};
+      int64_t r = Height;
+      for (; r < tall_rows; r += Height)
+        multiply_block<Height, Width>(rows + r, kept, weight_scales, sums + r * kStrip);
+      for (; r < inputs.rows; r += Height - 1)
+        multiply_block<Height - 1, Width>(rows + r, kept, weight_scales, sums + r * kStrip);
+    }
+    codes += kCodeBytes;
+    scales += kScaleBytes;
   }
+}
+
+// Rows are cut into the fewest tiles of nearly equal height: a low tile waits on its own sums.
+template <int Width, int Height = kLoneHeight>
+CPUOPS_INLINE auto columns_kernel(int64_t rows) {
+  const int64_t tiles = rows <= kLoneHeight ? 1 : ceil_div(rows, kHeight);
+  if constexpr (Height > 1) {
+    if (ceil_div(rows, tiles) < Height) return columns_kernel<Width, Height - 1>(rows);
+  }
+  if constexpr (2 * Height > kLoneHeight && Height <= kHeight) {
+    if (rows > Height) return multiply_columns<Height, Width, true>;
+  }
+  return multiply_columns<Height, Width, false>;
 }
 
 void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_output, int64_t outputs,
               float* sums, float* scratch) {
+  VecU* const panel = reinterpret_cast<VecU*>(scratch);
   std::memset(sums, 0, inputs.rows * kStrip * sizeof(float));
-  if (inputs.rows > kStreamedRows)
-    return multiply_panels(inputs, weights, first_output, outputs, sums, scratch);
-  const auto stream = [&](auto kernel, int64_t row) {
-    kernel(inputs.data + row, inputs.block_stride, weights, first_output, outputs,
-           sums + row * kStrip);
-  };
-  // Five or six rows take two passes, and the second finds the codes in the cache.
-  const int64_t last_pass = inputs.rows > 4 ? 3 : 0;
-  if (last_pass) stream(stream_tiles<3>, 0);
-  switch (inputs.rows - last_pass) {
-    case 1: return stream(stream_tiles<1>, last_pass);
-    case 2: return stream(stream_tiles<2>, last_pass);
-    case 3: return stream(stream_tiles<3>, last_pass);
-    case 4: return stream(stream_tiles<4>, last_pass);
+  const auto kernel = columns_kernel<kWidth>(inputs.rows);
+  int64_t n = 0;
+  for (; n + kWidth * kLanes <= round_up(outputs, kTile); n += kWidth * kLanes)
+    kernel(inputs, weights, first_output + n, sums + n, panel);
+  if constexpr (kWidth * kLanes > kTile) {
+    if (n < outputs)
+      columns_kernel<1>(inputs.rows)(inputs, weights, first_output + n, sums + n, panel);
   }
 }
 
@@ -197,8 +190,15 @@ void quantize(const float* from, int64_t first_group, int64_t groups, QuantizedB
   }
 }
 
+// Unpacking takes about as long as another row.
+double time(int64_t rows, int64_t outputs) {
+  return (rows + 1) * outputs * kDotTime / (4 * kLanes);
+}
+
 }  // namespace
 
-extern const pq2::Int8Kernels pq2_int8_kernels = {quantize, multiply};
+// The sums of 96 rows and the panel share L1.
+extern const pq2::Int8Kernels pq2_int8_kernels = {
+    {{kHeight, 96, kTile, kStrip, kBlock / 4 * kWidth * kLanes, time}, multiply}, quantize};
 
 }  // namespace cpuops::CPUOPS_ISA

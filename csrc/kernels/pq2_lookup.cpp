@@ -19,14 +19,19 @@ using namespace pq2;
 using RowSums = int16_t __attribute__((vector_size(4 * kLanes)));
 constexpr int kRows = 2 * kLanes;
 
-constexpr int kTables = kGroup / 4;  // of one group; together they fit in L1
-constexpr int kEntries = 81;
-constexpr int kOverrun = 40;  // how far a code 3 reaches, should data wrongly claim to have none
+// The most outputs and rows of one call, whose sums should stay in L2.
+constexpr int64_t kSpan = 1024, kSpanRows = kLanes > 8 ? 64 : 128;
 
-// Where kLanes outputs look in one group's tables: two 16-bit byte offsets to a lane.
-struct Picks {
-  VecU pairs[kTables / 2];
-};
+constexpr int kEntries = 81;
+constexpr int kGroupTables = kGroup / 4;
+constexpr int kLineTables = 4;
+// Tables in use at a time. They must leave room in an L1 of 32 KB, so the widest take two passes.
+constexpr int kTables =
+    kGroupTables * kEntries * sizeof(RowSums) < 24'000 ? kGroupTables : kLineTables;
+constexpr int kPassLines = kTables / kLineTables;
+constexpr int kGroupPasses = kGroupTables / kTables;
+constexpr int kPasses = kGroups * kGroupPasses;
+constexpr int kOverrun = 40;  // how far a code 3 reaches, should data wrongly claim to have none
 
 struct RowFloats {
   Vec low, high;
@@ -36,9 +41,9 @@ struct Scratch {
   RowSums tables[kTables * kEntries + kOverrun];
   Vec inputs[2][kBlock / 4];  // [half of the rows][four input bytes], a row to a lane
   float input_scales[kGroups][kRows];
-  Picks picks[kGroups][kSpan / kLanes];
+  uint64_t picks[kPasses][kPassLines][kSpan];  // four 16-bit byte offsets into the tables
   float weight_scales[kSpan];
-  VecU dots[kGroups - 1][kSpan];
+  RowSums dots[kGroups][kSpan];
   RowFloats totals[kSpanRows / kRows][kSpan];
 };
 
@@ -53,13 +58,17 @@ void read_weights(Weights weights, int64_t first_output, int64_t outputs, int64_
       VecU bytes = load_as<VecU>(lines + line * kLineBytes);
       bytes -= (bytes >> 2) & 0x33333333u;
       bytes -= ((bytes >> 4) & 0x0f0f0f0fu) * 7u;
-      // Byte b of a group's line l has table 4l + b.
+      // Byte b of a pass's line l has table 4l + b.
+      Vec offsets[2];
       CPUOPS_UNROLL
       for (int b = 0; b < 2; ++b) {
-        const uint32_t table = line % 2 * 4 + b, starts = (table | (table + 2) << 16) * kEntries;
-        to.picks[line / 2][n / kLanes].pairs[line % 2 * 2 + b] =
-            (((bytes >> 8 * b) & 0x00ff00ffu) + starts) * uint32_t(sizeof(RowSums));
+        const uint32_t table = line % kPassLines * kLineTables + b;
+        const uint32_t starts = (table | (table + 2) << 16) * kEntries;
+        offsets[b] = Vec((((bytes >> 8 * b) & 0x00ff00ffu) + starts) * uint32_t(sizeof(RowSums)));
       }
+      riffle<1>(offsets);
+      std::memcpy(&to.picks[line / kPassLines][line % kPassLines][n], offsets, sizeof offsets);
+      if (n % kTile == 0) prefetch_to_l2(lines, kCodeBytes + line * kLineBytes);
     }
   }
 }
@@ -87,12 +96,12 @@ CPUOPS_INLINE RowSums weighted(int code, RowSums input) {
   return code == 0 ? -input : code == 1 ? RowSums{} : input;
 }
 
-void fill_tables(int group, Scratch& to) {
+void fill_tables(int pass, Scratch& to) {
   for (int table = 0; table < kTables; ++table) {
     RowSums x[4];
     CPUOPS_UNROLL
     for (int p = 0; p < 4; ++p) {
-      const int word = group * kTables + table / 4 * 4 + p, to_top = 24 - 8 * (table % 4);
+      const int word = pass * kTables + table / 4 * 4 + p, to_top = 24 - 8 * (table % 4);
       const VecU low = VecU(to.inputs[0][word]) << to_top, high = VecU(to.inputs[1][word])
                                                                   << to_top;
       x[p] = RowSums((low >> 16) | (high & 0xffff0000u)) >> 8;
@@ -109,46 +118,45 @@ void fill_tables(int group, Scratch& to) {
   }
 }
 
-CPUOPS_INLINE VecU look_up(const RowSums* tables, const char* picks) {
-  const auto entry = [=](uint64_t offset) {
+CPUOPS_INLINE RowSums look_up(const RowSums* tables, uint64_t picks) {
+  const auto entry = [=](uint32_t offset) {
     return *reinterpret_cast<const RowSums*>(reinterpret_cast<const char*>(tables) + offset);
   };
-  RowSums sums = {};
-  CPUOPS_UNROLL
-  for (int pair = 0; pair < kTables / 2; ++pair) {
-    const uint32_t offsets = load_as<uint32_t>(picks + pair * sizeof(VecU));
-    sums += entry(offsets & 0xffff) + entry(offsets >> 16);
-  }
-  return VecU(sums);
+  const uint32_t low = picks, high = picks >> 32;
+  return entry(low & 0xffff) + entry(low >> 16) + entry(high & 0xffff) + entry(high >> 16);
 }
 
-// Calls use(output, its sums over one group) for each output.
+// Calls use(output, its sums over the pass's tables) for each output.
 template <class Use>
-CPUOPS_INLINE void look_up_group(int group, int64_t outputs, Scratch& scratch, Use use) {
-  fill_tables(group, scratch);
-  for (int64_t first = 0; first < outputs; first += kLanes) {
-    const char* picks = reinterpret_cast<const char*>(&scratch.picks[group][first / kLanes]);
-    _Pragma("GCC unroll 4") for (int lane = 0; lane < kLanes; ++lane, picks += 4) {
-      use(first + lane, look_up(scratch.tables, picks));
-    }
+CPUOPS_INLINE void look_up_pass(int pass, int64_t outputs, Scratch& scratch, Use use) {
+  fill_tables(pass, scratch);
+  const auto& picks = scratch.picks[pass];
+  _Pragma("GCC unroll 4") for (int64_t n = 0; n < outputs; ++n) {
+    RowSums sums = {};
+    CPUOPS_UNROLL
+    for (int line = 0; line < kPassLines; ++line) sums += look_up(scratch.tables, picks[line][n]);
+    use(n, sums);
   }
 }
 
 // Sums wait for the block's last group as int16: as floats, they would push the tables out of L1.
 // Neither pass is inlined, or the compiler hoists more addresses than it has registers.
-__attribute__((noinline)) void keep_group(int group, int64_t outputs, Scratch& scratch) {
-  VecU* const kept = scratch.dots[group];
-  look_up_group(group, outputs, scratch, [=](int64_t n, VecU dots) { kept[n] = dots; });
+template <bool StartsGroup>
+__attribute__((noinline)) void keep_pass(int pass, int64_t outputs, Scratch& scratch) {
+  RowSums* const kept = scratch.dots[pass / kGroupPasses];
+  look_up_pass(pass, outputs, scratch,
+               [=](int64_t n, RowSums dots) { kept[n] = StartsGroup ? dots : kept[n] + dots; });
 }
 
 __attribute__((noinline)) void finish_block(int64_t outputs, Scratch& scratch, RowFloats* totals) {
   RowFloats scales[kGroups];
   std::memcpy(scales, scratch.input_scales, sizeof scales);
-  look_up_group(kGroups - 1, outputs, scratch, [&](int64_t n, VecU last) {
+  look_up_pass(kPasses - 1, outputs, scratch, [&](int64_t n, RowSums last) {
+    if constexpr (kGroupPasses > 1) last += scratch.dots[kGroups - 1][n];
     RowFloats sums = {};
     CPUOPS_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      const VecU dots = group < kGroups - 1 ? scratch.dots[group][n] : last;
+      const VecU dots = VecU(group < kGroups - 1 ? scratch.dots[group][n] : last);
       sums.low = fma(to_float(VecI(dots << 16) >> 16), scales[group].low, sums.low);
       sums.high = fma(to_float(VecI(dots) >> 16), scales[group].high, sums.high);
     }
@@ -166,7 +174,8 @@ void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_outp
     read_weights(weights, first_output, outputs, block, scratch);
     for (int64_t row = 0; row < inputs.rows; row += kRows) {
       read_rows(inputs.data + block * inputs.block_stride + row, inputs.rows - row, scratch);
-      for (int group = 0; group < kGroups - 1; ++group) keep_group(group, outputs, scratch);
+      for (int pass = 0; pass < kPasses - 1; ++pass)
+        (pass % kGroupPasses ? keep_pass<false> : keep_pass<true>)(pass, outputs, scratch);
       finish_block(outputs, scratch, scratch.totals[row / kRows]);
     }
   }
@@ -180,8 +189,18 @@ void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_outp
   }
 }
 
+// In nanoseconds, a lookup and the reading of a vector's worth of weights. Filling the tables takes
+// as long as the lookups of some more outputs.
+double time(int64_t rows, int64_t outputs) {
+  constexpr double kLookup = kLanes > 8 ? 0.66 : 0.36, kWeights = kLanes > 8 ? 0.6 : 0.25;
+  constexpr double kTableOutputs = 64;
+  return outputs * kWeights / kLanes +
+         ceil_div(rows, kRows) * (outputs + kTableOutputs) * kLookup / 4;
+}
+
 }  // namespace
 
-extern const pq2::LookupKernels pq2_lookup_kernels = {sizeof(Scratch) / sizeof(float), multiply};
+extern const pq2::PackedProduct<pq2::QuantizedBlock> pq2_lookup_product = {
+    {kRows, kSpanRows, kSpan / 4, kSpan, sizeof(Scratch) / sizeof(float), time}, multiply};
 
 }  // namespace cpuops::CPUOPS_ISA

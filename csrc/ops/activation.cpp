@@ -36,7 +36,7 @@ void for_each_run(int64_t rows, int64_t columns, double element_time, Body body)
 }
 
 double element_time(const Activation& activation) {
-  return activation.kind == ActivationKind::kSilu ? 0.45 : 0.9;
+  return active_isa().activation.element_time(activation);
 }
 
 void activation_forward(const Activation& activation, int64_t rows, int64_t columns, Matrix gate,

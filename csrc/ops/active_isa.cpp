@@ -11,21 +11,21 @@ namespace {
 
 std::atomic<const Isa*> active = nullptr;
 
-std::vector<std::string> supported_names() {
+std::vector<std::string> supported_names(bool with_opt_in) {
   std::vector<std::string> names;
   for (const Isa& isa : built_isas()) {
-    if (isa.supported() && (names.empty() || names.back() != isa.name))
-      names.emplace_back(isa.name);
+    if (isa.supported() && (with_opt_in || !isa.is_opt_in())) names.emplace_back(isa.name);
   }
   return names;
 }
 
 const Isa& select(std::string_view name) {
+  if (name.empty()) return *(active = &best_isa());
   for (const Isa& isa : built_isas()) {
-    if ((name.empty() || name == isa.name) && isa.supported()) return *(active = &isa);
+    if (name == isa.name && isa.supported()) return *(active = &isa);
   }
   TORCH_CHECK_VALUE(false, "CPUOPS_ISA must name an instruction set that this CPU has (",
-                    c10::Join(", ", supported_names()), "), got '", name, "'");
+                    c10::Join(", ", supported_names(true)), "), got '", name, "'");
 }
 
 }  // namespace
@@ -38,7 +38,7 @@ const Isa& active_isa() {
 
 TORCH_LIBRARY_FRAGMENT(cpuops, m) {
   m.def("_isa() -> str", [] { return std::string(active_isa().name); });
-  m.def("_supported_isas() -> str[]", &supported_names);
+  m.def("_supported_isas(bool with_opt_in=False) -> str[]", &supported_names);
   m.def("_select_isa(str name) -> ()", [](std::string_view name) { select(name); });
 }
 

@@ -43,6 +43,8 @@ class DeltaRule {
       : sequences(checked_sequences(q, k, v, g, beta, cu_seqlens)),
         key_heads_(q.size(2)),
         value_heads_(v.size(2)),
+        is_bfloat16_(q.dtype() == at::kBFloat16 && k.dtype() == q.dtype() &&
+                     v.dtype() == q.dtype()),
         q_(q),
         k_(k),
         v_(v),
@@ -72,6 +74,7 @@ class DeltaRule {
     if (heads == 0 || shape_.value_size == 0) return;
     const HeadViews views = {v_, out, g_, beta_, initial_state, final_state};
     DeltaGroup largest = shape_;
+    largest.rounded = is_bfloat16_ ? active_isa().bfloat16_product : nullptr;
     const int64_t together = largest.head_count = heads_together(heads);
     const int64_t width = largest.value_size = panel_width(heads);
     const int64_t panels = ceil_div(shape_.value_size, width);
@@ -88,6 +91,7 @@ class DeltaRule {
         const Heads members = views.heads(sequence, j, together, column);
         DeltaGroup group = group_of(sequence, j, members);
         group.value_size = std::min(width, shape_.value_size - column);
+        if (sequence.length > 1) group.rounded = largest.rounded;  // one token has its own path
         kernels.forward(group, scratch);
       });
     });
@@ -157,7 +161,8 @@ class DeltaRule {
   }
 
   double head_time() const {
-    return 200 + shape_.key_size * shape_.value_size * (0.12 + 0.06 * sequences.mean_length());
+    return active_isa().delta_rule.head_time(shape_.key_size, shape_.value_size,
+                                             sequences.mean_length());
   }
 
   // Only where that leaves each thread several items.
@@ -175,6 +180,7 @@ class DeltaRule {
   }
 
   const int64_t key_heads_, value_heads_;
+  const bool is_bfloat16_;
   const View q_, k_, v_, g_, beta_;
   DeltaGroup shape_ = {};
 };

@@ -35,6 +35,7 @@ TORCH_LIBRARY(cpuops, m) {
       "str? activation=None, Tensor? state_indices=None, Tensor? cu_seqlens=None) -> Tensor");
   def("rms_norm(Tensor x, Tensor weight, float eps=1e-06, bool zero_centered=False, "
       "Tensor? gate=None, str gate_activation='silu') -> Tensor");
+  def("widened_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor");
 
   def("pq2_pack(Tensor blocks) -> Tensor");
   def("pq2_unpack(Tensor data, int out_features) -> Tensor");

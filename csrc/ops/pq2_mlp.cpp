@@ -110,7 +110,7 @@ class Mlp {
     Tiling tiling = input.tiling(hidden_);
     tiling.outputs = round_up(tiling.outputs, kStrip);
     const int64_t columns = ceil_div(hidden_, tiling.outputs);
-    parallel(tiling.row_batches() * columns, 2 * input.item_time(tiling), [&](Work& work) {
+    parallel(tiling.row_batches() * columns, 2 * tiling.item_time(input.features), [&](Work& work) {
       const Operand::Multiplier multiplier(input, tiling, 2);
       work.for_each([&](int64_t item) {
         const Range rows = tiling.row_batch(item / columns);

@@ -10,13 +10,10 @@ namespace {
 // Up to this many rows, each thread prepares its own copy of the activations.
 constexpr int64_t kUnsharedRows = 4;
 
-// For matrices with too few outputs to give each thread several spans.
-constexpr int64_t kNarrowSpan = kSpan / 2;
-
-// An item's sums and an unpacked panel share L1. Six rows are a whole number of every register
-// tile.
-Tiling panel_tiling(int64_t rows, int64_t outputs) {
-  return {rows, even_share(rows, 96, 6), outputs};
+// Whether lookup beats the dot products on so many rows and outputs.
+bool repays_tables(const Isa& isa, int64_t rows, int64_t outputs) {
+  return isa.pq2_lookup->tiles.time(rows, round_up(outputs, kStrip)) <
+         isa.pq2_int8.product.tiles.time(rows, outputs);
 }
 
 template <class Block>
@@ -75,34 +72,27 @@ void Operand::quantize(int64_t row, int64_t first_feature, const float* strip) c
 }
 
 Tiling Operand::tiling(int64_t outputs) const {
-  if (precision == Precision::kFloat) return panel_tiling(rows, kStrip);
-  if (rows <= kStreamedRows) return {rows, rows, kTile};
-  // Lookup is faster unless it pads too many rows, or its large items leave threads idle.
-  constexpr int64_t kLookupRows = 16;
-  const bool fills_rows = rows > kLookupRows && round_up(rows, kLookupRows) <= rows + rows / 8;
-  if (isa.pq2_lookup && fills_rows) {
-    for (const int64_t span : {kSpan, kNarrowSpan}) {
-      const Tiling spans = {rows, even_share(rows, kSpanRows, kLookupRows), span,
-                            /*by_lookup=*/true};
-      if (spans.row_batches() * (outputs / span) >= 4 * available_threads()) return spans;
-    }
+  const int64_t threads = available_threads();
+  const auto cut_for = [&](const Tiles& tiles) {
+    return Tiling::of(tiles, rows, outputs, threads);
+  };
+  if (precision == Precision::kFloat) return cut_for(isa.pq2_float.product.tiles);
+  if (isa.pq2_lookup) {
+    const Tiling spans = cut_for(isa.pq2_lookup->tiles);
+    if (spans.keeps_busy(threads, outputs) && repays_tables(isa, spans.rows, spans.outputs))
+      return spans;
   }
-  return panel_tiling(rows, kStrip);
-}
-
-double Operand::item_time(const Tiling& tiling) const {
-  const double product_time = precision == Precision::kInt8 ? 0.005 : 0.02;
-  return tiling.outputs * (1 + features * product_time * (2 + std::min(rows, tiling.rows)));
+  return cut_for(isa.pq2_int8.product.tiles);
 }
 
 Operand::Multiplier::Multiplier(const Operand& operand, const Tiling& tiling, int results)
     : operand_(operand),
-      by_lookup_(tiling.by_lookup),
+      may_look_up_(operand.isa.pq2_lookup && tiling.tiles == &operand.isa.pq2_lookup->tiles),
       result_floats_(tiling.rows * round_up(tiling.outputs, kStrip)) {
   const bool is_shared = operand.shared_.defined();
   const int64_t own_floats = is_shared ? 0 : operand.prepared_floats() + operand.features;
   const int64_t scratch_floats =
-      tiling.by_lookup ? operand.isa.pq2_lookup->scratch_floats : kPanelFloats;
+      std::max(tiling.tiles->scratch_floats, operand.isa.pq2_int8.product.tiles.scratch_floats);
   float* const own = thread_scratch(own_floats + results * result_floats_ + scratch_floats);
   results_ = own + own_floats;
   scratch_ = results_ + results * result_floats_;
@@ -117,22 +107,22 @@ float* Operand::Multiplier::multiply(const Layer& layer, Range rows, Range outpu
   const Isa& isa = operand_.isa;
   float* const sums = results_ + result * result_floats_;
   const int64_t height = rows.end - rows.begin, width = outputs.end - outputs.begin;
-  const auto quantized = [&] { return inputs_of<QuantizedBlock>(blocks_, rows, operand_.rows); };
-  // A matrix's last few outputs do not repay the tables.
-  const bool by_lookup = by_lookup_ && layer.is_ternary && width > kNarrowSpan / 2;
-  if (by_lookup)
-    isa.pq2_lookup->multiply(quantized(), layer.weights, outputs.begin, width, sums, scratch_);
-
-  for (int64_t n = 0; n < width; n += kStrip) {
-    const int64_t first = outputs.begin + n, count = std::min(kStrip, width - n);
-    float* const strip = sums + n * height;
-    if (operand_.precision == Precision::kFloat) {
-      isa.pq2_float.multiply(inputs_of<FloatBlock>(blocks_, rows, operand_.rows), layer.weights,
-                             first, count, strip, scratch_);
-    } else if (!by_lookup) {
-      isa.pq2_int8.multiply(quantized(), layer.weights, first, count, strip, scratch_);
+  const auto run = [&]<class Block>(const PackedProduct<Block>& product) {
+    const int64_t step = product.tiles.most_outputs;
+    for (int64_t n = 0; n < width; n += step) {
+      product.multiply(inputs_of<Block>(blocks_, rows, operand_.rows), layer.weights,
+                       outputs.begin + n, std::min(step, width - n), sums + n * height, scratch_);
     }
-    if (layer.bias.data) isa.pq2_float.add_bias(layer.bias.from(0, first), height, count, strip);
+  };
+  if (operand_.precision == Precision::kFloat) {
+    run(isa.pq2_float.product);
+  } else {
+    const bool by_lookup = may_look_up_ && layer.is_ternary && repays_tables(isa, height, width);
+    run(by_lookup ? *isa.pq2_lookup : isa.pq2_int8.product);
+  }
+  for (int64_t n = 0; layer.bias.data && n < width; n += kStrip) {
+    isa.pq2_float.add_bias(layer.bias.from(0, outputs.begin + n), height,
+                           std::min(kStrip, width - n), sums + n * height);
   }
   return sums;
 }
@@ -147,7 +137,7 @@ void multiply(const Operand& x, std::span<const Destination> destinations) {
   for (const Destination& to : destinations) columns += columns_of(to);
 
   // Outputs vary fastest, so that a batch of rows stays in the cache while the weights pass it.
-  parallel(tiling.row_batches() * columns, x.item_time(tiling), [&](Work& work) {
+  parallel(tiling.row_batches() * columns, tiling.item_time(x.features), [&](Work& work) {
     const Operand::Multiplier multiplier(x, tiling, 1);
     for (Range range; work.next(range);) {
       for (int64_t item = range.begin; item < range.end;) {
@@ -178,11 +168,12 @@ void multiply_transposed(const Isa& isa, int64_t rows, std::span<const Destinati
   const Tensor unrotated = rotation ? new_tensor({rows, features}, at::kFloat) : Tensor();
   const Matrix target = rotation ? RowMajor(unrotated).matrix : grad_x;
 
-  const Tiling tiling = panel_tiling(rows, kBlock);
+  const Tiles& tiles = isa.pq2_float.product.tiles;
+  const Tiling tiling = Tiling::of(tiles, rows, features, available_threads());
   const double item_time =
-      0.02 * kBlock * sources.size() * (1 + sources[0].layer->outputs) * (2 + tiling.rows);
+      sources.size() * (1 + sources[0].layer->outputs) * tiles.time(tiling.rows, kBlock);
   parallel(tiling.row_batches() * blocks, item_time, [&](Work& work) {
-    float* const sums = thread_scratch(tiling.rows * (kBlock + kStrip) + kPanelFloats);
+    float* const sums = thread_scratch(tiling.rows * (kBlock + kStrip) + tiles.scratch_floats);
     work.for_each([&](int64_t item) {
       const Range batch = tiling.row_batch(item / blocks);
       const int64_t block = item % blocks, count = batch.end - batch.begin;

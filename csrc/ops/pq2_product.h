@@ -5,6 +5,7 @@
 
 #include "ops/parallel.h"
 #include "ops/pq2_layer.h"
+#include "ops/tiling.h"
 
 namespace cpuops::pq2 {
 
@@ -15,28 +16,12 @@ enum class Precision { kInt8, kFloat };
 
 Precision checked_precision(std::string_view activations);
 
-// The size of the fewest nearly equal parts of `total` that are at most `most`, in whole `units`.
-inline int64_t even_share(int64_t total, int64_t most, int64_t unit) {
-  return round_up(ceil_div(total, ceil_div(total, most)), unit);
-}
-
 template <class Body>
 void for_each_slab(int64_t rows, Body body) {
   if (rows == 0) return;
   const int64_t slab = even_share(rows, kSlabRows, 48);
   for (int64_t first = 0; first < rows; first += slab) body(first, std::min(slab, rows - first));
 }
-
-// How a product is cut into items of work.
-struct Tiling {
-  int64_t all_rows, rows, outputs;
-  bool by_lookup = false;
-
-  int64_t row_batches() const { return ceil_div(all_rows, rows); }
-  Range row_batch(int64_t index) const {
-    return {index * rows, std::min((index + 1) * rows, all_rows)};
-  }
-};
 
 // A slab of activations as the kernels read them: rotated, and quantized or widened.
 class Operand {
@@ -59,7 +44,7 @@ class Operand {
 
    private:
     const Operand& operand_;
-    const bool by_lookup_;
+    const bool may_look_up_;
     const void* blocks_;
     const int64_t result_floats_;
     float *results_, *scratch_;
@@ -70,7 +55,6 @@ class Operand {
   const Precision precision;
 
   Tiling tiling(int64_t outputs) const;
-  double item_time(const Tiling& tiling) const;
 
  private:
   int64_t prepared_floats() const;

@@ -1,5 +1,5 @@
-// AVX2 with FMA and F16C, and with AVX-VNNI when compiled as avx_vnni. See portable.h and
-// dot_int16.h for what each function means.
+// AVX2 with FMA and F16C, with or without AVX-VNNI. See portable.h and dot_int16.h for what each
+// function means.
 #pragma once
 
 #include <immintrin.h>
@@ -7,6 +7,7 @@
 namespace cpuops::CPUOPS_ISA {
 
 constexpr int kRegisters = 16;
+constexpr double kFmaTime = 0.2;
 
 CPUOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -61,7 +62,9 @@ CPUOPS_INLINE Vec code_values(VecU codes) {
   return _mm256_permutevar_ps(Vec{-1, 0, 1, 2, -1, 0, 1, 2}, __m256i(codes));
 }
 
-#if defined(CPUOPS_ISA_avx_vnni)
+#if defined(__AVXVNNI__)
+
+constexpr double kDotTime = 0.18;
 
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 
@@ -73,15 +76,14 @@ CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
 
 #else
 
+constexpr double kDotTime = 0.25;
+
 // Sums stay in int16 halves to the end, as in dot_int16.h, which saves a multiply in every step.
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint16_t(value); }
 
 CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
-  __m256i total = _mm256_add_epi16(__m256i(sums), pairs);
-  // Left alone, the compiler regroups these additions into a tree and spills its products.
-  asm("" : "+x"(total));
-  return VecU(total);
+  return in_register(VecU(_mm256_add_epi16(__m256i(sums), pairs)));
 }
 
 CPUOPS_INLINE VecI dot_total(VecU sums) {

@@ -1,5 +1,5 @@
-// AVX-512 as Cascade Lake has it: F, BW, VL, DQ and VNNI. See portable.h and dot_int16.h for what
-// each function means.
+// AVX-512 as Skylake has it (F, BW, VL and DQ), with or without VNNI and BF16. See portable.h and
+// dot_int16.h for what each function means.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
@@ -14,6 +14,7 @@
 namespace cpuops::CPUOPS_ISA {
 
 constexpr int kRegisters = 32;
+constexpr double kFmaTime = 0.2;
 
 CPUOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -56,6 +57,30 @@ CPUOPS_INLINE Vec code_values(VecU codes) {
   return _mm512_permutevar_ps(values, __m512i(codes));
 }
 
+#if defined(__AVX512BF16__)
+
+// The elements of both vectors, rounded to bfloat16: one vector after the other, or interleaved.
+CPUOPS_INLINE Vec bfloat16_run(Vec first, Vec second) {
+  return Vec(_mm512_cvtne2ps_pbh(second, first));
+}
+
+CPUOPS_INLINE Vec bfloat16_pairs(Vec low, Vec high) {
+  const VecU lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const VecU order = lanes | (lanes + kLanes) << 16;
+  return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(bfloat16_run(low, high))));
+}
+
+// Adds to each lane the dot product of its two bfloat16 in `a` and in `b`.
+CPUOPS_INLINE Vec dot2(Vec sums, Vec a, Vec b) {
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+}
+
+#endif
+
+#if defined(__AVX512VNNI__)
+
+constexpr double kDotTime = 0.18;
+
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 
 CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
@@ -63,5 +88,23 @@ CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
 }
 
 CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
+
+#else
+
+constexpr double kDotTime = 0.4;
+
+// In int16 halves, as in avx2.h.
+CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint16_t(value); }
+
+CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(codes), __m512i(inputs));
+  return in_register(VecU(_mm512_add_epi16(__m512i(sums), pairs)));
+}
+
+CPUOPS_INLINE VecI dot_total(VecU sums) {
+  return VecI(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+}
+
+#endif
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -51,6 +51,13 @@ CPUOPS_INLINE void scatter(T* to, int64_t stride, int64_t count, Vec x) {
   for (int64_t i = 0; i < count; ++i) to[i * stride] = lanes[i];
 }
 
+// Only a hint, so the row may lie outside the matrix. Scattered elements are not worth fetching.
+CPUOPS_INLINE void prefetch_row(Matrix matrix, int64_t row, int64_t columns) {
+  if (!matrix.data || matrix.column_stride != 1) return;
+  const int64_t size = size_of(matrix.dtype), start = row * matrix.row_stride * size;
+  for (int64_t byte = 0; byte < columns * size; byte += 64) prefetch(matrix.data, start + byte);
+}
+
 // Two vectors' worth of elements, in a lane order that only `store_pair` knows. That lets
 // elementwise kernels split bfloat16 into its even and odd elements, which needs no shuffle.
 struct Pair {
@@ -73,10 +80,15 @@ CPUOPS_INLINE Pair load_pair(const BFloat16* from) {
   return {Vec(bits << 16), Vec(bits & 0xffff0000u)};
 }
 
+// Rounds all the elements at once, in 16-bit lanes. A NaN must have a low half of zero, as those
+// that arithmetic makes of bfloat16 inputs do: rounding could carry another into zero.
 CPUOPS_INLINE void store_pair(BFloat16* to, Pair pair) {
-  const VecU bits =
-      (round_to_bfloat16(pair.first) >> 16) | (round_to_bfloat16(pair.second) & 0xffff0000u);
-  std::memcpy(to, &bits, sizeof bits);
+  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+  const VecU even = VecU(pair.first), odd = VecU(pair.second);
+  const Halves high = Halves((even >> 16) | (odd & 0xffff0000u));
+  const Halves low = Halves((even & 0xffff) | (odd << 16));
+  const Halves rounded = (low | (high & 1)) > 0x8000 ? high + 1 : high;
+  std::memcpy(to, &rounded, sizeof rounded);
 }
 
 }  // namespace cpuops::CPUOPS_ISA

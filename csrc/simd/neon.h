@@ -1,16 +1,17 @@
-// AArch64 NEON, with the dot-product extension when compiled as neon_dot. See portable.h and
-// dot_int16.h for what each function means.
+// AArch64 NEON, with or without the dot-product extension. See portable.h and dot_int16.h for what
+// each function means.
 #pragma once
 
 #include <arm_neon.h>
 
-#if !defined(CPUOPS_ISA_neon_dot)
+#if !defined(__ARM_FEATURE_DOTPROD)
 #include "simd/dot_int16.h"
 #endif
 
 namespace cpuops::CPUOPS_ISA {
 
 constexpr int kRegisters = 32;
+constexpr double kFmaTime = 0.2;
 
 CPUOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 
@@ -49,7 +50,9 @@ CPUOPS_INLINE void store_float16(void* to, Vec x) {
 
 CPUOPS_INLINE Vec code_values(VecU codes) { return to_float(VecI(codes & 3) - 1); }
 
-#if defined(CPUOPS_ISA_neon_dot)
+#if defined(__ARM_FEATURE_DOTPROD)
+
+constexpr double kDotTime = 0.18;
 
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 

@@ -8,6 +8,9 @@ namespace cpuops::CPUOPS_ISA {
 
 constexpr int kRegisters = 16;
 
+// Rough nanoseconds for an `fma` in a busy loop. Kernels state their costs in these.
+constexpr double kFmaTime = 0.35;
+
 // a·b + c, fused where the hardware can.
 CPUOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 

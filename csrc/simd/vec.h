@@ -17,15 +17,26 @@
 // Arrays of vectors stay in registers only if the loops over them are unrolled.
 #define CPUOPS_UNROLL _Pragma("GCC unroll 32")
 
+// The compiler's flags choose the header. CPUOPS_ISA only names the namespace.
+#if defined(CPUOPS_PORTABLE)
+#define CPUOPS_VECTOR_HEADER "simd/portable.h"
+#define CPUOPS_LANES 4
+#elif defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
+#define CPUOPS_VECTOR_HEADER "simd/avx512.h"
+#define CPUOPS_LANES 16
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define CPUOPS_VECTOR_HEADER "simd/avx2.h"
+#define CPUOPS_LANES 8
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#define CPUOPS_VECTOR_HEADER "simd/neon.h"
+#define CPUOPS_LANES 4
+#else
+#error "No vector header fits this target's flags. See csrc/isa/targets.json."
+#endif
+
 namespace cpuops::CPUOPS_ISA {
 
-#if defined(CPUOPS_ISA_avx512)
-constexpr int kLanes = 16;
-#elif defined(CPUOPS_ISA_avx2) || defined(CPUOPS_ISA_avx_vnni)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
+constexpr int kLanes = CPUOPS_LANES;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using VecI = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -52,10 +63,19 @@ CPUOPS_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
 }
 
-// Keeps a loaded vector in its register. Left alone, GCC loads it again for each use.
-CPUOPS_INLINE VecU in_register(VecU x) {
-#if defined(__AVX512F__)
+CPUOPS_INLINE void prefetch_to_l2(const void* base, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead),
+                     0, 2);
+}
+
+// Makes the compiler compute a vector here and hold it. Left alone, GCC repeats a load for each
+// use.
+template <class V>
+CPUOPS_INLINE V in_register(V x) {
+#if defined(__x86_64__)
   asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm("" : "+w"(x));
 #endif
   return x;
 }
@@ -72,15 +92,7 @@ CPUOPS_INLINE int64_t whole_vectors(int64_t count) {
 
 }  // namespace cpuops::CPUOPS_ISA
 
-#if defined(CPUOPS_ISA_avx512)
-#include "simd/avx512.h"
-#elif defined(CPUOPS_ISA_avx2) || defined(CPUOPS_ISA_avx_vnni)
-#include "simd/avx2.h"
-#elif defined(CPUOPS_ISA_neon) || defined(CPUOPS_ISA_neon_dot)
-#include "simd/neon.h"
-#else
-#include "simd/portable.h"
-#endif
+#include CPUOPS_VECTOR_HEADER
 
 namespace cpuops::CPUOPS_ISA {
 
@@ -102,6 +114,20 @@ CPUOPS_INLINE void riffle(Vec (&block)[N]) {
     CPUOPS_UNROLL
     for (int i = 0; i < N; ++i) block[i] = next[i];
   }
+}
+
+// Lane i of the result is the sum of the lanes of block[i], for a fraction of kLanes reductions.
+template <int N = kLanes>
+CPUOPS_INLINE Vec reduce_each(const Vec* block) {
+  Vec halved[N / 2];
+  CPUOPS_UNROLL
+  for (int i = 0; i < N / 2; ++i) {
+    Vec first, second;
+    zip(block[i], block[i + N / 2], first, second);
+    halved[i] = first + second;
+  }
+  if constexpr (N > 2) return reduce_each<N / 2>(halved);
+  return halved[0];
 }
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -19,14 +19,17 @@ COMPILERS = {"x86_64": os.environ.get("CXX", "g++"), "aarch64": "aarch64-linux-g
 FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-ffp-contract=off", "-fno-math-errno", f"-I{CSRC}"]
 AS_SHIPPED = ["-O3", "-fPIC", "-fvisibility=hidden"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-ON_AVX2 = [*TARGETS["x86_64"]["avx2"]["flags"], f"-I{HERE / 'emulated'}", "-Wno-psabi"]
+ON_AVX2 = [*TARGETS["x86_64"]["avx2"]["flags"].split(), "-Wno-psabi"]
 
 # The assembler refuses whatever the oldest CPU that picks a set lacks.
 HASWELL = "generic64+avx2+fma+f16c+bmi+bmi2+lzcnt+popcnt+movbe"
+SKYLAKE = f"{HASWELL}+avx512f+avx512cd+avx512bw+avx512vl+avx512dq"
 OLDEST_CPU = {
     "avx2": HASWELL,
     "avx_vnni": f"{HASWELL}+avx_vnni",
-    "avx512": f"{HASWELL}+avx512f+avx512cd+avx512bw+avx512vl+avx512dq+avx512_vnni",  # Cascade Lake
+    "avx512_bw": SKYLAKE,
+    "avx512": f"{SKYLAKE}+avx512_vnni",  # Cascade Lake
+    "avx512_bf16": f"{SKYLAKE}+avx512_vnni+avx512_bf16",  # Cooper Lake
 }
 
 
@@ -52,10 +55,10 @@ def is_fresh(output: Path, source: Path) -> bool:
 @dataclass(frozen=True)
 class Build:
     machine: str
-    sanitized: bool = False  # with avx512 and avx_vnni on emulated intrinsics
+    sanitized: bool = False  # with all that goes beyond AVX2 on emulated intrinsics
 
     @property
-    def targets(self) -> dict[str, dict[str, list[str]]]:
+    def targets(self) -> dict[str, dict]:
         return {**TARGETS["any"], **TARGETS[self.machine]}
 
     @property
@@ -78,15 +81,29 @@ class Build:
             return list(pool.map(compile_one, sources))
 
     def flags(self, isa: str) -> list[str]:
-        flags = self.targets[isa]["flags"]
+        flags = self.targets[isa]["flags"].split()
         if self.sanitized:
-            flags = [*SANITIZERS, "-Og", "-g1", *(ON_AVX2 if isa in OLDEST_CPU else flags)]
+            flags = [
+                *SANITIZERS,
+                "-Og",
+                "-g1",
+                *(self.emulating(isa) if isa in OLDEST_CPU else flags),
+            ]
         elif isa in OLDEST_CPU:
             external = ["-fno-integrated-as", "-fno-addrsig"] if "clang" in self.compiler else []
             flags = [*AS_SHIPPED, *flags, *external, f"-Wa,-march={OLDEST_CPU[isa]}"]
         else:
             flags = [*AS_SHIPPED, *flags]
-        return [*flags, f"-DCPUOPS_ISA={isa}", f"-DCPUOPS_ISA_{isa}"]
+        return [*flags, f"-DCPUOPS_ISA={isa}"]
+
+    def emulating(self, isa: str) -> list[str]:
+        """Flags for AVX2, with the set's feature macros defined after the real <immintrin.h>."""
+        added = [flag for flag in self.targets[isa]["flags"].split() if flag not in ON_AVX2]
+        macros = "".join(f"#define __{flag.removeprefix('-m').upper()}__ 1\n" for flag in added)
+        header = self.folder / f"{isa}-features.h"
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.write_text(f"#include <immintrin.h>\n{macros}")
+        return [*ON_AVX2, f"-I{HERE / 'emulated'}", "-include", str(header)]
 
     def kernels(self, isa: str) -> list[Path]:
         patterns = self.targets[isa].get("only", ["*.cpp"])

@@ -166,8 +166,8 @@ void check_head(const Isa& isa, DType dtype, const Case& c) {
   std::vector<DeltaHead> heads;
   for (int64_t j = 0; j < heads_of(c); ++j)
     heads.push_back({v.of(j), {}, g, beta, initial.of(j).only_if(c.initial_state), {}});
-  const DeltaGroup group{tokens,        keys, values, kScale,       c.normalize,
-                         c.per_channel, q,    k,      heads.data(), heads_of(c)};
+  const DeltaGroup group{tokens, keys, values,       kScale,      c.normalize, c.per_channel,
+                         q,      k,    heads.data(), heads_of(c), nullptr};
   check_forward(isa, c, group, oracle, Layout::kRows, false);
   check_forward(isa, c, group, oracle, Layout::kPaddedRows, true);
   check_forward(isa, c, group, oracle, any(dtype).layout, true);

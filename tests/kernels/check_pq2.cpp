@@ -132,31 +132,34 @@ void check_multiply(const Isa& isa, const char* name, const Packed& weights, int
   if (weights.is_ternary && isa.pq2_lookup) {
     const Tensor sums({}, ceil_div(outputs.count, kStrip) * rows, kStrip);
     isa.pq2_lookup->multiply({quantized.as<QuantizedBlock>(), rows, stride}, weights, outputs.first,
-                             outputs.count, sums.floats(), Scratch(isa.pq2_lookup->scratch_floats));
+                             outputs.count, sums.floats(),
+                             Scratch(isa.pq2_lookup->tiles.scratch_floats));
     expect_products(sums, rounded, weights, outputs);
   }
   if (outputs.count > kStrip) return;
 
   const Tensor int8_sums({}, rows, kStrip), float_sums({}, rows, kStrip);
-  isa.pq2_int8.multiply({quantized.as<QuantizedBlock>(), rows, stride}, weights, outputs.first,
-                        outputs.count, int8_sums.floats(), Scratch(kPanelFloats));
+  isa.pq2_int8.product.multiply({quantized.as<QuantizedBlock>(), rows, stride}, weights,
+                                outputs.first, outputs.count, int8_sums.floats(),
+                                Scratch(isa.pq2_int8.product.tiles.scratch_floats));
   expect_products(int8_sums, rounded, weights, outputs);
   if (outputs.first % kStrip != 0) return;
-  isa.pq2_float.multiply({floats.as<FloatBlock>(), rows, stride}, weights, outputs.first,
-                         outputs.count, float_sums.floats(), Scratch(kPanelFloats));
+  isa.pq2_float.product.multiply({floats.as<FloatBlock>(), rows, stride}, weights, outputs.first,
+                                 outputs.count, float_sums.floats(),
+                                 Scratch(isa.pq2_float.product.tiles.scratch_floats));
   expect_products(float_sums, exact, weights, outputs);
 }
 
-void check_products(const Isa& isa, const Packed& one_block, const Packed& three_blocks) {
+void check_strips(const Isa& isa, const Packed& one_block, const Packed& three_blocks) {
   const Elements random = uniform(-3, 3);
-  for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 40})
+  for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 21, 40})
     check_multiply(isa, "random", rows % 4 == 0 ? one_block : three_blocks, rows, {kStrip, kStrip},
                    random);
   for (int64_t rows : {1, 2, 5}) {
     for (int64_t count : {1, 15, 17, 33})
       check_multiply(isa, "tail", one_block, rows, {0, count}, random);
   }
-  for (int64_t rows = 1; rows <= kStreamedRows; ++rows) {
+  for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13}) {
     for (Outputs tiles : {Outputs{16, 16}, Outputs{80, 33}, Outputs{112, 16}})
       check_multiply(isa, "tiles", three_blocks, rows, tiles, random);
   }
@@ -179,13 +182,14 @@ void check_products(const Isa& isa, const Packed& one_block, const Packed& three
 }
 
 void check_lookup(const Isa& isa) {
-  const Packed wide(1, uniform(0, 3), kStrip + kSpan), deep(3, uniform(0, 3));
+  const int64_t span = isa.pq2_lookup->tiles.most_outputs;
+  const Packed wide(1, uniform(0, 3), kStrip + span), deep(3, uniform(0, 3));
   const Packed ones(1, [](int64_t, int64_t) { return 2; }), minus_ones(1, zeros);
   const Elements random = uniform(-3, 3);
-  check_multiply(isa, "lookup", wide, 16, {kStrip, kSpan}, random);
+  check_multiply(isa, "lookup", wide, 16, {kStrip, span}, random);
   check_multiply(isa, "lookup", wide, 17, {4 * kStrip, 4 * kStrip + 1}, random);
-  check_multiply(isa, "lookup", wide, kSpanRows, {kSpan, 15}, random);
-  check_multiply(isa, "lookup", deep, 29, {0, 2 * kStrip}, random);
+  check_multiply(isa, "lookup", wide, isa.pq2_lookup->tiles.most_rows, {span, 15}, random);
+  check_multiply(isa, "lookup", deep, 45, {0, 2 * kStrip}, random);
   check_multiply(isa, "lookup, largest sums", ones, 3, {0, kStrip}, uniform(1, 1));
   check_multiply(isa, "lookup, smallest sums", minus_ones, 3, {0, kStrip}, uniform(1, 1));
   check_multiply(isa, "lookup, a NaN", deep, 3, {0, kStrip},
@@ -201,7 +205,7 @@ void check_transposed(const Isa& isa, const Packed& weights, DType dtype, int64_
   Tensor sums({}, rows, kBlock);
   sums.fill(std::cref(before));
   isa.pq2_float.add_transposed(grad, rows, outputs, weights, block, sums.floats(),
-                               Scratch(kPanelFloats + rows * kStrip));
+                               Scratch(isa.pq2_float.product.tiles.scratch_floats + rows * kStrip));
   const auto expected = [&](int64_t r, int64_t k) {
     double sum = before(r, k);
     for (int64_t n = 0; n < outputs; ++n) sum += grad(r, n) * weights(n, block * kBlock + k);
@@ -254,7 +258,7 @@ void check_rotation(const Isa& isa, int64_t count, int64_t size) {
 
 void check_pq2(const Isa& isa) {
   const Packed one_block(1, uniform(0, 4)), three_blocks(3, uniform(0, 4));
-  check_products(isa, one_block, three_blocks);
+  check_strips(isa, one_block, three_blocks);
   if (isa.pq2_lookup) check_lookup(isa);
   for (DType dtype : kDTypes) {
     check_transposed(isa, three_blocks, dtype, 1, 2 * kStrip);

@@ -40,43 +40,32 @@ Options parse(int count, char** arguments) {
   return options;
 }
 
-// Where the next entry has the same name, as with NEON, this one adds the dot-product extension.
-std::string name_of(std::span<const Isa> isas, size_t index) {
-  const std::string name = isas[index].name;
-  return index + 1 < isas.size() && name == isas[index + 1].name ? name + "_dot" : name;
-}
-
-bool passes(const Isa& isa, const std::string& name, bool flush) {
+bool passes(const Isa& isa, bool flush) {
   tally = {};
-  for (auto check :
-       {check_tile, check_activation, check_delta_rule, check_conv, check_norm, check_pq2}) {
+  for (auto check : {check_tile, check_activation, check_delta_rule, check_conv, check_norm,
+                     check_products, check_pq2}) {
     std::optional<FlushSubnormals> flushing;
     if (flush && check == check_delta_rule) flushing.emplace();
     reseed();
     check(isa);
   }
-  std::printf("%s: %ld cases, %ld values, %ld failures\n", name.c_str(), tally.cases, tally.values,
+  std::printf("%s: %ld cases, %ld values, %ld failures\n", isa.name, tally.cases, tally.values,
               tally.failures);
   return tally.failures == 0;
 }
 
 bool run(const Options& options) {
-  const std::span<const Isa> isas = built_isas();
-  size_t chosen = 0;
-  while (!isas[chosen].supported()) ++chosen;
-  if (!options.chosen.empty() && options.chosen != name_of(isas, chosen)) {
-    std::printf("FAILED: chose %s, not %s\n", name_of(isas, chosen).c_str(),
-                options.chosen.c_str());
+  if (!options.chosen.empty() && options.chosen != best_isa().name) {
+    std::printf("FAILED: chose %s, not %s\n", best_isa().name, options.chosen.c_str());
     return false;
   }
 
   int checked = 0, passed = 0;
-  for (size_t i = 0; i < isas.size(); ++i) {
-    const std::string name = name_of(isas, i);
-    if (!options.only.empty() && name != options.only) continue;
-    if (!options.emulated && !isas[i].supported()) continue;
+  for (const Isa& isa : built_isas()) {
+    if (!options.only.empty() && options.only != isa.name) continue;
+    if (!options.emulated && !isa.supported()) continue;
     ++checked;
-    passed += passes(isas[i], name, options.flush);
+    passed += passes(isa, options.flush);
   }
   if (checked == 0) std::printf("FAILED: this CPU has no set named %s\n", options.only.c_str());
   return checked > 0 && passed == checked;

@@ -9,9 +9,10 @@ from builds import Build, CheckFailed, run
 
 # Each must be refused, with a message that holds the key.
 PLANTED_FAULTS = {
-    "exports weak code": "namespace cpuops::avx512 { inline void f() {} auto* used = f; }",
+    "exports weak code": "namespace cpuops::avx512_bw { inline void f() {} auto* used = f; }",
     "outside its namespace": "void helper() {}",
-    "static initializer": "int read(); namespace cpuops::avx512 { int value = read(); }",
+    "static initializer": "int read(); namespace cpuops::avx512_bw { int value = read(); }",
+    "vpdpbusd": 'asm("vpdpbusd %zmm0, %zmm1, %zmm2");',  # VNNI
     "vpermb": 'asm("vpermb %zmm0, %zmm1, %zmm2");',  # VBMI
     "vdpbf16ps": 'asm("vdpbf16ps %zmm0, %zmm1, %zmm2");',  # BF16
     "vgf2p8affineqb": 'asm("vgf2p8affineqb $0, %zmm0, %zmm1, %zmm2");',  # GFNI
@@ -42,7 +43,7 @@ def check_planted_faults(build: Build) -> str:
         source = build.folder / f"fault{index}.cpp"
         source.write_text(code)
         try:
-            check_object(*build.compile([source], "faults", build.flags("avx512")), "avx512")
+            check_object(*build.compile([source], "faults", build.flags("avx512_bw")), "avx512_bw")
         except CheckFailed as failure:
             if complaint not in str(failure):
                 raise

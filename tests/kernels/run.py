@@ -43,7 +43,7 @@ def checks_as_shipped(machine: str) -> Iterator[Check]:
 
 def checks_sanitized() -> Iterator[Check]:
     program = Build("x86_64", sanitized=True).program()
-    name = "AddressSanitizer and UBSan, with avx512 and avx_vnni on emulated intrinsics"
+    name = "AddressSanitizer and UBSan, with AVX-512 and AVX-VNNI on emulated intrinsics"
     yield name, partial(run, program, "--emulated")
 
 

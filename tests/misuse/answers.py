@@ -9,6 +9,7 @@ from torch_cpuops.delta_rule.net_step import delta_net_step
 from torch_cpuops.pq2.gemm import gemm
 from torch_cpuops.pq2.packing import check_header, check_size, dense_rows
 from torch_cpuops.pq2.rotation import check_rotation, hadamard
+from torch_cpuops.widened import widened_linear
 
 
 def right_answer(name, arguments):
@@ -107,6 +108,7 @@ def _mlp(x, activation, beta, linear_beta, activations, **layers):
 
 
 _UNEXPORTED = {
+    "widened_linear": widened_linear,
     "delta_net_step": delta_net_step,
     "pq2_pack": pq2.dequantize,
     "pq2_unpack": _dense,

@@ -182,6 +182,15 @@ def _norm(draw, name):
     }
 
 
+def _widened(draw, name):
+    outputs, inputs = draw.size(1, 17, 70), draw.size(3, 32, 131)
+    return {
+        "x": draw.floats(*draw.leading_axes(), inputs),
+        "weight": draw.floats(outputs, inputs),
+        "bias": draw.maybe(draw.floats(outputs)),
+    }
+
+
 def ternary_blocks(draw, outputs, inputs):
     return pq2.quantize((draw.below(3, outputs, inputs) - 1) / 8)
 
@@ -245,4 +254,5 @@ _FAMILIES = {
     "delta_net_step": _delta_net_step,
     "causal_conv1d": _conv,
     "rms_norm": _norm,
+    "widened_linear": _widened,
 }

@@ -5,14 +5,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.models.small_models import native_calls
+from tests.support import run_python
 from torch_cpuops.transformers import _linear, patch
 
 
 @pytest.fixture(autouse=True)
 def cpu_without_half_products(monkeypatch):
-    monkeypatch.setattr(_linear, "_SLOW_DTYPES", (torch.bfloat16, torch.float16))
+    monkeypatch.setattr(_linear, "_HALF_DTYPES", (torch.bfloat16, torch.float16))
+    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", ())
     monkeypatch.setattr(_linear, "_FEWEST_MULTIPLIES", 0)
-    monkeypatch.setattr(_linear, "_PANEL_ELEMENTS", 1)  # the narrowest panels, so there are several
 
 
 def patched_linear(dtype, bias=True):
@@ -29,7 +31,7 @@ def test_values_and_gradients_are_float64s_rounded(dtype, shape, bias):
     linear = patched_linear(dtype, bias)
     leaves = [torch.randn(shape, dtype=dtype, requires_grad=True), *linear.parameters()]
     out = linear(leaves[0])
-    assert "_Product" in type(out.grad_fn).__name__
+    assert "widened_linear" in type(out.grad_fn).__name__
     grad = torch.randn_like(out)
     exact_leaves = [leaf.detach().double().requires_grad_() for leaf in leaves]
     exact = F.linear(*exact_leaves)
@@ -68,8 +70,39 @@ def test_mistakes_raise_as_before():
 
 def test_fast_dtypes_are_not_touched(monkeypatch):
     assert not patch(nn.Linear(4, 4)).entries
-    monkeypatch.setattr(_linear, "_SLOW_DTYPES", ())
+    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", (torch.bfloat16,))
     assert not patch(nn.Linear(4, 4, dtype=torch.bfloat16)).entries
+
+
+def test_a_fast_dtype_is_widened_just_while_onednn_is_off(monkeypatch):
+    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    linear, x = patched_linear(torch.bfloat16), torch.randn(32, 40).bfloat16()
+    compiled = torch.compile(linear, backend="aot_eager", fullgraph=True)
+    with native_calls() as calls, torch.no_grad():
+        torch.testing.assert_close(compiled(x), linear(x))
+    assert calls["widened_linear"] >= 2
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    with native_calls() as calls:
+        linear(x)
+    assert not calls
+
+
+@pytest.mark.skipif(not _linear._IS_X86, reason="oneDNN's limit names an x86 set")
+def test_bfloat16_is_widened_where_onednn_emulates_it():
+    code = (
+        "import torch, torch_cpuops\n"
+        "print(len(torch_cpuops.patch(torch.nn.Linear(4, 4).bfloat16()).replaced))"
+    )
+    assert run_python("-c", code, ONEDNN_MAX_CPU_ISA="AVX512_CORE").stdout == "1\n"
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_onednns_claim_counts_only_with_the_instructions(monkeypatch, has_bf16):
+    features = {"avx512_f": True, "avx512_vnni": True, "avx512_bf16": has_bf16}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert (torch.bfloat16 in _linear._find_onednn_dtypes()) == has_bf16
 
 
 def test_a_dynamic_length_stays_dynamic():
@@ -81,3 +114,5 @@ def test_a_dynamic_length_stays_dynamic():
         compiled = torch.compile(linear, fullgraph=True, backend="eager")
         torch.testing.assert_close(compiled(x), linear(x))
         torch.testing.assert_close(program(x[:3]), linear(x[:3]))
+    program(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in program.parameters())

@@ -1,24 +1,24 @@
 """Half-precision `nn.Linear` on CPUs where PyTorch has no fast product for that dtype.
 
-There, PyTorch multiplies one row at a time, and its backward pass is a scalar loop. It accumulates
-in float32 and rounds once, so widening the operands for the float32 GEMM changes only the speed.
+There, PyTorch multiplies one row at a time, or oneDNN emulates the instructions. Both accumulate in
+float32 and round once, so widening the operands for a float32 product changes only the speed.
 """
 
+import os
 import platform
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_cpuops._dispatch import runs_native
+from torch_cpuops.widened import widened_linear
 
 from ._replacement import Replacement
 
 # Below either of these, widening takes longer than PyTorch's whole forward product.
-_FEWEST_ROWS = 8
-_FEWEST_MULTIPLIES = 1 << 21
-_PANEL_ELEMENTS = 1 << 19  # weights widened at a time: bounds the extra memory, and stays in cache
+_FEWEST_ROWS = 4
+_FEWEST_MULTIPLIES = 1 << 17
 
 
 class WidenedLinear(Replacement):
@@ -29,7 +29,7 @@ class WidenedLinear(Replacement):
             size * module.out_features < _FEWEST_MULTIPLIES
         )
         if (not small or input.requires_grad) and _gains(input, weight, bias):
-            return _Product.apply(input, weight, bias)
+            return widened_linear(input, weight, bias)
         return F.linear(input, weight, bias)
 
 
@@ -43,31 +43,44 @@ def _surely(condition: bool) -> bool:
 
 
 def recognise(module: nn.Module) -> Replacement | None:
-    if type(module) is not nn.Linear or module.weight.dtype not in _SLOW_DTYPES:
+    if type(module) is not nn.Linear or not _is_slow(module.weight.dtype):
         return None
-    return WidenedLinear(module, "float32 GEMM: this CPU has no fast one for half precision")
+    return WidenedLinear(module, "widened_linear: PyTorch has no fast product for its dtype here")
 
 
-def _find_slow_dtypes() -> tuple[torch.dtype, ...]:
-    # Measured on x86. Elsewhere PyTorch may reach a fast product by another road than oneDNN.
-    if (
-        platform.machine().lower() not in ("x86_64", "amd64")
-        or not torch.backends.mkldnn.is_available()
-    ):
+def _has_bfloat16_instructions() -> bool:
+    """oneDNN claims bfloat16 wherever there is AVX-512, and emulates it if it has to."""
+    features = torch.cpu.get_capabilities()
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    return limit.upper() not in ("AVX512_CORE", "AVX512_CORE_VNNI") and bool(
+        features.get("avx512_bf16") or features.get("avx_ne_convert")
+    )
+
+
+def _find_onednn_dtypes() -> tuple[torch.dtype, ...]:
+    if not torch.backends.mkldnn.is_available():
         return ()
+    mkldnn = torch.ops.mkldnn
     fast = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+        torch.bfloat16: mkldnn._is_mkldnn_bf16_supported() and _has_bfloat16_instructions(),
+        torch.float16: mkldnn._is_mkldnn_fp16_supported(),
     }
-    return tuple(dtype for dtype, supported in fast.items() if not supported)
+    return tuple(dtype for dtype, is_fast in fast.items() if is_fast)
 
 
-_SLOW_DTYPES = _find_slow_dtypes()
+# Measured on x86. Elsewhere PyTorch may reach a fast product by another road than oneDNN.
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_HALF_DTYPES = (torch.bfloat16, torch.float16) if _IS_X86 else ()
+_ONEDNN_DTYPES = _find_onednn_dtypes()
+
+
+def _is_slow(dtype: torch.dtype) -> bool:
+    return dtype in _HALF_DTYPES and not (dtype in _ONEDNN_DTYPES and torch.backends.mkldnn.enabled)
 
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        x.dtype in _SLOW_DTYPES
+        _is_slow(x.dtype)
         and weight.dtype is x.dtype
         and (bias is None or bias.dtype is x.dtype)
         and type(weight) is nn.Parameter  # not a quantized or sharded subclass
@@ -76,43 +89,3 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and runs_native(x, weight)
     )
-
-
-def _panels(weight: Tensor) -> list[slice]:
-    rows = max(256, _PANEL_ELEMENTS // weight.size(1))
-    return [slice(start, start + rows) for start in range(0, weight.size(0), rows)]
-
-
-class _Product(torch.autograd.Function):
-    """Saves the half-precision operands for the backward pass, not their widened copies."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        wide = x.float()
-        out = x.new_empty(*x.shape[:-1], weight.size(0))
-        for panel in _panels(weight):
-            wide_bias = None if bias is None else bias[panel].float()
-            out[..., panel] = F.linear(wide, weight[panel].float(), wide_bias)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        rows = grad.reshape(-1, weight.size(0))
-        grad_x = grad_weight = None
-        if needs_x:
-            grad_x = rows.new_zeros(rows.size(0), weight.size(1), dtype=torch.float32)
-        if needs_weight:
-            grad_weight = rows.new_empty(weight.shape)
-            wide = x.reshape(-1, weight.size(1)).float()
-        for panel in _panels(weight):
-            wide_grad = rows[:, panel].float()
-            if grad_x is not None:
-                grad_x.addmm_(wide_grad, weight[panel].float())
-            if grad_weight is not None:
-                grad_weight[panel] = wide_grad.T @ wide
-        if grad_x is not None:
-            grad_x = grad_x.to(grad.dtype).view(*grad.shape[:-1], weight.size(1))
-        return grad_x, grad_weight, rows.sum(0) if needs_bias else None

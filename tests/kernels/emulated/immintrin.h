@@ -1,4 +1,4 @@
-// Stands in for <immintrin.h>, so that the avx512 and avx_vnni kernels compile for an AVX2 CPU.
+// Stands in for <immintrin.h>, so that the AVX-512 and AVX-VNNI kernels compile for an AVX2 CPU.
 // That runs their vector widths and tile shapes, though not their machine code. Each function
 // follows the intrinsic's description in Intel's guide; a kernel that uses another will not
 // compile.
@@ -29,6 +29,51 @@ EMULATED V dpbusd(V sums, V unsigned_bytes, V signed_bytes) {
   auto result = Lanes<unsigned, sizeof(V) / 4>(sums);
   for (unsigned i = 0; i < sizeof(V); ++i) result[i / 4] += a[i] * b[i];
   return V(result);
+}
+
+using Words = Lanes<short, 32>;
+
+EMULATED __m512i maddubs(__m512i unsigned_bytes, __m512i signed_bytes) {
+  const auto a = Lanes<unsigned char, 64>(unsigned_bytes);
+  const auto b = Lanes<signed char, 64>(signed_bytes);
+  return __m512i(each<short, 32>([&](int i) {
+    const int sum = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+    return sum > 32767 ? 32767 : sum < -32768 ? -32768 : sum;
+  }));
+}
+
+EMULATED __m512i madd(__m512i x, __m512i y) {
+  const Words a = Words(x), b = Words(y);
+  return __m512i(
+      each<int, 16>([&](int i) { return a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]; }));
+}
+
+EMULATED __m512i add_words(__m512i a, __m512i b) {
+  return __m512i(Lanes<unsigned short, 32>(a) + Lanes<unsigned short, 32>(b));
+}
+
+EMULATED __m512i set_words(short value) { return __m512i(Words{} + value); }
+
+EMULATED __m512i permute_words(__m512i indices, __m512i x) {
+  return __m512i(each<short, 32>([&](int i) { return Words(x)[Words(indices)[i] & 31]; }));
+}
+
+// Subnormals become zero, and a NaN stays one.
+EMULATED __m512bh cvtne2ps(__m512 high, __m512 low) {
+  return __m512bh(each<unsigned short, 32>([&](int i) {
+    const float x = i < 16 ? low[i] : high[i - 16];
+    const unsigned bits = __builtin_bit_cast(unsigned, x);
+    if (x != x) return bits >> 16 | 0x40;
+    return (bits & 0x7f800000 ? bits + 0x7fff + (bits >> 16 & 1) : bits & 0x80000000) >> 16;
+  }));
+}
+
+EMULATED __m512 dpbf16(__m512 sums, __m512bh a, __m512bh b) {
+  const auto at = [](__m512bh x, int i) {
+    return __builtin_bit_cast(float, unsigned(Lanes<unsigned short, 32>(x)[i]) << 16);
+  };
+  for (int i = 31; i >= 0; --i) sums[i / 2] = __builtin_fmaf(at(a, i), at(b, i), sums[i / 2]);
+  return sums;
 }
 
 EMULATED __m512 fmadd(__m512 a, __m512 b, __m512 c) {
@@ -88,6 +133,13 @@ EMULATED __m256i cvtps_ph(__m512 x) {
 #undef _mm512_cvtps_ph
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd
 #define _mm512_dpbusd_epi32 emulated::dpbusd
+#define _mm512_maddubs_epi16 emulated::maddubs
+#define _mm512_madd_epi16 emulated::madd
+#define _mm512_add_epi16 emulated::add_words
+#define _mm512_set1_epi16 emulated::set_words
+#define _mm512_permutexvar_epi16 emulated::permute_words
+#define _mm512_cvtne2ps_pbh emulated::cvtne2ps
+#define _mm512_dpbf16_ps emulated::dpbf16
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
 #define _mm512_min_ps emulated::min
@@ -100,3 +152,6 @@ EMULATED __m256i cvtps_ph(__m512 x) {
 #define _mm512_cvtepi32_epi8 emulated::cvtepi32_epi8
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated::cvtps_ph<rounding>(x)
+
+// The kernels' only assembly is empty, and pins a vector to a register that AVX2 lacks.
+#define asm(...)
