@@ -1,19 +1,19 @@
-"""Time the ops beside their peers and the machine's limits, and print Markdown tables."""
+"""Time the ops beside their peers and the machine's limits, and print Markdown tables.
+
+A run of every table on the default kernels and threads becomes this CPU class's result file, from
+which the manual's table and the README's chart are made again.
+"""
 
 import argparse
-import json
-import platform
-import re
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnxruntime
 import torch
 
-import torch_cpuops as cpuops
 from torch_cpuops._timing import race
 
-from . import activations, backward, chart, delta_rule, gemm, limits, scaling
+from . import activations, backward, chart, delta_rule, gemm, limits, machine, results, scaling
 from .report import Row, print_table
 
 
@@ -34,6 +34,7 @@ TABLES = {
     "gemm_cliffs": gemm.cliffs,
     "gemm_streaming": gemm.streaming,
     "mlp": gemm.mlp,
+    "sets": scaling.instruction_sets,
     "tiny": scaling.tiny,
     "threads": scaling.threads,
     "slowed_thread": scaling.slowed_thread,
@@ -41,43 +42,33 @@ TABLES = {
 }
 
 
-def describe_machine() -> Row:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return {
-        "cpu": names[0] if names else platform.machine(),
-        "isa": cpuops.isa(),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-        "ATen kernels": torch.backends.cpu.get_cpu_capability(),
-        "onnxruntime": onnxruntime.__version__,
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"default: all of {', '.join(TABLES)}")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
-    parser.add_argument("--chart", type=Path, default=Path("docs/speedup.svg"))
+    parser.add_argument("--json", type=Path, help="write the results here instead")
+    parser.add_argument("--chart", type=Path, default=results.PAGE.with_name("speedup.svg"))
     args = parser.parse_args()
     if unknown := [name for name in args.tables if name not in TABLES]:
         parser.error(f"no table named {unknown[0]}; there are {', '.join(TABLES)}")
 
+    is_default = args.threads == torch.get_num_threads() and not os.environ.get("CPUOPS_ISA")
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    results: Row = {"machine": describe_machine(), "tables": {}}
-    if args.tables and args.json.exists():  # a run of some tables keeps this machine's others
-        earlier = json.loads(args.json.read_text())
-        results = earlier if earlier["machine"] == results["machine"] else results
-    print(", ".join(f"{name}: {value}" for name, value in results["machine"].items()))
-    args.json.parent.mkdir(parents=True, exist_ok=True)
+    run: results.Results = {"machine": machine.describe(), "tables": {}}
+    print(", ".join(f"{name}: {value}" for name, value in run["machine"].items()))
     for name in args.tables or TABLES:
         print(f"\n## {name}\n")
-        results["tables"][name] = print_table(TABLES[name]())
-        args.json.write_text(json.dumps(results, indent=1, ensure_ascii=False))
-    if chart.can_draw(results):
-        chart.draw(results, args.chart)
+        run["tables"][name] = print_table(TABLES[name]())
+
+    if args.json:
+        results.save(run, args.json)
+    elif is_default and not args.tables:
+        results.save(run, results.path_for(run))
+        classes = results.load_all()
+        results.PAGE.write_text(results.page_with_summary(classes), encoding="utf-8")
+        chart.draw(classes, args.chart)
 
 
 if __name__ == "__main__":

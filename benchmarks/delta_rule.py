@@ -38,7 +38,7 @@ def prefill() -> Iterator[Row]:
             for theirs, ours in zip(run(), rule(*inputs), strict=True):
                 check_agreement(name, torch.as_tensor(theirs).view(ours.shape), ours, 0.005)
         contenders["strong decay"] = partial(rule, q, k, v, 400 * g, beta)
-        times = race({**contenders, "peak": peak.run})
+        times = race({**contenders, "peak": peak.run}, rounds=9)
         ours = times["cpuops"]
         flops = 6 * tokens * heads * 128 * 128 / ours.median
         yield {

@@ -26,7 +26,7 @@ def _beside_peer(outputs: int, inputs: int, row_counts: tuple[int, ...]) -> Iter
         x = torch.randn(rows, inputs)
         ours, theirs = partial(cpuops.pq2_gemm, x, packed), partial(peer, x.numpy())
         check_agreement(peers.NAME, torch.from_numpy(theirs()), ours(), 0.02)
-        times = race({"cpuops": ours, peers.NAME: theirs, "peak": peak.run}, rounds=4)
+        times = race({"cpuops": ours, peers.NAME: theirs, "peak": peak.run}, rounds=9)
         peak_rate = peak.work / times.pop("peak").median
         yield {
             "shape": f"{outputs} × {inputs}",

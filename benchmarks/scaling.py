@@ -1,4 +1,4 @@
-"""How time and memory behave: tiny calls, threads, an uneven core and long inputs."""
+"""How time and memory behave: each set, tiny calls, threads, an uneven core and long inputs."""
 
 import multiprocessing
 import os
@@ -36,6 +36,23 @@ def _gemm(rows: int) -> Call:
 
 
 OPS = {"silu_and_mul": _silu, "gated_delta_rule_update": _delta_rule, "pq2_gemm": _gemm}
+
+
+def instruction_sets() -> Iterator[Row]:
+    """Every set that this CPU has, the opt-in ones too."""
+    ops, chosen = torch.ops.cpuops, cpuops.isa()
+
+    def on(isa: str, call: Call) -> None:
+        ops._select_isa(isa)
+        call()
+        ops._select_isa(chosen)
+
+    sizes = {"silu_and_mul": [128], "gated_delta_rule_update": [512], "pq2_gemm": [1, 16, 512]}
+    for name, make in OPS.items():
+        for rows in sizes[name]:
+            call = make(rows)
+            calls = {isa: partial(on, isa, call) for isa in ops._supported_isas(with_opt_in=True)}
+            yield {"op": name, "rows": rows, **race(calls, rounds=9)}
 
 
 def tiny() -> Iterator[Row]:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks import results
 from tests.gguf_files.tiny_models import Recipe, TinyModel
 from tests.support import ROOT
 
@@ -23,3 +24,11 @@ def test_page(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+def test_the_performance_table_is_that_of_the_result_files(tmp_path):
+    classes = results.load_all()
+    assert results.PAGE.read_text(encoding="utf-8") == results.page_with_summary(classes)
+    for run in classes:
+        results.save(run, tmp_path / "again.json")
+        assert (tmp_path / "again.json").read_bytes() == results.path_for(run).read_bytes()
