@@ -208,7 +208,7 @@ void ChunkKeys::read(int64_t first_token, bool with_queries) {
   }
 
   if (group.per_channel) return;
-  dot_triangle(*this, k, group.k, key_dots);
+  if (tokens > 1) dot_triangle(*this, k, group.k, key_dots);
   if (has_queries) dot_triangle(*this, q, group.q, query_dots);
 }
 

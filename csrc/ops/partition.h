@@ -17,7 +17,7 @@ struct Range {
 
 struct Partition {
   // Times are rough nanoseconds on one core.
-  static constexpr double kWorthThreads = 6'000;  // waking the pool costs a microsecond or two
+  static constexpr double kWorthThreads = 4'000;  // saved; waking the pool costs up to that
   static constexpr double kWorthClaims = 40'000;  // of one thread's share
   static constexpr double kLeastClaim = 10'000;
   static constexpr int64_t kMostClaimsPerThread = 32;
@@ -29,9 +29,9 @@ struct Partition {
 
   static Partition of(int64_t items, double item_time, int64_t available_threads) {
     const double total = items * item_time;
-    if (total < kWorthThreads || items <= 1 || available_threads <= 1) return {items, 1, items, 1};
     // The whole pool wakes however few threads are asked for, so all of them may as well work.
     const int64_t threads = std::min(items, available_threads);
+    if (threads <= 1 || total - total / threads < kWorthThreads) return {items, 1, items, 1};
     if (total / threads < kWorthClaims) return {items, threads, items, 1};
     const int64_t owned = std::max<int64_t>(items / threads / 2, 1) * threads;
     const int64_t claim = std::max<int64_t>(
