@@ -67,7 +67,7 @@ def main() -> None:
     elif is_default and not args.tables:
         results.save(run, results.path_for(run))
         classes = results.load_all()
-        results.PAGE.write_text(results.page_with_summary(classes), encoding="utf-8")
+        results.PAGE.write_text(results.page_with_tables(classes), encoding="utf-8")
         chart.draw(classes, args.chart)
 
 

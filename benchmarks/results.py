@@ -11,7 +11,6 @@ Cell = Callable[[Results], str]
 
 FOLDER = Path(__file__).with_name("measured")
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-_TABLE = re.compile(r"(?<=<!-- make bench -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
 def path_for(results: Results) -> Path:
@@ -60,12 +59,15 @@ def _figures(tables: str, column: str = "speed-up", **wanted: str | Container) -
     return lambda results: _span([row[column] for row in rows_of(results, tables, **wanted)], form)
 
 
+def _seconds(timing: dict[str, float]) -> str:
+    seconds = timing["median"]
+    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
+
+
 def _time(table: str, **wanted: str | Container) -> Cell:
     def cell(results: Results) -> str:
         (row,) = rows_of(results, table, **wanted)
-        seconds = row["cpuops"]["median"]
-        time = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
-        return f"{time}, {row['speed-up']:.1f}×"
+        return f"{_seconds(row['cpuops'])}, {row['speed-up']:.1f}×"
 
     return cell
 
@@ -108,12 +110,26 @@ SUMMARY: dict[str, Cell] = {
 }
 
 
-def page_with_summary(classes: list[Results]) -> str:
-    lines = [["", *(results["machine"]["class"] for results in classes)]]
-    lines.append(["---"] * len(lines[0]))
-    lines += [[label, *map(cell, classes)] for label, cell in SUMMARY.items()]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    page, count = _TABLE.subn(lambda _: f"\n{table}\n", PAGE.read_text(encoding="utf-8"))
-    if count != 1:
-        raise ValueError(f"{PAGE} must mark one place for the table")
+def _summary(classes: list[Results]) -> list[list[str]]:
+    heading = ["", *(results["machine"]["class"] for results in classes)]
+    return [heading, *([label, *map(cell, classes)] for label, cell in SUMMARY.items())]
+
+
+def _sets(classes: list[Results]) -> list[list[str]]:
+    results = max(classes, key=lambda results: sum(map(len, rows_of(results, "sets"))))
+    rows = rows_of(results, "sets")
+    names = list(rows[0])[2:]
+    return [
+        [results["machine"]["class"], "rows", *(f"`{name}`" for name in names)],
+        *([f"`{r['op']}`", str(r["rows"]), *(_seconds(r[name]) for name in names)] for r in rows),
+    ]
+
+
+def page_with_tables(classes: list[Results]) -> str:
+    page = PAGE.read_text(encoding="utf-8")
+    for name, make in {"summary": _summary, "sets": _sets}.items():
+        heading, *body = make(classes)
+        lines = (f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *body))
+        start = page.index(mark := f"<!-- make bench: {name} -->") + len(mark)
+        page = f"{page[:start]}\n\n{''.join(lines)}\n{page[page.index('<!-- end -->', start) :]}"
     return page

@@ -28,7 +28,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_the_performance_table_is_that_of_the_result_files(tmp_path):
     classes = results.load_all()
-    assert results.PAGE.read_text(encoding="utf-8") == results.page_with_summary(classes)
+    assert results.PAGE.read_text(encoding="utf-8") == results.page_with_tables(classes)
     for run in classes:
         results.save(run, tmp_path / "again.json")
         assert (tmp_path / "again.json").read_bytes() == results.path_for(run).read_bytes()
