@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import (
     OpsCalled,
@@ -47,3 +48,13 @@ def test_a_frozen_operand_costs_no_product(frozen):
     with OpsCalled() as recorder:
         out.sum().backward()
     assert recorder.names == ["widened_linear"]
+
+
+def test_flops_are_counted_as_linears_are():
+    def flops(function):
+        x, weight = torch.randn(2, 5, 8, requires_grad=True), torch.randn(7, 8, requires_grad=True)
+        with FlopCounterMode(display=False) as counter:
+            function(x, weight).sum().backward()
+        return counter.get_total_flops()
+
+    assert flops(widened_linear) == flops(F.linear) == 3 * 2 * 10 * 8 * 7

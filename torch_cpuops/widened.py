@@ -1,10 +1,12 @@
 """`F.linear` on float32 arithmetic, which `patch` uses where half precision has no fast product."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from ._checks import check_float, check_shape
 from ._composite import register_fake, widen, without_autocast
@@ -35,6 +37,11 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.size(0))
 
 
+@register_flop_formula(ops.widened_linear)
+def _flops(x: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _ = inputs
     ctx.save_for_backward(x if weight.requires_grad else None, weight)
@@ -53,7 +60,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    return x.unsqueeze(0).flatten(0, -2)
+    return x.reshape(math.prod(x.shape[:-1]), x.size(-1))
 
 
 torch.library.register_autograd("cpuops::widened_linear", _backward, setup_context=_save)

@@ -1,6 +1,6 @@
 // Products on bfloat16 dot products, which take two steps of the depth at once. Both operands are
 // rounded into pairs, one to a float's place, and then go through the tiles of the float product.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) && !defined(CPUOPS_PORTABLE)
 
 #include "kernels/matmul_tiles.h"
 

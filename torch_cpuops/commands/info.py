@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    automatic, features = ops._supported_isas(), torch.cpu.get_capabilities()
-    opt_in = [name for name in ops._supported_isas(with_opt_in=True) if name not in automatic]
+    sets, features = ops._supported_isas(with_opt_in=True), torch.cpu.get_capabilities()
+    opt_in = [name for name in sets if name not in ops._supported_isas()]
     unused = [name for name in _UNUSED_FEATURES if features.get(name)]
     facts = {
         "torch-cpuops": __version__,
         "torch": torch.__version__,
         "python": platform.python_version(),
-        "instruction set": f"{isa()} (this CPU has {', '.join(automatic)})",
+        "instruction set": f"{isa()} (this CPU has {', '.join(sets)})",
         "opt-in": opt_in
-        and f"{', '.join(opt_in)} (rounds more coarsely; set CPUOPS_ISA to use it)",
+        and f"{', '.join(opt_in)} (rounds more coarsely; used only if CPUOPS_ISA names it)",
         "unused": unused and f"{', '.join(unused)} (in this CPU, and in no kernel)",
         "threads": torch.get_num_threads(),
         "kernels": "on" if runs_native() else "off (CPUOPS_DISABLE is set)",
