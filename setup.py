@@ -21,6 +21,8 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension
 spec = importlib.util.spec_from_file_location("toolchain", "torch_cpuops/_toolchain.py")
 toolchain = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(toolchain)
+if complaint := toolchain.complaint_about_torch():
+    sys.exit(complaint)
 
 CSRC = Path("csrc")
 OBJECTS = Path(f"build/objects-{toolchain.torch_identity().split()[0]}")

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import multiprocessing
 import os
+import re
 import shutil
 import time
 import zipfile
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import torch_cpuops
+from tests.support import ROOT, run_python
 from torch_cpuops import _rebuild
 from torch_cpuops._rebuild import cache_directory, matching_library
 from torch_cpuops._toolchain import BUILT_FOR, KIT, LIBRARY, torch_identity
@@ -178,3 +180,9 @@ def test_the_cache_is_the_users_own(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert cache_directory().is_relative_to(tmp_path)
+
+
+def test_an_old_torch_is_refused_and_never_replaced():
+    result = run_python("-c", "import torch; torch.__version__ = '2.9.1'; import torch_cpuops")
+    assert "needs torch 2.13 or later, and this is 2.9.1" in result.stderr
+    assert re.search(r'^dependencies = \["torch",', (ROOT / "pyproject.toml").read_text(), re.M)

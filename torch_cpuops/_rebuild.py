@@ -18,6 +18,8 @@ from ._toolchain import BUILT_FOR, KIT, LIBRARY, BuildError, Compiler, torch_ide
 
 def matching_library(package: Path) -> Path:
     """The library to load under this torch: the one in `package`, or one in the user's cache."""
+    if complaint := _toolchain.complaint_about_torch():
+        raise ImportError(complaint)
     record = package / BUILT_FOR
     if not record.exists() or (built_for := record.read_text().strip()) == torch_identity():
         return package / LIBRARY

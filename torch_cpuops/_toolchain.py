@@ -42,6 +42,15 @@ class BuildError(Exception):
     """There is no compiler, or it failed."""
 
 
+def complaint_about_torch() -> str | None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) >= (2, 13):
+        return None
+    return (
+        f"torch-cpuops needs torch 2.13 or later, and this is {torch.__version__}. "
+        "Run `pip install --upgrade torch`."
+    )
+
+
 def torch_identity() -> str:
     """What must agree for a library to load: torch keeps no C++ ABI between builds."""
     abi = "cxx11" if torch.compiled_with_cxx11_abi() else "pre-cxx11"
