@@ -112,6 +112,7 @@ IN_PLACE = {
     "geglu_out": Sample(
         "gelu_and_mul_out", _into(cpuops.gelu_and_mul), _randn(_WIDE, _HALF), False
     ),
+    "gelu_out": Sample("gelu_out", _into(cpuops.gelu), _randn(_HALF, _HALF), False),
     "delta_update": Sample(
         "gated_delta_rule_update", cpuops.gated_delta_rule_update, _delta_inputs, False
     ),

@@ -206,3 +206,11 @@ def test_layers_pass_their_options_on(backend):
     assert_near(cpuops.SituGLU(2.0, 3.0, True)(x), oracles.situ_glu(second, first, 2, 3))
     assert_near(cpuops.GeluAndMul("quick", True)(x), oracles.gelu_and_mul(second, first, "quick"))
     assert_near(cpuops.GELU("quick")(x), oracles.gelu(x, "quick"))
+
+
+def test_gelu_into_out(backend, dtype):
+    x = torch.randn(5, 70).to(dtype)
+    expected = cpuops.gelu(x, approximate="tanh")
+    for out in (torch.empty_like(x), torch.empty_like(x.T.contiguous()).T, x):
+        assert cpuops.gelu(x, approximate="tanh", out=out) is out
+        assert_same_bits(out, expected)

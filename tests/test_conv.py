@@ -101,3 +101,17 @@ def test_layer_is_a_depthwise_conv(backend):
     layer, x = cpuops.CausalConv1d(6, 3, activation="silu"), torch.randn(2, 6, 9)
     expected = F.silu(F.conv1d(F.pad(x, (2, 0)), layer.weight[:, None], layer.bias, groups=6))
     assert_near(layer(x)[0], expected)
+
+
+def test_swish_is_silu(backend):
+    layer, x = cpuops.CausalConv1d(6, 4, activation="swish"), torch.randn(2, 6, 9)
+    expected, _ = cpuops.causal_conv1d(x, layer.weight, layer.bias, activation="silu")
+    assert torch.equal(layer(x)[0], expected)
+
+
+def test_a_reset_draws_what_conv1d_draws():
+    ours, theirs = cpuops.CausalConv1d(6, 4), torch.nn.Conv1d(6, 6, 4, groups=6)
+    for layer in (ours, theirs):
+        torch.manual_seed(1)
+        layer.reset_parameters()
+    torch.testing.assert_close((ours.weight, ours.bias), (theirs.weight[:, 0], theirs.bias))

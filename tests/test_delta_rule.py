@@ -266,3 +266,12 @@ def test_a_bad_input_spoils_no_gradient_that_it_cannot_reach(isa, per_channel, p
     expected = gradients(oracles.gated_delta_rule, torch.float64)
     for ours, wanted in zip(gradients(rule, torch.float32), expected, strict=True):
         assert torch.equal(ours.isfinite(), wanted.isfinite())
+
+
+@pytest.mark.parametrize("g", [-2e-8, -1e-7, -1e-5])
+def test_a_faint_decay_is_within_its_stated_limit(isa, g):
+    tokens = 100_000
+    zeros = torch.zeros(1, tokens, 1, 1)
+    gates = torch.full((1, tokens, 1), g), zeros[..., 0]
+    _, state = rule(zeros, zeros, zeros, *gates, initial_state=torch.ones(1, 1, 1, 1))
+    assert abs(math.log(state.item()) - tokens * g) <= 1e-7 * tokens

@@ -141,13 +141,13 @@ ValueError: x must have shape [B, C, T], got [3, 5]
 ValueError: weight must have shape [C, W], got [3, 1, 4]
 ValueError: weight must have shape [C, W] = [3, 1], got [3, 0]
 ValueError: bias must have shape [C] = [3], got [4]
-ValueError: activation must be one of 'silu', got 'relu'
+ValueError: activation must be one of 'silu', 'swish', got 'relu'
 ValueError: initial_state must have shape [N, C, W - 1] = [1, 3, 3], got [1, 3, 4]
 ValueError: state must have shape [N, C, W - 1] = [1, 3, 3], got [1, 3, 2]
 ValueError: weight must have shape x.shape[-1:] = [5], got [3]
 ValueError: eps must be between 0 and 1e+30, got -1
 ValueError: gate must have shape x.shape = [1, 3, 5], got [5]
-ValueError: gate_activation must be one of 'silu', 'sigmoid', got 'tanh'
+ValueError: gate_activation must be one of 'silu', 'sigmoid', 'swish', got 'tanh'
 """,
     )
 

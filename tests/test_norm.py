@@ -70,3 +70,31 @@ def test_layer_starts_with_a_scale_of_one(backend, zero_centered):
     x, gate = torch.randn(2, 3, 20).unbind()
     expected = oracles.rms_norm(x, torch.ones(20), 0.1, False, gate, "sigmoid")
     assert_near(cpuops.RMSNorm(20, 0.1, zero_centered, "sigmoid")(x, gate), expected)
+
+
+@pytest.mark.parametrize("shape", [(128,), [128], torch.Size([4, 32])])
+@pytest.mark.parametrize("eps", [1e-6, None])
+def test_the_layer_takes_what_torchs_does(backend, dtype, shape, eps):
+    ours, theirs = cpuops.RMSNorm(shape, eps), torch.nn.RMSNorm(shape, eps)
+    torch.nn.init.normal_(theirs.weight)
+    ours.load_state_dict(theirs.state_dict())
+    x = (1e-3 * torch.randn(3, *shape)).to(dtype)
+    assert ours.normalized_shape == theirs.normalized_shape
+    assert_near(ours(x), theirs(x.float()).detach())
+    with pytest.raises(ValueError, match="weight must have shape"):
+        ours(x.mT)
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_no_weight_and_a_reset_weight_scale_by_one(backend, zero_centered):
+    x, layer = torch.randn(3, 40), cpuops.RMSNorm(40, zero_centered=zero_centered, device="meta")
+    layer.to_empty(device="cpu").reset_parameters()
+    expected = torch.nn.functional.rms_norm(x, (40,), None, 1e-6)
+    assert_near(cpuops.rms_norm(x, None, zero_centered=zero_centered), expected)
+    assert_near(layer(x), expected)
+
+
+def test_swish_is_silu(backend):
+    x, weight, gate = torch.randn(3, 40), torch.randn(40), torch.randn(3, 40)
+    swish = cpuops.rms_norm(x, weight, gate=gate, gate_activation="swish")
+    assert torch.equal(swish, cpuops.rms_norm(x, weight, gate=gate))

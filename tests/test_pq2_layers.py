@@ -248,3 +248,14 @@ def test_fusion_notices_changed_signs_and_dtypes():
         change()
         assert_same_bits(mlp(x), mlp.down_proj(mlp.activation(mlp.gate_proj(x), mlp.up_proj(x))))
         mlp.up_proj.signs = mlp.gate_proj.signs
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_owns_what_it_loads_unless_assigned(assign):
+    layer, x = ternary_linear(128, 8, rotation=random_rotation(128)), torch.randn(2, 128)
+    saved = copy.deepcopy(layer.state_dict())
+    layer.load_state_dict(saved, assign=assign)
+    before = layer(x)
+    for tensor in saved.values():
+        tensor.neg_()
+    assert torch.equal(layer(x), before) != assign

@@ -24,6 +24,7 @@ cpuops::gelu_and_mul(Tensor x, Tensor? up=None, bool swapped=False, str approxim
 cpuops::gelu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped, str approximate) -> (Tensor grad_x, Tensor grad_up)
 cpuops::gelu_and_mul_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped=False, str approximate="none") -> ()
 cpuops::gelu_backward(Tensor grad, Tensor x, str approximate) -> Tensor grad_x
+cpuops::gelu_out(Tensor(a!) out, Tensor x, str approximate="none") -> ()
 cpuops::pq2_embedding(Tensor indices, Tensor data, int num_embeddings, ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor
 cpuops::pq2_gemm(Tensor x, Tensor data, int out_features, Tensor? bias=None, str activations="int8", Tensor? signs=None, int block_size=0) -> Tensor
 cpuops::pq2_gemm_backward(Tensor grad, Tensor data, int out_features, Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from . import _library, _written_views  # noqa: F401 (the library defines the ops)
+
 
 def widen(tensor: Tensor) -> Tensor:
     """To the precision of the arithmetic: float32, or float64 if it is that already."""
@@ -35,10 +37,13 @@ def register_fake(name: str) -> Callable[[Callable], Callable]:
     """As torch's. One meta argument sends a call to its fake, whose results hold no values."""
 
     def register(fake: Callable) -> Callable:
+        schema = getattr(torch.ops.cpuops, name.removeprefix("cpuops::")).default._schema
+        written = [i for i, argument in enumerate(schema.arguments) if argument.is_write]
+
         def checked(*args: Any) -> Any:
             results = fake(*args)
+            _written_views.prepare_for(args[i] for i in written)
             if not all(result.is_meta for result in _tensors_in(results)):
-                schema = getattr(torch.ops.cpuops, name.removeprefix("cpuops::")).default._schema
                 for argument, value in zip(schema.arguments, args, strict=False):
                     if any(tensor.is_meta for tensor in _tensors_in(value)):
                         raise ValueError(f"{argument.name} must be on cpu, got meta")

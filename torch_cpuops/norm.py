@@ -1,5 +1,7 @@
 """RMSNorm: plain, zero-centred and gated."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,9 +24,9 @@ _rms_norm = ops.rms_norm.default
 
 def rms_norm(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None = None,
     *,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
     zero_centered: bool = False,
     gate: Tensor | None = None,
     gate_activation: str = "silu",
@@ -32,8 +34,16 @@ def rms_norm(
     """`x / sqrt(mean(x²) + eps) * weight` over the last axis.
 
     With `zero_centered` the scale is `1 + weight`. A `gate`, shaped like `x`, multiplies the result
-    by its `"silu"` or `"sigmoid"`.
+    by its `"silu"` or `"sigmoid"`. As in PyTorch, no `weight` means a scale of one, and no `eps`
+    means the machine epsilon of the arithmetic.
     """
+    if weight is None or eps is None:
+        check_float("x", x)
+        check_has_last_axis("x", x)
+        if weight is None:
+            weight = x.new_full(x.shape[-1:], not zero_centered)
+        if eps is None:
+            eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     if runs_native(x, weight, gate):
         check_number("eps", eps)
         return call(_rms_norm, x, weight, eps, zero_centered, gate, gate_activation)
@@ -43,34 +53,56 @@ def rms_norm(
     out = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + eps)
     out = out * (1 + widen(weight) if zero_centered else weight)
     if gate is not None:
-        out = out * (F.silu if gate_activation == "silu" else torch.sigmoid)(widen(gate))
+        out = out * (torch.sigmoid if gate_activation == "sigmoid" else F.silu)(widen(gate))
     return out.to(x.dtype).contiguous()
 
 
 class RMSNorm(CustomOp):
-    """See `rms_norm`. It starts with a scale of one."""
+    """See `rms_norm`. It starts with a scale of one. A shape as `features` covers as many axes."""
 
     def __init__(
         self,
-        features: int,
-        eps: float = 1e-6,
+        features: int | Sequence[int],
+        eps: float | None = 1e-6,
         zero_centered: bool = False,
         gate_activation: str = "silu",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_options(eps, gate_activation)
+        _check_options(0.0 if eps is None else eps, gate_activation)
+        shape = tuple(features) if isinstance(features, Sequence) else (features,)
+        if not shape:
+            raise ValueError("features must have at least one axis, got ()")
         self.eps = eps
         self.zero_centered = zero_centered
         self.gate_activation = gate_activation
-        start = 0.0 if zero_centered else 1.0
-        self.weight = nn.Parameter(torch.full((features,), start, device=device, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @property
+    def normalized_shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, 0 if self.zero_centered else 1)
 
     def forward_cpu(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        weight = self.weight
+        if weight is None or (axes := weight.dim()) == 1:
+            return self._over_last_axis(x, weight, gate)
+        check_float("x", x)
+        check_shape("weight", weight, x.shape[-axes:], f"x.shape[-{axes}:]")
+        if gate is not None:
+            check_float("gate", gate)
+            check_shape("gate", gate, x.shape, "x.shape")
+            gate = gate.flatten(-axes)
+        return self._over_last_axis(x.flatten(-axes), weight.flatten(), gate).view(x.shape)
+
+    def _over_last_axis(self, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> Tensor:
         return rms_norm(
             x,
-            self.weight,
+            weight,
             eps=self.eps,
             zero_centered=self.zero_centered,
             gate=gate,
@@ -78,12 +110,13 @@ class RMSNorm(CustomOp):
         )
 
     def extra_repr(self) -> str:
-        return f"{len(self.weight)}, eps={self.eps}, zero_centered={self.zero_centered}"
+        features = " x ".join(map(str, self.normalized_shape))
+        return f"{features}, eps={self.eps}, zero_centered={self.zero_centered}"
 
 
 def _check_options(eps: float, gate_activation: str) -> None:
     check_between("eps", eps, 0, 1e30)
-    check_choice("gate_activation", gate_activation, "silu", "sigmoid")
+    check_choice("gate_activation", gate_activation, "silu", "sigmoid", "swish")
 
 
 def _check(

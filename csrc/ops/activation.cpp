@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "ops/active_isa.h"
+#include "ops/overlap.h"
 #include "ops/parallel.h"
 #include "ops/tensors.h"
 
@@ -48,6 +49,20 @@ void activation_forward(const Activation& activation, int64_t rows, int64_t colu
   });
 }
 
+// Calls `write` on `out` itself, or on a new tensor if `out` is not rows or may overlap an input.
+template <class Write>
+void write_into(const Tensor& out, const Tensor& x, const Tensor& up, Write write) {
+  check_elements_distinct("out", out);
+  const bool is_rows = row_stride(out) && (out.dim() == 0 || out.stride(-1) == 1);
+  if (is_rows && !may_overlap(out, x) && !may_overlap(out, up)) {
+    out.mutable_data_ptr();  // a copy-on-write tensor gets its own memory here
+    return write(out);
+  }
+  const Tensor apart = new_like(out);
+  write(apart);
+  out.copy_(apart);
+}
+
 struct Halves {
   Matrix gate, up;
 };
@@ -77,14 +92,7 @@ class Gated {
 
   void forward_into(const Activation& activation, const Tensor& out) const {
     check_result("out", out);
-    check_elements_distinct("out", out);
-    const bool is_rows = row_stride(out) && (out.dim() == 0 || out.stride(-1) == 1);
-    if (is_rows && !may_overlap(out, x_) && !may_overlap(out, up_)) {
-      out.mutable_data_ptr();  // a copy-on-write tensor gets its own memory here
-      write(activation, out);
-    } else {
-      out.copy_(forward(activation));
-    }
+    write_into(out, x_, up_, [&](const Tensor& to) { write(activation, to); });
   }
 
   std::tuple<Tensor, Tensor> backward(const Activation& activation, const Tensor& grad) const {
@@ -148,13 +156,24 @@ struct GatedOps<Make> {
   }
 };
 
-Tensor gelu(const Tensor& x, std::string_view approximate) {
-  check_float("x", x);
-  const Activation activation = gelu_activation(approximate);
-  Tensor out = new_like(x);
+void write_gelu(const Activation& activation, const Tensor& x, const Tensor& out) {
   const RowMajor input(x, true);
   activation_forward(activation, input.rows, input.columns, input.matrix, {}, RowMajor(out).matrix);
+}
+
+Tensor gelu(const Tensor& x, std::string_view approximate) {
+  check_float("x", x);
+  Tensor out = new_like(x);
+  write_gelu(gelu_activation(approximate), x, out);
   return out;
+}
+
+void gelu_out(const Tensor& out, const Tensor& x, std::string_view approximate) {
+  check_float("x", x);
+  check_dtype("out", out, x.scalar_type());
+  check_shape("out", out, x.sizes(), "x.shape");
+  const Activation activation = gelu_activation(approximate);
+  write_into(out, x, {}, [&](const Tensor& to) { write_gelu(activation, x, to); });
 }
 
 Tensor gelu_backward(const Tensor& grad, const Tensor& x, std::string_view approximate) {
@@ -198,6 +217,7 @@ TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
   GatedOps<situ_activation>::define(m, "situ_glu");
   GatedOps<gelu_activation>::define(m, "gelu_and_mul");
   m.impl("gelu", TORCH_FN(gelu));
+  m.impl("gelu_out", TORCH_FN(gelu_out));
   m.impl("gelu_backward", TORCH_FN(gelu_backward));
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/overlap.h"
+
 namespace cpuops {
 namespace {
 
@@ -97,15 +99,6 @@ void check_apart(const char* name, const Tensor& tensor,
     TORCH_CHECK_VALUE(!may_overlap(tensor, *other), name,
                       " is written in place, so it must not share memory with ", other_name);
   }
-}
-
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0) return false;
-  const auto begin = [](const Tensor& t) {
-    return reinterpret_cast<uintptr_t>(t.const_data_ptr());
-  };
-  const auto end = [&](const Tensor& t) { return begin(t) + extent(t) * t.itemsize(); };
-  return begin(a) < end(b) && begin(b) < end(a);
 }
 
 }  // namespace cpuops

@@ -40,7 +40,4 @@ void check_elements_distinct(const char* name, const Tensor& tensor);
 void check_apart(const char* name, const Tensor& tensor,
                  std::initializer_list<std::pair<const char*, const Tensor*>> others);
 
-// Whether the spans of memory that two tensors cover intersect.
-bool may_overlap(const Tensor& a, const Tensor& b);
-
 }  // namespace cpuops

@@ -24,7 +24,7 @@ class Conv {
   Conv(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
        std::optional<std::string_view> activation, const OptionalTensor& cu_seqlens)
       : sequences(checked_sequences(x, weight, bias, cu_seqlens)), x_(x) {
-    if (activation) check_choice("activation", *activation, {"silu"});
+    if (activation) check_choice("activation", *activation, {"silu", "swish"});
     whole_.channels = x.size(1);
     whole_.taps = weight.size(1);
     whole_.history = whole_.taps - 1;

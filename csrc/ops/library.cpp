@@ -16,6 +16,7 @@ TORCH_LIBRARY(cpuops, m) {
       "float? linear_beta=25.0) -> ()");
   def("gelu_and_mul_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped=False, "
       "str approximate='none') -> ()");
+  def("gelu_out(Tensor(a!) out, Tensor x, str approximate='none') -> ()");
 
   def("gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale=None, "
       "Tensor? initial_state=None, bool output_final_state=False, "

@@ -14,7 +14,8 @@ class Norm {
        const OptionalTensor& gate, std::string_view gate_activation)
       : x_(checked(x, weight, gate)), gate_(or_undefined(gate)) {
     TORCH_CHECK_VALUE(eps >= 0 && eps <= 1e30, "eps must be between 0 and 1e+30, got ", eps);
-    const bool sigmoid = check_choice("gate_activation", gate_activation, {"silu", "sigmoid"}) == 1;
+    const bool sigmoid =
+        check_choice("gate_activation", gate_activation, {"silu", "sigmoid", "swish"}) == 1;
     whole_ = {x_.rows, x_.columns, float(eps),     zero_centered,
               sigmoid, x_.matrix,  row_of(weight), gate_.matrix};
   }

@@ -86,7 +86,7 @@ def _pick(name, pool):
 def _activation(draw, name):
     shape, dtype = [*draw.leading_axes(), draw.size(1, 7, 32, 131)], draw.choice(FLOATS)
     up = draw.maybe(draw.floats(*shape, dtype=dtype))
-    width = shape[-1] * (2 if up is None else 1)
+    width = shape[-1] * (2 if up is None and name != "gelu_out" else 1)
     return {
         "x": draw.floats(*shape[:-1], width, dtype=dtype, low=-6, high=6),
         "up": up,

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _library  # noqa: F401  (defines the ops)
 from .._checks import (
     check_between,
     check_choice,
@@ -46,13 +45,24 @@ def gelu_formula(approximate: str, gate: Tensor, up: Tensor) -> Tensor:
     return gelu(gate, approximate) * up
 
 
-def gelu(x: Tensor, approximate: str) -> Tensor:
-    check_float("x", x)
-    check_approximate(approximate)
+def gelu(x: Tensor, approximate: str, out: Tensor | None = None) -> Tensor:
+    _check_gelu(out, x, approximate)
+    if out is not None:
+        check_no_gradients(out=out, x=x)
     wide = widen(x)
     if approximate == "quick":
-        return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype).contiguous()
-    return F.gelu(wide, approximate=approximate).to(x.dtype).contiguous()
+        result = wide * torch.sigmoid(1.702 * wide)
+    else:
+        result = F.gelu(wide, approximate=approximate)
+    return result.to(x.dtype).contiguous() if out is None else out.copy_(result)
+
+
+def _check_gelu(out: Tensor | None, x: Tensor, approximate: str = "none") -> None:
+    check_float("x", x)
+    if out is not None:
+        check_dtype("out", out, x.dtype, beside=x)
+        check_shape("out", out, x.shape, "x.shape")
+    check_approximate(approximate)
 
 
 def gated(
@@ -103,4 +113,5 @@ for _name in ("silu_and_mul", "situ_glu", "gelu_and_mul"):
     register_fake(f"cpuops::{_name}_out")(_fake_out)
     register_fake(f"cpuops::{_name}_backward")(_fake_backward)
 register_fake("cpuops::gelu")(lambda x, *_: x.new_empty(x.shape))
+register_fake("cpuops::gelu_out")(_check_gelu)
 register_fake("cpuops::gelu_backward")(lambda _grad, x, *_: x.new_empty(x.shape))

@@ -16,7 +16,7 @@ from . import composite
 _silu, _silu_out = ops.silu_and_mul.default, ops.silu_and_mul_out.default
 _situ, _situ_out = ops.situ_glu.default, ops.situ_glu_out.default
 _geglu, _geglu_out = ops.gelu_and_mul.default, ops.gelu_and_mul_out.default
-_gelu = ops.gelu.default
+_gelu, _gelu_out = ops.gelu.default, ops.gelu_out.default
 
 
 def silu_and_mul(
@@ -73,6 +73,11 @@ def gelu_and_mul(
     return out
 
 
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
     """GELU: exact (`"none"`), `"tanh"`, or `"quick"`, which is `x * sigmoid(1.702 * x)`."""
-    return call(_gelu, x, approximate) if runs_native(x) else composite.gelu(x, approximate)
+    if not runs_native(x, out):
+        return composite.gelu(x, approximate, out)
+    if out is None:
+        return call(_gelu, x, approximate)
+    call(_gelu_out, out, x, approximate)
+    return out

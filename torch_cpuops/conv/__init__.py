@@ -30,7 +30,7 @@ def causal_conv1d(
         x: `[B, C, T]` in either memory order, which the output keeps.
         weight: `[C, W]`.
         bias: `[C]`.
-        activation: `None` or `"silu"`.
+        activation: `None`, or `"silu"`, which may be spelled `"swish"`.
         initial_state: the `W - 1` inputs before each sequence, `[N, C, W - 1]`; never written.
         cu_seqlens: `[N + 1]` boundaries of sequences packed into a batch of 1.
 
@@ -84,13 +84,17 @@ class CausalConv1d(CustomOp):
             raise ValueError(f"kernel_size must be at least 1, got {kernel_size}")
 
         def parameter(*shape: int) -> nn.Parameter:
-            bound = 1 / math.sqrt(kernel_size)
-            values = torch.empty(shape, device=device, dtype=dtype)
-            return nn.Parameter(values.uniform_(-bound, bound))
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         self.activation = activation
         self.weight = parameter(channels, kernel_size)
         self.bias = parameter(channels) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.weight.size(1))
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
 
     def forward_cpu(
         self,

@@ -12,7 +12,7 @@ from .._sequences import count_sequences, count_slots, run_sequences, update_poo
 
 def check_activation(activation: str | None) -> None:
     if activation is not None:
-        check_choice("activation", activation, "silu")
+        check_choice("activation", activation, "silu", "swish")
 
 
 def causal_conv1d(

@@ -5,6 +5,7 @@ which no CPU and no release will read differently.
 """
 
 import copy
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -95,15 +96,16 @@ class PackedModule(CustomOp):
         blocks, signs, block_size = (rest.pop(prefix + key, None) for key in _KEYS)
         if blocks is None:
             missing_keys.append(prefix + "blocks")
+        assign = local_metadata.get("assign_to_params_buffers", False)
         try:
             rotation = self._stored_rotation(blocks, signs, block_size)
             if blocks is not None:
-                self._load_blocks(blocks, local_metadata.get("assign_to_params_buffers", False))
+                self._load_blocks(blocks, assign)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}blocks: {error}")
             return
         if rotation is not None:
-            self.rotation = rotation
+            self.rotation = rotation if assign else replace(rotation, signs=rotation.signs.clone())
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
