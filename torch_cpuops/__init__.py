@@ -1,5 +1,8 @@
 """Fast CPU kernels for PyTorch, with a composite fallback on every other device."""
 
+from . import _interrupts  # noqa: F401
+
+# isort: split
 from . import pq2
 from ._dispatch import disabled
 from ._library import isa

@@ -5,6 +5,7 @@ import importlib
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -18,6 +19,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _one_line(message: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(message.split()))
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"torch-cpuops: warning: {_one_line(str(message))}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,10 +40,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    if sys.stdout is None:  # It was closed, so nobody could read the result.
+        return 141
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     try:
-        args.run(args)
-        sys.stdout.flush()
+        try:
+            args = _parser().parse_args(arguments)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                args.run(args)
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
         # The reader, `head` perhaps, has had enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -55,3 +55,13 @@ def test_samples_follow_the_distribution_of_transformers(sampling):
 
 def test_greedy_takes_logits_of_any_dtype(dtype):
     assert Sampling().choose(torch.tensor([0.5, 2.0, -3.0], dtype=dtype), [], None) == 1
+
+
+def test_a_long_prompt_is_attended_to_without_a_mask(path, contents, monkeypatch):
+    monkeypatch.setattr(decoding, "_PREFILL_CHUNK", 6)
+    model = load_gguf(contents.write(path), activations="float")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        next(stream_tokens(model, PROMPT[0].tolist(), Sampling(), step=prepare_step(model)))
+    attentions = [e for e in profile.events() if e.name.endswith("flash_attention_for_cpu")]
+    assert [event.input_shapes[1][2] for event in attentions] == [6, 6, 6, 12, 4]
+    assert not any(event.input_shapes[5] for event in attentions)

@@ -91,6 +91,6 @@ def test_the_command_lines_steps_match_the_dense_model(path, name):
     tiny = TinyModel((RECIPES | MORE_RECIPES)[name])
     model = load_gguf(tiny.contents.write(path), activations="float")
     step, cache = prepare_step(model), growing_cache(model.config)
-    model(PROMPT[:, :1], cache=cache)
-    steps = [step(int(PROMPT[0, i]), i, cache) for i in range(1, PROMPT.shape[1])]
+    step(PROMPT[0, :1].tolist(), 0, cache)
+    steps = [step([int(PROMPT[0, i])], i, cache) for i in range(1, PROMPT.shape[1])]
     assert relative_error(torch.cat(steps, dim=1)[0], logits_of(tiny.dense())[1:]) < 1e-4

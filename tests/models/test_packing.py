@@ -6,6 +6,7 @@ import transformers
 
 from tests.models.small_models import DELTA_FAMILIES, assert_same, logits, stock_and_patched, tokens
 from torch_cpuops import patch
+from torch_cpuops.transformers import _packed_groups
 
 LENGTHS = [6, 1, 14]
 CU_SEQLENS = torch.tensor([0, 6, 7, 21], dtype=torch.int32)
@@ -110,3 +111,41 @@ def test_seq_idx_compiles_whole():
     seq_idx = torch.arange(3).repeat_interleave(torch.tensor(LENGTHS))[None]
     compiled = torch.compile(patched, fullgraph=True, backend="eager")
     assert_same(logits(compiled, PACKED, seq_idx=seq_idx), one_by_one(stock))
+
+
+def attended_lengths(model):
+    lengths = []
+    layer = next(m for m in model.modules() if type(m).__name__.endswith("DecoderLayer"))
+    layer.register_forward_pre_hook(lambda _, args: lengths.append(args[0].size(1)))
+    return lengths
+
+
+@pytest.mark.parametrize("family", DELTA_FAMILIES)
+def test_a_long_row_runs_in_groups_of_whole_sequences(family, monkeypatch):
+    monkeypatch.setattr(_packed_groups, "_MOST_TOKENS", 8)
+    stock, patched = stock_and_patched(family)
+    lengths = attended_lengths(patched)
+    assert_same(logits(patched, PACKED, cu_seq_lens_q=CU_SEQLENS), one_by_one(stock))
+    assert lengths == [7, 14]
+
+
+def test_groups_give_the_outputs_and_gradients_of_one_row(monkeypatch):
+    _, model = stock_and_patched("qwen3_5_moe")
+    options = {"output_hidden_states": True, "output_router_logits": True, "labels": PACKED}
+    bounds = torch.tensor([0, 0, 6, 7, 7, 21, 21])
+
+    def run():
+        out = model(PACKED, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, **options)
+        return dict(out), torch.autograd.grad(out.loss, model.get_input_embeddings().weight)
+
+    whole = run()
+    monkeypatch.setattr(_packed_groups, "_MOST_TOKENS", 8)
+    assert_same(run(), whole)
+
+
+def test_many_short_sequences_need_no_mask_over_the_whole_row():
+    _, model = stock_and_patched("qwen3_5")
+    lengths, batch = attended_lengths(model), tokens(256, 16)
+    packed = logits(model, batch.view(1, -1), cu_seq_lens_q=torch.arange(257) * 16)
+    assert lengths == [1024] * 4
+    assert_same(packed.view(256, 16, -1), logits(model, batch))

@@ -229,17 +229,6 @@ def test_a_convolution_with_another_activation_is_left():
     assert_same(logits(model, tokens(1, 5)), logits(stock, tokens(1, 5)))
 
 
-def test_an_untested_release_is_named_and_keeps_its_old_states(monkeypatch):
-    stock, model = build("qwen3_5"), build("qwen3_5")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.999.0")
-    assert "transformers 5.999.0 is untested" in str(patch(model))
-    options = {"max_new_tokens": 3, "do_sample": False}
-    with native_calls() as calls:
-        actual = model.generate(tokens(1, 5), **options)
-    assert (calls["gated_delta_rule"], calls["gated_delta_rule_update"]) == (3, 0)
-    assert torch.equal(actual, stock.generate(tokens(1, 5), **options))
-
-
 def test_only_the_stock_model_warns_that_it_falls_back(caplog, monkeypatch):
     from torch_cpuops.transformers._delta_checks import verify
 

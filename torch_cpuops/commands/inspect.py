@@ -9,10 +9,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..gguf.hub import resolve
     from ..gguf.listing import list_contents
     from ..gguf.reader import open_gguf
     from ..gguf.text import show
 
-    with open_gguf(args.file) as stream:
+    with open_gguf(resolve(args.file)) as stream:
         lines = list_contents(stream, full=args.full)
     show("\n".join(lines) + "\n")

@@ -14,8 +14,8 @@ from torch import Tensor
 # Bounds the activations of a long prompt.
 _PREFILL_CHUNK = 1024
 
-# From a token, its position and the cache to the next token's logits, `[1, 1, vocabulary]`.
-Step = Callable[[int, int, Any], Tensor]
+# From tokens, the first's position and the cache to the next token's logits, `[1, 1, vocabulary]`.
+Step = Callable[[list[int], int, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,22 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     min_p: float = 0.0
+    presence_penalty: float = (
+        0.0  # taken, before the temperature, from tokens already in the answer
+    )
 
-    def choose(self, logits: Tensor, history: list[int], generator: torch.Generator | None) -> int:
+    def choose(
+        self,
+        logits: Tensor,
+        history: list[int],
+        generator: torch.Generator | None,
+        answer_length: int = 0,
+    ) -> int:
         if self.repetition_penalty != 1:
             logits = self._penalize(logits, torch.tensor(history))
+        if self.presence_penalty and answer_length:
+            said = torch.tensor(history[-answer_length:])
+            logits = logits.scatter(0, said, logits[said] - self.presence_penalty)
         if self.temperature == 0:
             return _argmax(logits)
         tokens, weights = self._candidates(logits)
@@ -65,19 +77,23 @@ def stream_tokens(
 ) -> Iterator[int]:
     """Never ends. The first token costs the prefill, and each later one a decode step.
 
-    `step`, from `prepare_step`, takes the decode steps in the model's place.
+    `step`, from `prepare_step`, runs in the model's place.
     """
-    from .growing_cache import growing_cache  # It imports transformers.
+    from transformers import DynamicCache
 
-    history, cache = list(prompt), growing_cache(model.config)
+    from .growing_cache import growing_cache
 
-    def run(tokens: list[int]) -> Tensor:
+    def own_step(tokens: list[int], _position: int, cache: Any) -> Tensor:
         return model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1).logits
 
+    cache = growing_cache(model.config) if step else DynamicCache(config=model.config)
+    history, step = list(prompt), step or own_step
     for start in range(0, len(prompt), _PREFILL_CHUNK):
-        logits = run(prompt[start : start + _PREFILL_CHUNK])
+        logits = step(prompt[start : start + _PREFILL_CHUNK], start, cache)
     while True:
-        token = sampling.choose(logits[0, -1].float(), history, generator)
+        token = sampling.choose(
+            logits[0, -1].float(), history, generator, len(history) - len(prompt)
+        )
         yield token
-        logits = step(token, len(history), cache) if step else run([token])
+        logits = step([token], len(history), cache)
         history.append(token)

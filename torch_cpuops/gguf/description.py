@@ -7,6 +7,8 @@ from .config import Architecture, read_architecture
 from .hadamard import Hadamard, read_hadamard
 from .header import read_header
 from .layout import StoredTensor, locate_tensors
+from .metadata import Metadata
+from .sampling_keys import read_sampling
 from .tokenizer import end_token_ids, special_token_id
 
 
@@ -16,6 +18,8 @@ class Description:
     tensors: dict[str, StoredTensor]
     hadamard: Hadamard
     token_ids: dict[str, int | list[int] | None]  # as a GenerationConfig takes them
+    sampling: dict[str, float]
+    metadata: Metadata
 
 
 def describe(stream: BinaryIO) -> Description:
@@ -30,4 +34,6 @@ def describe(stream: BinaryIO) -> Description:
         "eos_token_id": end_token_ids(metadata, vocabulary_size) or None,
         "pad_token_id": special_token_id(metadata, "padding", vocabulary_size),
     }
-    return Description(architecture, tensors, hadamard, token_ids)
+    return Description(
+        architecture, tensors, hadamard, token_ids, read_sampling(metadata), metadata
+    )

@@ -23,8 +23,11 @@ class FusedAttention(Replacement):
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None,
         cache: Any = None,
+        *,
+        follows_cache: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        """With `follows_cache` there is no mask, and each token sees all that came before it."""
         module = self.module()
         if (
             cache is None
@@ -53,6 +56,8 @@ class FusedAttention(Replacement):
             # As queries of one head, the heads of a group read their keys and values only once.
             grouped = query.view(batch, key.size(1), -1, size)
             out = F.scaled_dot_product_attention(grouped, key, value, scale=module.scaling)
+        elif follows_cache and key.size(2) > tokens:
+            out = _attend_after_past(query, key, value, module.scaling).transpose(1, 2)
         else:
             out, _ = sdpa_attention_forward(
                 module, query, key, value, attention_mask, scaling=module.scaling, **kwargs
@@ -60,6 +65,16 @@ class FusedAttention(Replacement):
         if gate is not None:
             out = out.reshape(gate.shape) * gate.sigmoid()
         return parts["o_proj"](out.reshape(batch, tokens, -1)), None
+
+
+def _attend_after_past(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attends to the past and to the new tokens apart, since a mask over both is much slower."""
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    sizes = [key.size(2) - query.size(2), query.size(2)]
+    keys, values = key.split(sizes, dim=2), value.split(sizes, dim=2)
+    past, past_log_sum = attend(query, keys[0], values[0], scale=scale)
+    new, new_log_sum = attend(query, keys[1], values[1], is_causal=True, scale=scale)
+    return past.lerp_(new, (new_log_sum - past_log_sum).sigmoid().unsqueeze(-1).to(new.dtype))
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

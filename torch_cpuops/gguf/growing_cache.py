@@ -9,8 +9,6 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ..transformers._releases import is_tested_release
-
 # A buffer is copied once in this many tokens.
 _SPARE_TOKENS = 256
 
@@ -45,8 +43,7 @@ class _GrowingLayer(DynamicLayer):
 
 def growing_cache(config: Any) -> DynamicCache:
     cache = DynamicCache(config=config)
-    if is_tested_release():
-        for index, layer in enumerate(cache.layers):
-            if type(layer) is DynamicLayer:
-                cache.layers[index] = _GrowingLayer()
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is DynamicLayer:
+            cache.layers[index] = _GrowingLayer()
     return cache

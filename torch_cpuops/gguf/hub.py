@@ -1,22 +1,35 @@
-"""Finds a model given as a path or as `repo_id:filename`."""
+"""Finds a model given as a path or as `repo[@revision]:filename`."""
 
 import os
 import re
+from typing import Any
 
+from .reader import FilePath
 from .text import one_line, quoted
 
-_HUB_FILE = re.compile(r"(?P<repo_id>\w[\w.-]*/[\w.-]+):(?P<filename>.+)")
+_HUB_FILE = re.compile(r"(?P<repo_id>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^:]+))?:(?P<filename>.+)")
 
 
-def resolve(model: str) -> str:
+def resolve(model: FilePath) -> FilePath:
     """A local path. A file that exists wins; one on the Hugging Face Hub is downloaded once."""
-    match = _HUB_FILE.fullmatch(model)
-    if match is None or os.path.exists(model):
+    if os.path.exists(model):
         return model
+    match = _HUB_FILE.fullmatch(model) if isinstance(model, str) else None
+    if match is None:
+        return os.path.expanduser(model)
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
-        return hf_hub_download(repo_id=match["repo_id"], filename=match["filename"])
+        parts: dict[str, Any] = {name: part for name, part in match.groupdict().items() if part}
+        return hf_hub_download(**parts)
+    except GatedRepoError as error:
+        reason = (
+            "the repository is gated: log in with `hf auth login`, and accept its terms on its page"
+        )
+        cause: Exception = error
+    except RepositoryNotFoundError as error:
+        reason, cause = "no such repository; if it is private, log in with `hf auth login`", error
     except Exception as error:  # The client's network errors share no narrower base.
-        reason = one_line(" ".join(str(error).split()), limit=400)
-        raise OSError(f"could not download {quoted(model)}: {reason}") from error
+        reason, cause = one_line(" ".join(str(error).split()), limit=400), error
+    raise OSError(f"could not download {quoted(match[0])}: {reason}") from cause

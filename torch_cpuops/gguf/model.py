@@ -9,9 +9,11 @@ import torch
 
 from .description import Description, describe
 from .extras import import_transformers
+from .hub import resolve
 from .layout import StoredTensor
 from .names import match_tensors
 from .reader import FilePath, open_gguf, read_tensor
+from .sampling_keys import generation_settings
 from .weights import WeightInstaller
 
 if TYPE_CHECKING:
@@ -30,7 +32,8 @@ def load_gguf(
     """A patched Qwen3 or Qwen3.5 causal LM whose ternary weights stay packed.
 
     Args:
-        path: a GGUF file. A bad one raises a ValueError that names the cause.
+        path: a GGUF file, or `repo[@revision]:file` on the Hugging Face Hub. A bad file raises a
+            ValueError that names the cause.
         dtype: of the activations and of the weights that are not ternary.
         activations: "int8" or "float", as in `pq2_gemm`.
         progress: show a progress bar on stderr.
@@ -39,8 +42,18 @@ def load_gguf(
         raise ValueError(f"dtype is {dtype!r}; expected one of {_DTYPES}")
     if activations not in ("int8", "float"):
         raise ValueError(f"activations is {activations!r}; expected 'int8' or 'float'")
-    with open_gguf(path) as stream, torch.device("cpu"):
-        description = describe(stream)
+    with open_gguf(resolve(path)) as stream:
+        return load_described(stream, describe(stream), dtype, activations, progress)
+
+
+def load_described(
+    stream: BufferedIOBase,
+    description: Description,
+    dtype: torch.dtype,
+    activations: str,
+    progress: bool,
+) -> PreTrainedModel:
+    with torch.device("cpu"):
         model = _empty_model(description, dtype)
         tensors = match_tensors(model, model.config.model_type, description.tensors)
         installer = WeightInstaller(model, description.hadamard, dtype, activations)
@@ -61,7 +74,9 @@ def _empty_model(description: Description, dtype: torch.dtype) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.config.dtype = dtype
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    model.generation_config.update(**description.token_ids)
+    model.generation_config.update(
+        **description.token_ids, **generation_settings(description.sampling)
+    )
     return model
 
 

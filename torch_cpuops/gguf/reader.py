@@ -31,9 +31,26 @@ def open_gguf(path: FilePath) -> Iterator[Any]:
         if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
             raise ValueError("not a GGUF file: it is a directory, a pipe or a device")
         with open(path, "rb") as stream:
-            yield stream
+            opened = os.fstat(stream.fileno())
+            try:
+                yield stream
+            except ValueError:
+                check_unchanged(stream, opened)  # That would be the cause.
+                raise
+            check_unchanged(stream, opened)
     except ValueError as error:
         raise ValueError(f"{one_line(os.fsdecode(path), limit=None)}: {error}") from error
+
+
+def check_unchanged(stream: BufferedIOBase, before: os.stat_result) -> None:
+    now = os.fstat(stream.fileno())
+    fields = ["st_ino", "st_size", "st_mtime_ns"]
+    if (
+        now.st_nlink == before.st_nlink
+    ):  # Replacing or deleting an open file leaves its bytes alone.
+        fields.append("st_ctime_ns")  # A copy may restore the other time.
+    if any(getattr(now, field) != getattr(before, field) for field in fields):
+        raise ValueError("the file changed while it was being read; load it again")
 
 
 def readable_type(tensor: StoredTensor) -> TensorType:

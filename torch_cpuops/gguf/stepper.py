@@ -1,4 +1,4 @@
-"""The command line's decode step: a list of ops whose arguments are looked up beforehand.
+"""The command line's step: a list of ops whose arguments are looked up beforehand.
 
 Each matrix product sweeps the interpreter out of the caches, so the module calls and checks
 between two of them cost several times what they otherwise would. This leaves them out, along with
@@ -7,6 +7,7 @@ a hook or a later change may have no effect.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,21 +18,40 @@ from .._library import ops
 from ..pq2 import PQ2MLP
 from ..pq2.linear import can_share_input, project_arguments
 from ..pq2.mlp import fused_arguments
+from ..transformers import patch
 from ..transformers._norms import NativeNorm
-from ..transformers._releases import is_tested_release
+from ..transformers._releases import is_safe
 from ..transformers._replacement import installed
 from .decoding import Step
+from .fused_attention import FusedAttention
 from .fused_delta_net import FusedDeltaNet, step_weights
+from .fusion import fuse_mixers
+from .growing_cache import growing_cache
+from .trials import agrees_with_stock
 
 Mixer = Callable[[Tensor, Any, Any], Tensor]  # of the input, the rotary angles and the cache
 
 
 def prepare_step(model: Any) -> Step | None:
     """None if the model must take its own steps."""
-    like = model.model.norm.weight
-    if not (is_tested_release() and runs_native(like)):
+    attends = (layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn"))
+    is_fused = all(isinstance(installed(attention), FusedAttention) for attention in attends)
+    if not (is_fused and runs_native(model.model.norm.weight)):
         return None
-    text = model.model
+    trial = partial(agrees_with_stock, model.config, _step_runner)
+    is_alike = is_safe(trial, "the command line decodes through the model's slower Python")
+    return _prepared_step(model) if is_alike else None
+
+
+def _step_runner(model: Any) -> Callable[[list[int], int], Tensor]:
+    patch(model)
+    fuse_mixers(model)
+    step, cache = _prepared_step(model), growing_cache(model.config)
+    return lambda tokens, position: step(tokens, position, cache)
+
+
+def _prepared_step(model: Any) -> Step:
+    text, like = model.model, model.model.norm.weight
     layers = [
         (
             _prepared(layer.input_layernorm, like),
@@ -43,13 +63,13 @@ def prepare_step(model: Any) -> Step | None:
     ]
     last_norm, head = _prepared(text.norm, like), _prepared(model.lm_head, like)
 
-    def step(token: int, position: int, cache: Any) -> Tensor:
-        x = text.embed_tokens(torch.tensor([[token]]))
-        angles = text.rotary_emb(x, torch.tensor([[position]]))
+    def step(tokens: list[int], position: int, cache: Any) -> Tensor:
+        x = text.embed_tokens(torch.tensor([tokens]))
+        angles = text.rotary_emb(x, torch.arange(position, position + len(tokens))[None])
         for first_norm, mixer, second_norm, mlp in layers:
             x += mixer(first_norm(x), angles, cache)
             x += mlp(second_norm(x))
-        return head(last_norm(x))
+        return head(last_norm(x[:, -1:]))
 
     return step
 
@@ -57,7 +77,7 @@ def prepare_step(model: Any) -> Step | None:
 def _mixer(layer: Any, like: Tensor) -> Mixer:
     if hasattr(layer, "self_attn"):
         attend = layer.self_attn.forward
-        return lambda x, angles, cache: attend(x, angles, None, cache)[0]
+        return lambda x, angles, cache: attend(x, angles, None, cache, follows_cache=True)[0]
 
     net = layer.linear_attn
     projections = (net.in_proj_qkv, net.in_proj_z)
@@ -70,6 +90,8 @@ def _mixer(layer: Any, like: Tensor) -> Mixer:
 
     def mix(x: Tensor, _: Any, cache: Any) -> Tensor:
         states = cache.get_conv_state(index), cache.get_recurrent_state(index)
+        if x.size(1) > 1 or states[1] is None:
+            return net(x, cache)
         out = delta_net_step(x, *project(x), *states, *weights)
         cache.increase_count(index, 0)
         return out_proj(out)

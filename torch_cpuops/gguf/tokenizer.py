@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .extras import import_transformers
 from .header import read_header
+from .hub import resolve
 from .metadata import Metadata
 from .reader import FilePath, open_gguf
 from .text import quoted
@@ -17,6 +20,7 @@ _PREFIX = "tokenizer.ggml."
 _CLASSES = {"qwen2": "Qwen2Tokenizer", "qwen35": "Qwen3_5Tokenizer"}
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>")
+_REASONING_MARKS = ("<think>", "</think>")
 
 
 def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
@@ -24,8 +28,29 @@ def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
 
     The template is only stored here. `apply_chat_template` runs it in transformers' sandbox.
     """
-    with open_gguf(path) as stream:
-        return _build(read_header(stream).metadata)
+    with open_gguf(resolve(path)) as stream:
+        return build_tokenizer(read_header(stream).metadata)
+
+
+def text_stream(tokenizer: PreTrainedTokenizerBase) -> Callable[[int], str]:
+    """Gives the text that each next token completes. Only part of a character is ever held back."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
+    added, decoder = (
+        tokenizer.added_tokens_decoder,
+        codecs.getincrementaldecoder("utf-8")("replace"),
+    )
+
+    def text_of(token: int) -> str:
+        if token in added:
+            text = added[token].content
+            is_shown = not added[token].special or text in _REASONING_MARKS
+            return decoder.decode(text.encode()) if is_shown else ""
+        symbols = tokenizer.convert_ids_to_tokens(token) or ""
+        return decoder.decode(b"".join(byte_of.get(s) or s.encode() for s in symbols))
+
+    return text_of
 
 
 def special_token_id(metadata: Metadata, role: str, vocabulary_size: int) -> int | None:
@@ -41,7 +66,7 @@ def end_token_ids(metadata: Metadata, vocabulary_size: int) -> list[int]:
     return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
 
 
-def _build(metadata: Metadata) -> PreTrainedTokenizerBase:
+def build_tokenizer(metadata: Metadata) -> PreTrainedTokenizerBase:
     metadata.choice(_PREFIX + "model", ("gpt2",))
     class_name = _CLASSES[metadata.choice(_PREFIX + "pre", tuple(_CLASSES))]
     tokens = metadata.array(_PREFIX + "tokens", str)

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._gates import Activation, identify_fused, identify_gated, identify_gelu
 from ._probing import argument_names, failure_means, is_stateless, noise, twin
-from ._replacement import NotEquivalent, Replacement, is_overridden
+from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu, is_overridden
 
 # A name only nominates a module; its values decide.
 _NOMINATED = re.compile(r"gelu|glu(?!e)|situ|and_?mul", re.IGNORECASE)
@@ -24,7 +24,7 @@ class NativeActivation(Replacement):
         if (
             len(args) == self.arity
             and not kwargs
-            and args[0].is_cpu
+            and all(is_dense_on_cpu(x) for x in args)
             and self.can_bypass(self.module())
         ):
             return self.activation(*args)

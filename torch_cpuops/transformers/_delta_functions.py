@@ -77,7 +77,6 @@ def cached_conv(
 ) -> Tensor:
     """The causal convolution of `[B, C, T]`, which reads and advances its history in `cache`."""
     weight, bias = conv1d.weight.squeeze(1), conv1d.bias
-    activation = "silu" if activation else None  # it also goes by "swish"; others are not patched
     if cache is None:
         cu_seqlens = cpuops_call.boundaries("causal_conv1d") if cpuops_call else None
         return cpuops.causal_conv1d(

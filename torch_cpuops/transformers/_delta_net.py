@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ._delta_checks import verify
 from ._delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
 from ._packing import SEPARATED, boundaries_of
+from ._probing import close, noise, stand_in
 from ._rebinding import globals_used, rebind
-from ._releases import is_tested_release
+from ._releases import is_safe
 from ._replacement import NotEquivalent, Replacement
 
 
@@ -46,8 +47,7 @@ class _Rebound(Replacement):
 class DeltaNet(_Rebound):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "gated_delta_rule, causal_conv1d")
-        # No probe can show that a layer is done with its old state once it has the new one.
-        self.in_place = is_tested_release()
+        self.in_place = True  # whether the layer is done with its old state once it has the new one
 
     def __call__(
         self, hidden_states: Tensor, cache: Any = None, *args: Any, **kwargs: Any
@@ -92,7 +92,7 @@ def recognise(module: nn.Module) -> Replacement | None:
 
     used = globals_used(kind.forward)
     if not any(name in used for name in RULES):
-        if any(word in kind.__name__ for word in ("DeltaNet", "DeltaAttention")):
+        if is_named_so(kind):
             raise NotEquivalent("it does not call the delta-rule functions of the tested releases")
         return None
     parameters = inspect.signature(kind.forward).parameters
@@ -105,7 +105,33 @@ def recognise(module: nn.Module) -> Replacement | None:
     if any("forward" in vars(kernel) for kernel in getattr(module, "_kernel_funcs", {}).values()):
         raise NotEquivalent("it runs kernels from the Hub")
     _verify_functions(kind, "forward")
-    return DeltaNet(module)
+    replacement = DeltaNet(module)
+    replacement.in_place = is_safe(
+        functools.partial(_steps_alike_in_place, module),
+        f"{kind.__name__} copies its state at each decode step",
+    )
+    return replacement
+
+
+def is_named_so(kind: type) -> bool:
+    return any(word in kind.__name__ for word in ("DeltaNet", "DeltaAttention"))
+
+
+def _steps_alike_in_place(module: Any) -> bool:
+    """Also false if the state can no longer be overwritten at all."""
+    from transformers.cache_utils import Cache, LinearAttentionLayer
+
+    layer = stand_in(module)
+    layer.layer_idx = 0
+    inputs = [noise(2, tokens, module.hidden_size) for tokens in (3, 1, 2, 1)]
+
+    def run(in_place: bool) -> list[Tensor]:
+        forward, cache = DeltaNet(layer), Cache(layers=[LinearAttentionLayer()])
+        forward.in_place = in_place
+        outs = [forward(x, cache) for x in inputs]
+        return [*outs, _spent_state(cache, 0)]  # type: ignore[list-item]
+
+    return all(map(close, run(True), run(False)))
 
 
 def _verify_functions(kind: type[nn.Module], method: str) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ._gates import Activation, identify_fused
 from ._probing import failure_means, is_stateless, twin
-from ._replacement import NotEquivalent, Replacement, is_overridden
+from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu, is_overridden
 
 
 class ExpertGate(Replacement):
@@ -17,7 +17,7 @@ class ExpertGate(Replacement):
         self.activation = activation
 
     def __call__(self, gate_up: Tensor) -> Tensor:
-        if gate_up.is_cpu and self.can_bypass(self.module()):
+        if is_dense_on_cpu(gate_up) and self.can_bypass(self.module()):
             return self.activation(gate_up)
         return self.stock(gate_up)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_cpuops._dispatch import runs_native
 from torch_cpuops.widened import widened_linear
 
-from ._replacement import Replacement
+from ._replacement import Replacement, is_dense_on_cpu
 
 # Below either of these, widening takes longer than PyTorch's whole forward product.
 _FEWEST_ROWS = 4
@@ -23,6 +23,8 @@ _FEWEST_MULTIPLIES = 1 << 17
 
 class WidenedLinear(Replacement):
     def __call__(self, input: Tensor) -> Tensor:
+        if not is_dense_on_cpu(input) or input.dim() == 0:
+            return self.stock(input)
         module = self.module()
         weight, bias, size = module.weight, module.bias, input.numel()
         small = _surely(size < _FEWEST_ROWS * module.in_features) or _surely(
@@ -84,6 +86,7 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and weight.dtype is x.dtype
         and (bias is None or bias.dtype is x.dtype)
         and type(weight) is nn.Parameter  # not a quantized or sharded subclass
+        and is_dense_on_cpu(weight)
         and weight.numel() > 0
         and x.size(-1) == weight.size(1)
         and not torch.is_autocast_enabled("cpu")

@@ -22,7 +22,7 @@ from ._probing import (
     settings,
     twin,
 )
-from ._replacement import NotEquivalent, Replacement, is_overridden
+from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu, is_overridden
 
 
 @dataclass
@@ -46,7 +46,7 @@ class GatedMLP(Replacement):
         module, wiring = self.module(), self.wiring
         children = module._modules
         (x,) = (*args, *kwargs.values())
-        if not (x.is_cpu and self.can_bypass(module)):
+        if not (is_dense_on_cpu(x) and self.can_bypass(module)):
             return self.stock(*args, **kwargs)
         for name in wiring.dtype_sources:
             weight = children[name].weight

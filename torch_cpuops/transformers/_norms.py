@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import torch_cpuops as cpuops
 
 from ._probing import argument_names, close, failure_means, noise, own_tensors, same_gradients, twin
-from ._replacement import NotEquivalent, Replacement
+from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,14 @@ class NativeNorm(Replacement):
         return self.stock(*args, **kwargs)
 
     def _fits(self, weight: Tensor, x: Tensor, gate: Tensor | None = None) -> bool:
-        if not x.is_cpu or x.size(-1) != weight.size(0):
+        if not is_dense_on_cpu(x) or x.dim() == 0 or x.size(-1) != weight.size(0):
             return False
-        if self.arity == 2 and (gate is None or gate.dtype is not x.dtype or gate.shape != x.shape):
+        if self.arity == 2 and (
+            gate is None
+            or not is_dense_on_cpu(gate)
+            or gate.dtype is not x.dtype
+            or gate.shape != x.shape
+        ):
             return False
         return self.mixes_dtypes or x.dtype is weight.dtype
 

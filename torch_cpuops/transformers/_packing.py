@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ._packed_groups import SEPARATED, PackedGroups
+from ._replacement import install as install_replacement
+from ._replacement import installed, is_overridden
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-# The keyword by which the hook tells the layers that it has run.
-SEPARATED = "cpuops_separated"
 
 
 def boundaries_of(kwargs: dict[str, Any]) -> Tensor | None:
@@ -45,6 +45,8 @@ def takes_positions(module: nn.Module) -> bool:
 def install(text_model: nn.Module) -> None:
     if _separate_sequences not in text_model._forward_pre_hooks.values():
         text_model.register_forward_pre_hook(_separate_sequences, with_kwargs=True)
+    if installed(text_model) is None and not is_overridden(text_model):
+        install_replacement(PackedGroups(text_model))
 
 
 def uninstall(module: nn.Module) -> None:

@@ -4,7 +4,7 @@ from torch import nn
 
 from . import _activations, _delta_net, _experts, _linear, _mlp, _norms, _packing
 from ._probing import failure_means, laboratory
-from ._releases import TESTED, is_tested_release, loaded_release
+from ._releases import TESTED, is_tested_release, loaded_release, warn_once
 from ._replacement import NotEquivalent, Replacement, install, installed, uninstall
 from ._report import Entry, Report
 
@@ -41,8 +41,10 @@ def patch(model: nn.Module) -> Report:
                     replacement = installed(module) or _replace(module)
             except NotEquivalent as reason:
                 entries.append(Entry(name, type(module).__name__, False, str(reason)))
+                if _delta_net.is_named_so(type(module)) and not is_tested_release():
+                    warn_once(f"{type(module).__name__} keeps its slow stock code: {reason}")
                 continue
-            if replacement is None:
+            if replacement is None or isinstance(replacement, _packing.PackedGroups):
                 continue
             entries.append(Entry(name, type(module).__name__, True, replacement.description))
             for child in replacement.bypassed.values():
@@ -90,5 +92,5 @@ def _notes() -> tuple[str, ...]:
         return ()
     return (
         f"transformers {loaded_release()} is untested (tested: {', '.join(TESTED)}): only modules "
-        "that passed their probes were replaced, and delta-rule states are not updated in place.",
+        "that passed their probes were replaced.",
     )

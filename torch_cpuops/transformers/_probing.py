@@ -65,6 +65,29 @@ def twin(module: nn.Module) -> Any:
     return copy
 
 
+def stand_in(module: Any) -> Any:
+    """A twin that runs: its projections are cheap functions, and its other weights random."""
+    if hasattr(module, "out_features"):
+        return _Projection(module.in_features, module.out_features)
+    copy = twin(module).eval()
+    for name, weight in module.named_parameters(recurse=False):
+        copy.register_parameter(name, nn.Parameter(0.5 * noise(*weight.shape)))
+    for name, buffer in module.named_buffers(recurse=False):
+        copy.register_buffer(name, buffer)
+    for name, child in module.named_children():
+        copy._modules[name] = stand_in(child)
+    return copy
+
+
+class _Projection(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.picks = torch.randint(inputs, (outputs,))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., self.picks]
+
+
 def settings(module: nn.Module) -> dict[str, tuple[int, int]]:
     """A fingerprint of the attributes, which changes if `forward` records anything in them."""
     return {

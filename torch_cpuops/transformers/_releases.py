@@ -1,6 +1,12 @@
-"""The transformers releases that the tests have run on."""
+"""The transformers releases that the tests have run on, and trials for the others."""
 
+import functools
 import sys
+import warnings
+from collections.abc import Callable
+
+from ._probing import failure_means, laboratory
+from ._replacement import NotEquivalent
 
 TESTED = ("5.26", "5.27")
 
@@ -12,3 +18,24 @@ def loaded_release() -> str | None:
 
 def is_tested_release() -> bool:
     return ".".join((loaded_release() or "").split(".")[:2]) in TESTED
+
+
+def is_safe(trial: Callable[[], bool], otherwise: str) -> bool:
+    """Whether a path that relies on transformers' internals may run. If not, warns of the cost."""
+    if is_tested_release():
+        return True
+    try:
+        with laboratory(), failure_means("a trial could not run"):
+            if not trial():
+                raise NotEquivalent("a trial gave other results than the stock code")
+    except NotEquivalent as reason:
+        warn_once(f"{otherwise}: {reason}")
+        return False
+    return True
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    tested = " and ".join(TESTED)
+    release = f"transformers {loaded_release()} (torch-cpuops is tested with {tested})"
+    warnings.warn(f"Under {release}, {message}.", stacklevel=2)

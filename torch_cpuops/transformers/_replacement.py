@@ -4,12 +4,14 @@ A `Replacement` sits in the instance's `__dict__`, where it hides the class's me
 keeps its class, parameters, children and hooks, and no other instance sees a change.
 """
 
+import inspect
 import weakref
 from collections.abc import Sequence
 from types import CodeType, MethodType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 class NotEquivalent(Exception):
@@ -37,6 +39,12 @@ class Replacement:
         """torch.export reads this from the `forward` of the module that it is given."""
         return getattr(type(self.module()), self.method).__code__
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers picks a model's inputs by this."""
+        module = self.module()
+        return inspect.signature(MethodType(getattr(type(module), self.method), module))
+
     def can_bypass(self, module: nn.Module) -> bool:
         """Whether the children that a kernel makes needless are still in place, and unhooked."""
         for name, child in self.bypassed.items():
@@ -49,6 +57,11 @@ class Replacement:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
+
+
+def is_dense_on_cpu(x: Any) -> bool:
+    """Anything else, such as a nested or sparse tensor, is for the stock code."""
+    return isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
 def installed(module: nn.Module) -> Replacement | None:

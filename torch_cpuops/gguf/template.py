@@ -1,0 +1,82 @@
+"""Runs a file's chat template, which is an untrusted program, within stated limits.
+
+Jinja's sandbox keeps it from Python and the file system. Only a process of its own can bound its
+time and memory, since one expression such as `9**(9**9)` cannot be interrupted.
+"""
+
+import inspect
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from .text import one_line, quoted
+
+MOST_CHARACTERS = 1 << 23  # of a prompt, before and after the template
+MOST_SECONDS = 5
+MOST_MEBIBYTES = 512
+
+
+def render(tokenizer: Any, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+    """The text that asks for the next answer. `options` become the template's variables."""
+    taken = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+    for name in options.keys() & taken - {"tools", "documents"}:
+        raise ValueError(f"{quoted(name)} cannot be a template option: transformers sets it")
+
+    context = multiprocessing.get_context("fork")  # a fresh process would import torch again
+    answers, answer = context.Pipe(duplex=False)
+    child = context.Process(target=_render_bounded, args=(tokenizer, messages, options, answer))
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore", DeprecationWarning
+        )  # of threads, which the child never uses
+        child.start()
+    answer.close()
+    try:
+        text, failure = answers.recv()
+    except (EOFError, OSError):
+        child.join()
+        is_late = child.exitcode == -signal.SIGALRM
+        failure = f"it ran past the limit of {MOST_SECONDS} seconds" if is_late else "it crashed"
+    finally:
+        child.kill()
+        child.join()
+        answers.close()
+    if failure is not None:
+        raise ValueError(f"key 'tokenizer.chat_template' failed (--raw skips it): {failure}")
+    return text
+
+
+def _render_bounded(
+    tokenizer: Any, messages: list[dict[str, str]], options: dict[str, Any], answer: Connection
+) -> None:
+    # The system ends it, so that it cannot outlive a parent that was killed.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(MOST_SECONDS)
+    _limit_memory()
+    text, failure = "", None
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **options
+        )
+        if len(text) > MOST_CHARACTERS:
+            text, failure = "", f"it wrote more than the limit of {MOST_CHARACTERS:,} characters"
+    except MemoryError:
+        failure = f"it took more than the limit of {MOST_MEBIBYTES} MiB"
+    except Exception as error:  # It can raise anything.
+        failure = one_line(str(error))
+    answer.send((text, failure))
+
+
+def _limit_memory() -> None:
+    if sys.platform != "linux":  # macOS does not enforce the limit
+        return
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    limits = [in_use + (MOST_MEBIBYTES << 20), *resource.getrlimit(resource.RLIMIT_AS)]
+    most = min(limit for limit in limits if limit != resource.RLIM_INFINITY)
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))

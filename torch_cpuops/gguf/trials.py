@@ -1,0 +1,49 @@
+"""Tries the fused layers and the command line's step on a tiny model of the same architecture.
+
+Both restate code of the tested transformers releases. Under another, they must first agree with it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..transformers._probing import close
+
+# From a model to what gives the last token's logits, for some tokens and the count of earlier ones.
+Runner = Callable[[Any], Callable[[list[int], int], Tensor]]
+
+_TOKENS = [3, 1, 4, 1, 5, 9, 2, 6]
+_PIECES = (slice(0, 3), slice(3, 4), slice(4, 7), slice(7, 8))
+
+
+def agrees_with_stock(config: Any, runner: Runner) -> bool:
+    model = _tiny_model(config)
+    expected = model(torch.tensor([_TOKENS]), use_cache=False).logits[0]
+    run = runner(model)
+    return all(
+        close(run(_TOKENS[piece], piece.start).flatten(), expected[piece.stop - 1], slack=1e-3)
+        for piece in _PIECES
+    )
+
+
+def _tiny_model(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    layer_types = list(dict.fromkeys(config.layer_types))
+    settings = config.to_dict() | {
+        "vocab_size": 16,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": len(layer_types),
+        "layer_types": layer_types,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    if "linear_attention" in layer_types:
+        settings |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    model = AutoModelForCausalLM.from_config(type(config)(**settings), dtype=torch.float32)
+    for weight in model.parameters():  # large enough for every part to move the logits
+        weight.normal_(std=weight.size(-1) ** -0.5 if weight.dim() > 1 else 0.5)
+    return model.eval()
