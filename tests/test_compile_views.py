@@ -68,13 +68,13 @@ def test_random_views_at_changing_sizes(sample, seed):
     views = {i: random_view(draw, args[i].dim()) for i in written}
     skipped = draw.choice([0, 0, 16])  # a pool may itself start inside its storage
 
-    copies = draw.random() < 0.2  # then the graph owns the pools that it writes
+    copy = draw.choice([None, None, None, torch.clone, torch.neg])  # a pool of the graph's own
     mode = draw.choice([torch.no_grad, torch.inference_mode])
 
     def call(*args):
-        args = [2 * x if copies and i in views else x for i, x in enumerate(args)]
+        args = [copy(x) if copy and i in views else x for i, x in enumerate(args)]
         out = op(*(views[i][1](x) if i in views else x for i, x in enumerate(args)))
-        return out, [args[i] for i in written if copies]
+        return out, [args[i] for i in written if copy]
 
     def in_pool(x, i):
         shape = torch.Size(views[i][0](x.shape))
@@ -92,15 +92,16 @@ def test_random_views_at_changing_sizes(sample, seed):
         assert_same_bits(*results)
 
 
-def test_a_slot_of_a_dynamic_pool_is_updated_without_a_copy():
+def test_the_slots_of_a_dynamic_pool_are_updated_without_a_copy():
     def step(pool, *inputs):
-        return cpuops.gated_delta_rule_update(*inputs, pool[1])
+        return [cpuops.gated_delta_rule_update(*inputs, pool[layer]) for layer in (1, 2)]
 
     inputs, pool = delta_inputs(4, 1, (2, 2), (8, 8)), torch.randn(3, 4, 2, 8, 8)
     expected = pool.clone()
     out, (code,) = run_and_get_code(torch.compile(step, dynamic=True), pool, *inputs)
     assert_same_bits((out, pool), (step(expected, *inputs), expected))
     assert "cpp_fused" not in code
+    assert "cpuops._copy" not in code
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -131,3 +132,45 @@ def test_two_states_in_one_pool():
         ]
         assert_same_bits(*outs)
         assert_same_bits(*pools)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("slot", [0, 1, ...])
+def test_a_clone_of_part_of_a_pool(dynamic, slot):
+    def write(pool, x):
+        own = pool[1:].clone()
+        cpuops.gelu(x.expand_as(own[slot]), out=own[slot])
+        return own
+
+    pool, x = torch.randn(6, 4, 8)[1:], torch.randn(4, 8)
+    before = pool.clone()
+    assert_same_bits(torch.compile(write, dynamic=dynamic)(pool, x), write(pool, x))
+    assert_same_bits(pool, before)
+
+
+@pytest.mark.parametrize("how", ["inductor", "aot_eager", "export"])
+@pytest.mark.parametrize("starts", [(0, 1), (1, 0)])
+def test_a_pool_that_starts_elsewhere_than_in_the_trace(how, starts):
+    class Write(torch.nn.Module):
+        def forward(self, pool, x):
+            return cpuops.gelu(x, out=pool[1]).sum()
+
+    x, storages = torch.randn(4, 8), torch.zeros(2, 5, 4, 8)
+    traced = torch.compile(Write(), backend=how) if how != "export" else None
+    if traced is None:
+        example = (torch.zeros(5, 4, 8).narrow(0, starts[0], 4), x)
+        traced = torch.export.export(Write(), example).run_decompositions().module()
+    for start in starts:
+        for function, storage in zip((traced, Write()), storages.zero_(), strict=True):
+            function(storage.narrow(0, start, 4), x)
+        assert_same_bits(*storages)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_state_that_is_restored_from_a_pool(dynamic):
+    def step(pool, state, *inputs):
+        return cpuops.gated_delta_rule_update(*inputs, state.copy_(pool[1])), state
+
+    inputs, pool = delta_inputs(4, 1, (2, 2), (8, 8)), torch.randn(3, 4, 2, 8, 8)
+    functions = torch.compile(step, dynamic=dynamic), step
+    assert_same_bits(*(f(pool, torch.zeros_like(pool[0]), *inputs) for f in functions))

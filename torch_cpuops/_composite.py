@@ -37,19 +37,18 @@ def register_fake(name: str) -> Callable[[Callable], Callable]:
     """As torch's. One meta argument sends a call to its fake, whose results hold no values."""
 
     def register(fake: Callable) -> Callable:
-        schema = getattr(torch.ops.cpuops, name.removeprefix("cpuops::")).default._schema
-        written = [i for i, argument in enumerate(schema.arguments) if argument.is_write]
+        op = getattr(torch.ops.cpuops, name.removeprefix("cpuops::")).default
 
         def checked(*args: Any) -> Any:
             results = fake(*args)
-            _written_views.prepare_for(args[i] for i in written)
             if not all(result.is_meta for result in _tensors_in(results)):
-                for argument, value in zip(schema.arguments, args, strict=False):
+                for argument, value in zip(op._schema.arguments, args, strict=False):
                     if any(tensor.is_meta for tensor in _tensors_in(value)):
                         raise ValueError(f"{argument.name} must be on cpu, got meta")
             return results
 
         torch.library.register_fake(name, checked)
+        _written_views.register_twin(op, checked)
         return fake
 
     return register
