@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from torch_cpuops.cli import main
-from torch_cpuops.commands import generate
+from torch_cpuops.commands import _prompt, generate
 from torch_cpuops.gguf import decoding, load_gguf, load_gguf_tokenizer, model, template
 from torch_cpuops.gguf.decoding import Sampling
 
@@ -50,7 +50,8 @@ def test_a_prompt_of_200_kb(path, contents, monkeypatch):
     [
         (lambda: "héllo".encode("utf-16"), "not valid UTF-8"),
         (lambda: b"\r\n", "the prompt is empty"),
-        (lambda: b"a" * (template.MOST_CHARACTERS + 1), "limit of 8,388,608 characters"),
+        (lambda: b"a" * (_prompt.MOST_CHARACTERS + 1), "limit of 8,388,608 characters"),
+        (lambda: b"a" * 2_000_000, "more tokens than the model's context of 1024"),
     ],
 )
 def test_bad_standard_input(path, contents, monkeypatch, data, message):
@@ -144,8 +145,8 @@ def test_template_options(path, contents, capsys, monkeypatch):
             "1 sec",
         ),
         ("{{ 9**(9**9) }}", "1 sec"),
-        ("{{ 'ab ' * 10**7 }}", "(8,388,608 characters|512 MiB|1 sec)"),
-        ("{{ messages[0].content * 5000000 }}", "8,388,608 characters"),
+        ("{{ 'ab ' * 10**7 }}", "(262,144 characters|512 MiB|1 sec)"),
+        ("{{ messages[0].content * 150000 }}", "262,144 characters"),
         ("{{ messages[0].content * 10**9 }}", "512 MiB"),
     ],
 )

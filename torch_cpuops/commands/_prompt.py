@@ -2,12 +2,16 @@
 
 import argparse
 import io
+import itertools
 import json
 import sys
 from typing import Any
 
-from ..gguf.template import MOST_CHARACTERS, render
+from ..gguf.template import render
 from ..gguf.text import quoted
+
+MOST_CHARACTERS = 1 << 23
+_PIECE = 1 << 16  # characters; tokenizing takes some 300 bytes for each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +60,9 @@ def _from_standard_input() -> str:
     return text if len(text) > MOST_CHARACTERS else text.rstrip("\n")
 
 
-def encode(prompt: str, tokenizer: Any, args: argparse.Namespace) -> tuple[list[int], bool]:
+def encode(
+    prompt: str, tokenizer: Any, context: int, args: argparse.Namespace
+) -> tuple[list[int], bool]:
     """The tokens, and whether the template has opened a reasoning block at their end."""
     options = dict(args.template_option) | ({"enable_thinking": False} if args.no_thinking else {})
     chat = bool(tokenizer.chat_template) and not args.raw
@@ -74,7 +80,18 @@ def encode(prompt: str, tokenizer: Any, args: argparse.Namespace) -> tuple[list[
         prompt.encode()
     except UnicodeEncodeError:
         raise ValueError("the prompt is not valid UTF-8") from None
+    if len(prompt) > _PIECE and _is_clearly_longer(prompt, tokenizer, context):
+        raise ValueError(f"the prompt has more tokens than the model's context of {context}")
     tokens = tokenizer.encode(prompt, add_special_tokens=not chat)
+    if len(tokens) >= context:
+        raise ValueError(f"the prompt has {len(tokens)} tokens; the model's context is {context}")
     if not tokens:
         raise ValueError("the prompt is empty")
     return tokens, chat and prompt.rstrip().endswith("<think>")
+
+
+def _is_clearly_longer(prompt: str, tokenizer: Any, context: int) -> bool:
+    """Counts in pieces, allowing for the few tokens that each cut may add, and stops early."""
+    pieces = (prompt[start : start + _PIECE] for start in range(0, len(prompt), _PIECE))
+    counts = (len(tokenizer.encode(piece, add_special_tokens=False)) - 64 for piece in pieces)
+    return any(total >= context for total in itertools.accumulate(counts))

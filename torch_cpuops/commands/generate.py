@@ -77,10 +77,8 @@ def run(args: argparse.Namespace) -> None:
     with open_gguf(path) as stream:
         description, first_seen = describe(stream), os.fstat(stream.fileno())
         tokenizer = build_tokenizer(description.metadata)
-    prompt, is_reasoning = _prompt.encode(_prompt.read(args), tokenizer, args)
     context = description.architecture.settings["max_position_embeddings"]
-    if len(prompt) >= context:
-        raise ValueError(f"the prompt has {len(prompt)} tokens; the model's context is {context}")
+    prompt, is_reasoning = _prompt.encode(_prompt.read(args), tokenizer, context, args)
     with open_gguf(path) as stream:
         check_unchanged(stream, first_seen)
         model = load_described(stream, description, torch.float32, args.activations, progress=True)

@@ -17,7 +17,7 @@ from typing import Any
 
 from .text import one_line, quoted
 
-MOST_CHARACTERS = 1 << 23  # of a prompt, before and after the template
+MOST_ADDED_CHARACTERS = 1 << 18  # beyond twice its input
 MOST_SECONDS = 5
 MOST_MEBIBYTES = 512
 
@@ -64,8 +64,11 @@ def _render_bounded(
         text = tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, **options
         )
-        if len(text) > MOST_CHARACTERS:
-            text, failure = "", f"it wrote more than the limit of {MOST_CHARACTERS:,} characters"
+        if len(text) > 2 * len(str((messages, options))) + MOST_ADDED_CHARACTERS:
+            text, failure = (
+                "",
+                f"it added more than the limit of {MOST_ADDED_CHARACTERS:,} characters",
+            )
     except MemoryError:
         failure = f"it took more than the limit of {MOST_MEBIBYTES} MiB"
     except Exception as error:  # It can raise anything.

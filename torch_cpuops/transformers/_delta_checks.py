@@ -1,9 +1,7 @@
 """Checks that a modeling file's delta rule and convolutions compute what ours do."""
 
-import contextlib
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _delta_functions as ours
-from ._probing import close, failure_means, noise
+from ._probing import close, failure_means, noise, without_warnings
 from ._replacement import NotEquivalent
 
 _WITHOUT_EFFECT = {"self", "kwargs", "chunk_size"}
@@ -32,24 +30,13 @@ def verify(name: str, stock: Callable[..., Any]) -> None:
         trial = functools.partial(_try_rule, per_channel="kimi" in name)
     else:
         trial = _try_cached_conv if native is ours.cached_conv else _try_dilated_conv
-    with failure_means(f"its {name} does not run as in the tested releases"), _without_warnings():
+    with failure_means(f"its {name} does not run as in the tested releases"), without_warnings():
         results = []
         for function in (stock, native):
             torch.default_generator.manual_seed(0)
             results.append(list(trial(function)))
         if not all(close(theirs, mine, slack=1e-4) for theirs, mine in zip(*results, strict=True)):
             raise NotEquivalent(f"its {name} gives other values than the kernel")
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The stock functions warn that they are slow, once: keep that for a model that is."""
-    logger = logging.getLogger("transformers.integrations.hub_kernels")
-    vars(logger)["warning_once"] = lambda *args, **kwargs: None
-    try:
-        yield
-    finally:
-        vars(logger).pop("warning_once", None)
 
 
 def _try_rule(rule: Callable[..., Any], per_channel: bool) -> Iterator[Tensor]:

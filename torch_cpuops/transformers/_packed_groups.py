@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import check_integer
 from .._sequences import spans
 from ._replacement import Replacement
 
@@ -47,6 +48,7 @@ def _is_setting(value: Any) -> bool:
 
 def _groups(cu_seqlens: Tensor, tokens: int) -> list[list[int]]:
     """The boundaries of each group's sequences."""
+    check_integer("cu_seqlens", cu_seqlens)
     groups = [[0]]
     for span in spans(cu_seqlens, tokens):
         first = groups[-1][0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,17 @@ def failure_means(reason: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise NotEquivalent(f"{reason} ({type(error).__name__})") from error
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """The stock functions warn that they are slow, once: keep that for a model that is."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    vars(logger)["warning_once"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        vars(logger).pop("warning_once", None)
 
 
 def noise(*shape: int) -> Tensor:

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable
 
-from ._probing import failure_means, laboratory
+from ._probing import failure_means, laboratory, without_warnings
 from ._replacement import NotEquivalent
 
 TESTED = ("5.26", "5.27")
@@ -25,7 +25,7 @@ def is_safe(trial: Callable[[], bool], otherwise: str) -> bool:
     if is_tested_release():
         return True
     try:
-        with laboratory(), failure_means("a trial could not run"):
+        with laboratory(), without_warnings(), failure_means("a trial could not run"):
             if not trial():
                 raise NotEquivalent("a trial gave other results than the stock code")
     except NotEquivalent as reason:
