@@ -1,9 +1,9 @@
 """Keeps a view that an op writes in its place under `torch.compile` and `torch.export`.
 
 torch rebuilds such a view from an absolute storage offset. In 2.13 to 2.16 that lands on the wrong
-slot when the offset is symbolic, or when the base starts elsewhere than it did in the trace. So each
-op that writes gets a twin, which takes the view's base and its place relative to that. The compiler
-then sees no view, and nothing is copied.
+slot when the offset is symbolic, or when the base starts elsewhere than it did in the trace. So
+each op that writes gets a twin, which takes the view's base and its place relative to that. The
+compiler then sees no view, and nothing is copied.
 """
 
 import operator
@@ -80,7 +80,7 @@ def _place_in_base(view: Tensor) -> list[Any]:
 
 
 def _may_be_dropped(base: Any) -> bool:
-    """Whether Inductor might take the step that made `base`, such as `pool[1].clone()`, for a no-op.
+    """Whether Inductor might drop the step that made `base`, such as `pool[1].clone()`.
 
     It would then read the source at the result's offset, so the op writes a copy that Inductor
     cannot see through.
