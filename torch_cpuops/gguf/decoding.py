@@ -27,9 +27,7 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     min_p: float = 0.0
-    presence_penalty: float = (
-        0.0  # taken, before the temperature, from tokens already in the answer
-    )
+    presence_penalty: float = 0.0  # on the answer's own tokens; it applies before the temperature
 
     def choose(
         self,

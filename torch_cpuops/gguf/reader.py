@@ -45,9 +45,8 @@ def open_gguf(path: FilePath) -> Iterator[Any]:
 def check_unchanged(stream: BufferedIOBase, before: os.stat_result) -> None:
     now = os.fstat(stream.fileno())
     fields = ["st_ino", "st_size", "st_mtime_ns"]
-    if (
-        now.st_nlink == before.st_nlink
-    ):  # Replacing or deleting an open file leaves its bytes alone.
+    # Replacing or deleting an open file moves its ctime, but leaves its bytes alone.
+    if now.st_nlink == before.st_nlink:
         fields.append("st_ctime_ns")  # A copy may restore the other time.
     if any(getattr(now, field) != getattr(before, field) for field in fields):
         raise ValueError("the file changed while it was being read; load it again")
