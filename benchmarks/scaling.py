@@ -43,9 +43,9 @@ def instruction_sets() -> Iterator[Row]:
     ops, chosen = torch.ops.cpuops, cpuops.isa()
 
     def on(isa: str, call: Call) -> None:
-        ops._select_isa(isa)
+        if cpuops.isa() != isa:  # selecting asks the CPU, which is slow in a virtual machine
+            ops._select_isa(isa)
         call()
-        ops._select_isa(chosen)
 
     sizes = {"silu_and_mul": [128], "gated_delta_rule_update": [512], "pq2_gemm": [1, 16, 512]}
     for name, make in OPS.items():
@@ -53,6 +53,7 @@ def instruction_sets() -> Iterator[Row]:
             call = make(rows)
             calls = {isa: partial(on, isa, call) for isa in ops._supported_isas(with_opt_in=True)}
             yield {"op": name, "rows": rows, **race(calls, rounds=9)}
+    ops._select_isa(chosen)
 
 
 def tiny() -> Iterator[Row]:
