@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sets, features = ops._supported_isas(with_opt_in=True), torch.cpu.get_capabilities()
-    opt_in = [name for name in sets if name not in ops._supported_isas()]
+    automatic = ops._supported_isas()
+    opt_in = [name for name in sets if name not in automatic]
     unused = [name for name in _UNUSED_FEATURES if features.get(name)]
     facts = {
         "torch-cpuops": __version__,

@@ -34,7 +34,6 @@ def fuse(model: Any) -> None:
 
 
 def _fused_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
-    patch(model)
     fuse_mixers(model)
     cache = DynamicCache(config=model.config)
     return lambda tokens, _: model(torch.tensor([tokens]), cache=cache).logits[0, -1]

@@ -18,18 +18,21 @@ def resolve(model: FilePath) -> FilePath:
     if match is None:
         return os.path.expanduser(model)
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         parts: dict[str, Any] = {name: part for name, part in match.groupdict().items() if part}
         return hf_hub_download(**parts)
-    except GatedRepoError as error:
-        reason = (
+    except Exception as error:  # The client's network errors share no narrower base.
+        raise OSError(f"could not download {quoted(match[0])}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        return (
             "the repository is gated: log in with `hf auth login`, and accept its terms on its page"
         )
-        cause: Exception = error
-    except RepositoryNotFoundError as error:
-        reason, cause = "no such repository; if it is private, log in with `hf auth login`", error
-    except Exception as error:  # The client's network errors share no narrower base.
-        reason, cause = one_line(" ".join(str(error).split()), limit=400), error
-    raise OSError(f"could not download {quoted(match[0])}: {reason}") from cause
+    if isinstance(error, RepositoryNotFoundError):
+        return "no such repository; if it is private, log in with `hf auth login`"
+    return one_line(" ".join(str(error).split()), limit=400)

@@ -18,7 +18,6 @@ from .._library import ops
 from ..pq2 import PQ2MLP
 from ..pq2.linear import can_share_input, project_arguments
 from ..pq2.mlp import fused_arguments
-from ..transformers import patch
 from ..transformers._norms import NativeNorm
 from ..transformers._releases import is_safe
 from ..transformers._replacement import installed
@@ -44,7 +43,6 @@ def prepare_step(model: Any) -> Step | None:
 
 
 def _step_runner(model: Any) -> Callable[[list[int], int], Tensor]:
-    patch(model)
     fuse_mixers(model)
     step, cache = _prepared_step(model), growing_cache(model.config)
     return lambda tokens, position: step(tokens, position, cache)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..transformers import patch
 from ..transformers._probing import close
 
-# From a model to what gives the last token's logits, for some tokens and the count of earlier ones.
+# From a patched model to what gives the last logits, for some tokens and the first one's position.
 Runner = Callable[[Any], Callable[[list[int], int], Tensor]]
 
 _TOKENS = [3, 1, 4, 1, 5, 9, 2, 6]
@@ -21,6 +22,7 @@ _PIECES = (slice(0, 3), slice(3, 4), slice(4, 7), slice(7, 8))
 def agrees_with_stock(config: Any, runner: Runner) -> bool:
     model = _tiny_model(config)
     expected = model(torch.tensor([_TOKENS]), use_cache=False).logits[0]
+    patch(model)
     run = runner(model)
     return all(
         close(run(_TOKENS[piece], piece.start).flatten(), expected[piece.stop - 1], slack=1e-3)

@@ -61,10 +61,7 @@ class NativeNorm(Replacement):
         if not is_dense_on_cpu(x) or x.dim() == 0 or x.size(-1) != weight.size(0):
             return False
         if self.arity == 2 and (
-            gate is None
-            or not is_dense_on_cpu(gate)
-            or gate.dtype is not x.dtype
-            or gate.shape != x.shape
+            not is_dense_on_cpu(gate) or gate.dtype is not x.dtype or gate.shape != x.shape
         ):
             return False
         return self.mixes_dtypes or x.dtype is weight.dtype

@@ -8,7 +8,7 @@ import inspect
 import weakref
 from collections.abc import Sequence
 from types import CodeType, MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ class Replacement:
         vars(self).update(state, module=weakref.ref(state["module"]))
 
 
-def is_dense_on_cpu(x: Any) -> bool:
+def is_dense_on_cpu(x: Any) -> TypeGuard[Tensor]:
     """Anything else, such as a nested or sparse tensor, is for the stock code."""
     return isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
