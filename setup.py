@@ -1,12 +1,10 @@
 """Builds one library from the torch-facing layer and the kernels of every instruction set."""
 
 import importlib.util
-import json
 import platform
 import sys
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from setuptools import Extension, setup
 
@@ -17,10 +15,11 @@ if importlib.util.find_spec("torch") is None:
 
 from torch.utils.cpp_extension import BuildExtension, CppExtension
 
-# By its path, since importing the package would load the library that is yet to be built.
-spec = importlib.util.spec_from_file_location("toolchain", "torch_cpuops/_toolchain.py")
-toolchain = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(toolchain)
+# On its own, since importing the package would load the library that is yet to be built.
+spec = importlib.util.spec_from_file_location("_core", "torch_cpuops/_core/__init__.py")
+sys.modules["_core"] = importlib.util.module_from_spec(spec)
+kernel_flags = importlib.import_module("_core.kernel_flags")
+toolchain = importlib.import_module("_core.toolchain")
 if complaint := toolchain.complaint_about_torch():
     sys.exit(complaint)
 
@@ -30,13 +29,6 @@ OBJECTS = Path(f"build/objects-{toolchain.torch_identity().split()[0]}")
 
 def sources(pattern: str) -> list[str]:
     return sorted(str(path) for path in CSRC.glob(pattern))
-
-
-def kernel_targets() -> dict[str, dict[str, Any]]:
-    targets = json.loads((CSRC / "isa/targets.json").read_text())
-    machine = platform.machine().lower()
-    machine = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
-    return {**targets["any"], **targets.get(machine, {})}
 
 
 class BuildLibrary(BuildExtension):
@@ -56,29 +48,27 @@ class BuildLibrary(BuildExtension):
         (package / toolchain.BUILT_FOR).write_text(toolchain.torch_identity() + "\n")
 
     def build_extension(self, ext: Extension) -> None:
-        ext.extra_objects = self.compile_without_torch("baseline", sources("isa/*.cpp"), [])
-        for isa, target in kernel_targets().items():
-            names = target.get("only", ["*.cpp"])
-            files = [file for name in names for file in sources(f"kernels/{name}")]
-            flags = [f"-DCPUOPS_ISA={isa}", *target["flags"].split()]
-            ext.extra_objects += self.compile_without_torch(isa, files, flags)
+        baseline = kernel_flags.baseline_sources(CSRC)
+        ext.extra_objects = self.compile_without_torch("baseline", baseline, [])
+        for isa, target in kernel_flags.targets(CSRC, platform.machine()).items():
+            ext.extra_objects += self.compile_without_torch(isa, target.sources, target.flags)
         if not self.file_by_file:
             all_ops = OBJECTS / "ops.cpp"
             all_ops.write_text(toolchain.ops_as_one_source(Path()))
             ext.sources = [str(all_ops)]
         super().build_extension(ext)
 
-    def compile_without_torch(self, folder: str, files: list[str], flags: list[str]) -> list[str]:
+    def compile_without_torch(self, folder: str, files: list[Path], flags: list[str]) -> list[str]:
         return self.compiler.compile(
-            files,
+            [str(file) for file in files],
             output_dir=str(OBJECTS / folder),
             include_dirs=[str(CSRC.resolve())],
-            extra_postargs=[*toolchain.KERNEL_FLAGS, *flags],
+            extra_postargs=[*kernel_flags.KERNELS, *flags],
         )
 
 
 def write_kit(path: Path, objects: list[str]) -> None:
-    files = {name: name for name in sources("ops/*.cpp") + sources("*/*.h")}
+    files = {name: name for name in sources("ops/*.cpp") + sources("**/*.h")}
     files |= {str(Path(name).resolve().relative_to(OBJECTS.resolve())): name for name in objects}
     with zipfile.ZipFile(path, "w") as kit:
         for name, file in files.items():

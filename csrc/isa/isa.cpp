@@ -9,25 +9,27 @@
 #endif
 
 // csrc/kernels is compiled once for each entry of targets.json, into a namespace of that name.
-#define CPUOPS_DECLARE(isa)                                                \
-  namespace isa {                                                          \
-  extern const TileKernels tile_kernels;                                   \
-  extern const ActivationKernels activation_kernels;                       \
-  extern const DeltaRuleKernels delta_rule_kernels;                        \
-  extern const DeltaRuleBackwardKernels delta_rule_backward_kernels;       \
-  extern const RoundedProduct bfloat16_product;                            \
-  extern const ConvKernels conv_kernels;                                   \
-  extern const NormKernels norm_kernels;                                   \
-  extern const WidenedKernels widened_kernels;                             \
-  extern const pq2::FloatKernels pq2_float_kernels;                        \
-  extern const pq2::Int8Kernels pq2_int8_kernels;                          \
-  extern const pq2::PackedProduct<pq2::QuantizedBlock> pq2_lookup_product; \
+#define CPUOPS_DECLARE(isa)                                                  \
+  namespace isa {                                                            \
+  extern const TileKernels tile_kernels;                                     \
+  extern const ActivationKernels activation_kernels;                         \
+  extern const DeltaRuleKernels delta_rule_kernels;                          \
+  extern const DeltaRuleBackwardKernels delta_rule_backward_kernels;         \
+  extern const RoundedProduct bfloat16_product;                              \
+  extern const ConvKernels conv_kernels;                                     \
+  extern const NormKernels norm_kernels;                                     \
+  extern const WidenedKernels widened_kernels;                               \
+  extern const linear::FormatTable format_table;                             \
+  extern const linear::RotationKernels rotation_kernels;                     \
+  extern const linear::FloatKernels float_kernels;                           \
+  extern const linear::Int8Kernels int8_kernels;                             \
+  extern const linear::PackedProduct<linear::QuantizedBlock> lookup_product; \
   }
 
 #define CPUOPS_FLOAT_KERNELS(isa)                                             \
   isa::tile_kernels, isa::activation_kernels, isa::delta_rule_kernels,        \
       isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels, \
-      isa::widened_kernels, isa::pq2_float_kernels
+      isa::widened_kernels, isa::format_table, isa::rotation_kernels, isa::float_kernels
 
 namespace cpuops {
 
@@ -86,20 +88,19 @@ bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 
 constexpr Isa kIsas[] = {
 #if defined(__x86_64__)
-    {"avx512_bf16", has_avx512_bf16, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::pq2_int8_kernels,
-     nullptr, &avx512_bf16::bfloat16_product},
-    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::pq2_int8_kernels},
-    {"avx512_bw", has_avx512_bw, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512_bw::pq2_int8_kernels,
-     &avx512_bw::pq2_lookup_product},
-    {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), avx_vnni::pq2_int8_kernels},
-    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::pq2_int8_kernels,
-     &avx2::pq2_lookup_product},
+    {"avx512_bf16", has_avx512_bf16, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::int8_kernels, nullptr,
+     &avx512_bf16::bfloat16_product},
+    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::int8_kernels},
+    {"avx512_bw", has_avx512_bw, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512_bw::int8_kernels,
+     &avx512_bw::lookup_product},
+    {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), avx_vnni::int8_kernels},
+    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::int8_kernels, &avx2::lookup_product},
 #elif defined(__aarch64__)
-    {"neon_dot", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::pq2_int8_kernels},
-    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::pq2_int8_kernels, &neon::pq2_lookup_product},
+    {"neon_dot", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::int8_kernels},
+    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::int8_kernels, &neon::lookup_product},
 #endif
-    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::pq2_int8_kernels,
-     &portable::pq2_lookup_product},
+    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::int8_kernels,
+     &portable::lookup_product},
 };
 
 }  // namespace

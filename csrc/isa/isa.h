@@ -6,8 +6,8 @@
 #include "kernels/activation.h"
 #include "kernels/conv.h"
 #include "kernels/delta_rule.h"
+#include "kernels/linear/linear.h"
 #include "kernels/norm.h"
-#include "kernels/pq2.h"
 #include "kernels/tile.h"
 #include "kernels/widened.h"
 
@@ -23,10 +23,12 @@ struct Isa {
   const ConvKernels& conv;
   const NormKernels& norm;
   const WidenedKernels& widened;
-  const pq2::FloatKernels& pq2_float;
-  const pq2::Int8Kernels& pq2_int8;
-  // For weights without code 3, where there is no byte dot product.
-  const pq2::PackedProduct<pq2::QuantizedBlock>* pq2_lookup = nullptr;
+  const linear::FormatTable& formats;
+  const linear::RotationKernels& rotation;
+  const linear::FloatKernels& linear_float;
+  const linear::Int8Kernels& linear_int8;
+  // For PQ2_0 without code 3, where there is no byte dot product.
+  const linear::PackedProduct<linear::QuantizedBlock>* lookup = nullptr;
   const RoundedProduct* bfloat16_product = nullptr;
 
   // A set that rounds more coarsely than the others is used only when it is named.

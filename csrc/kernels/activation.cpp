@@ -1,7 +1,7 @@
 #include "kernels/activation.h"
 
 #include "kernels/curves.h"
-#include "simd/elements.h"
+#include "kernels/elements.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {

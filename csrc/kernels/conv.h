@@ -24,6 +24,9 @@ struct ConvGradients {
   float* parameters;
 };
 
+// Rough nanoseconds for a channel, in the forward pass. The backward pass takes three times that.
+CPUOPS_SHARED double conv_channel_time(double tokens) { return 1 + 0.7 * tokens; }
+
 struct ConvKernels {
   int64_t (*scratch_floats)(const ConvStrip&);
   // `final_state` may be absent, or the same memory as the initial state.

@@ -12,8 +12,8 @@
 #pragma once
 
 #include "kernels/delta_rule.h"
+#include "kernels/elements.h"
 #include "kernels/matmul.h"
-#include "simd/elements.h"
 
 namespace cpuops::CPUOPS_ISA {
 

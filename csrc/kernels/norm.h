@@ -24,6 +24,11 @@ CPUOPS_SHARED int64_t norm_scratch_floats(int64_t width) {
   return 4 * round_up(width, kLineFloats);
 }
 
+// Rough nanoseconds for a row of the forward pass.
+CPUOPS_SHARED double norm_row_time(const NormRows& rows) {
+  return 30 + rows.width * (rows.gate.data ? 0.7 : 0.3);
+}
+
 struct NormKernels {
   void (*forward)(const NormRows&, Matrix out, float* scratch);
   void (*backward)(const NormRows&, const NormGradients&, float* scratch);

@@ -1,6 +1,6 @@
 #include "kernels/tile.h"
 
-#include "simd/elements.h"
+#include "kernels/elements.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {

@@ -1,8 +1,8 @@
 #include "kernels/widened.h"
 
+#include "kernels/elements.h"
 #include "kernels/matmul.h"
 #include "kernels/tile.h"
-#include "simd/elements.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {

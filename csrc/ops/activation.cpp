@@ -4,8 +4,8 @@
 
 #include "ops/active_isa.h"
 #include "ops/overlap.h"
-#include "ops/parallel.h"
 #include "ops/tensors.h"
+#include "plans/rows.h"
 
 namespace cpuops {
 namespace {
@@ -16,37 +16,6 @@ Activation gelu_activation(std::string_view approximate) {
   constexpr ActivationKind kKinds[] = {ActivationKind::kGelu, ActivationKind::kGeluTanh,
                                        ActivationKind::kGeluQuick};
   return {kKinds[check_choice("approximate", approximate, {"none", "tanh", "quick"})], 0, 0};
-}
-
-// Calls body(row, column, count) for runs that cover the matrix. Rows are cut into pieces, so that
-// even a single row can keep many threads busy.
-template <class Body>
-void for_each_run(int64_t rows, int64_t columns, double element_time, Body body) {
-  constexpr int64_t kPiece = 128;
-  const int64_t pieces = ceil_div(columns, kPiece);
-  parallel(rows * pieces, element_time * std::min(columns, kPiece), [&](Work& work) {
-    for (Range range; work.next(range);) {
-      for (int64_t item = range.begin; item < range.end;) {
-        const int64_t row = item / pieces, first = item % pieces;
-        const int64_t last = std::min(pieces, first + range.end - item);
-        body(row, first * kPiece, std::min(columns, last * kPiece) - first * kPiece);
-        item += last - first;
-      }
-    }
-  });
-}
-
-double element_time(const Activation& activation) {
-  return active_isa().activation.element_time(activation);
-}
-
-void activation_forward(const Activation& activation, int64_t rows, int64_t columns, Matrix gate,
-                        Matrix up, Matrix out) {
-  const auto kernel = active_isa().activation.forward;
-  for_each_run(rows, columns, element_time(activation), [&](int64_t r, int64_t c, int64_t count) {
-    kernel(activation, out.dtype, count, gate.from(r, c).data, up.from(r, c).data,
-           out.from(r, c).data);
-  });
 }
 
 // Calls `write` on `out` itself, or on a new tensor if `out` is not rows or may overlap an input.
@@ -100,8 +69,8 @@ class Gated {
     const Tensor grad_x = new_like(x_), grad_up = new_gradient(up_);
     const RowMajor x(x_, true), up(up_, true), grad_out(grad, true);
     const Halves inputs = halves(x, up), grads = halves(RowMajor(grad_x), RowMajor(grad_up));
-    activation_backward(activation, grad_out.rows, grad_out.columns, inputs.gate, inputs.up,
-                        grad_out.matrix, grads.gate, grads.up);
+    activation_backward(active_isa(), activation, grad_out.rows, grad_out.columns, inputs.gate,
+                        inputs.up, grad_out.matrix, grads.gate, grads.up);
     return {grad_x, grad_up};
   }
 
@@ -120,8 +89,8 @@ class Gated {
   void write(const Activation& activation, const Tensor& out) const {
     const RowMajor x(x_, true), up(up_, true), result(out);
     const Halves inputs = halves(x, up);
-    activation_forward(activation, result.rows, result.columns, inputs.gate, inputs.up,
-                       result.matrix);
+    activation_forward(active_isa(), activation, result.rows, result.columns, inputs.gate,
+                       inputs.up, result.matrix);
   }
 
   const Tensor& x_;
@@ -158,7 +127,8 @@ struct GatedOps<Make> {
 
 void write_gelu(const Activation& activation, const Tensor& x, const Tensor& out) {
   const RowMajor input(x, true);
-  activation_forward(activation, input.rows, input.columns, input.matrix, {}, RowMajor(out).matrix);
+  activation_forward(active_isa(), activation, input.rows, input.columns, input.matrix, {},
+                     RowMajor(out).matrix);
 }
 
 Tensor gelu(const Tensor& x, std::string_view approximate) {
@@ -183,8 +153,8 @@ Tensor gelu_backward(const Tensor& grad, const Tensor& x, std::string_view appro
   const Activation activation = gelu_activation(approximate);
   Tensor grad_x = new_like(x);
   const RowMajor input(x, true), grad_out(grad, true);
-  activation_backward(activation, input.rows, input.columns, input.matrix, {}, grad_out.matrix,
-                      RowMajor(grad_x).matrix, {});
+  activation_backward(active_isa(), activation, input.rows, input.columns, input.matrix, {},
+                      grad_out.matrix, RowMajor(grad_x).matrix, {});
   return grad_x;
 }
 
@@ -200,16 +170,6 @@ float checked_cap(const char* name, double cap) {
 Activation situ_activation(double beta, std::optional<double> linear_beta) {
   return {ActivationKind::kSitu, checked_cap("beta", beta),
           linear_beta ? checked_cap("linear_beta", *linear_beta) : 0};
-}
-
-void activation_backward(const Activation& activation, int64_t rows, int64_t columns, Matrix gate,
-                         Matrix up, Matrix grad_out, Matrix grad_gate, Matrix grad_up) {
-  const auto kernel = active_isa().activation.backward;
-  for_each_run(
-      rows, columns, 2 * element_time(activation), [&](int64_t r, int64_t c, int64_t count) {
-        kernel(activation, gate.dtype, count, gate.from(r, c).data, up.from(r, c).data,
-               grad_out.from(r, c).data, grad_gate.from(r, c).data, grad_up.from(r, c).data);
-      });
 }
 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {

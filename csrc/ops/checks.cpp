@@ -69,6 +69,10 @@ void check_has_last_axis(const char* name, const Tensor& tensor) {
   TORCH_CHECK_VALUE(tensor.dim() > 0, name, " must have at least one axis, got a scalar");
 }
 
+void check_eps(double eps) {
+  TORCH_CHECK_VALUE(eps >= 0 && eps <= 1e30, "eps must be between 0 and 1e+30, got ", eps);
+}
+
 int check_choice(const char* name, std::string_view value,
                  std::initializer_list<std::string_view> choices) {
   const auto found = std::ranges::find(choices, value);

@@ -31,6 +31,8 @@ void check_shape(const char* name, const Tensor& tensor, at::IntArrayRef expecte
                  const char* layout);
 void check_has_last_axis(const char* name, const Tensor& tensor);
 
+void check_eps(double eps);
+
 // Returns the position of `value` among the choices.
 int check_choice(const char* name, std::string_view value,
                  std::initializer_list<std::string_view> choices);

@@ -1,9 +1,9 @@
 #include <torch/library.h>
 
 #include "ops/active_isa.h"
-#include "ops/parallel.h"
 #include "ops/sequences.h"
 #include "ops/tensors.h"
+#include "plans/scheduler.h"
 
 namespace cpuops {
 namespace {
@@ -47,7 +47,7 @@ class Conv {
   void forward(const View& initial_state, const View& out, const View& final_state) const {
     const ConvKernels& kernels = active_isa().conv;
     const int64_t width = strip_width(sequences.count()), strips = ceil_div(whole_.channels, width);
-    parallel(sequences.count() * strips, width * (1 + 0.7 * sequences.mean_length()),
+    parallel(sequences.count() * strips, width * conv_channel_time(sequences.mean_length()),
              [&](Work& work) {
                float* const scratch = scratch_for(kernels, width, 0);
                work.for_each([&](int64_t item) {
@@ -69,7 +69,8 @@ class Conv {
   void backward(const View& initial_state, const Gradients& grads) const {
     const Isa& isa = active_isa();
     const int64_t width = strip_width(1), taps = whole_.taps, parameter_floats = (taps + 1) * width;
-    const double strip_time = width * (1 + 2 * sequences.count() * sequences.mean_length());
+    const double strip_time =
+        3 * width * conv_channel_time(sequences.count() * sequences.mean_length());
     parallel(ceil_div(whole_.channels, width), strip_time, [&](Work& work) {
       float* const parameters = scratch_for(isa.conv, width, parameter_floats);
       work.for_each([&](int64_t item) {
@@ -133,7 +134,7 @@ class Conv {
   // Wide strips read memory in longer runs; narrow ones give every thread some.
   int64_t strip_width(int64_t repeats) const {
     constexpr int64_t kNarrowest = 32, kWidest = 256;
-    return std::clamp(whole_.channels * repeats / available_threads() / kNarrowest * kNarrowest,
+    return std::clamp(whole_.channels * repeats / host::threads() / kNarrowest * kNarrowest,
                       kNarrowest, kWidest);
   }
 

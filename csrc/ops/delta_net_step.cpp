@@ -8,9 +8,9 @@
 #include <numeric>
 
 #include "ops/active_isa.h"
-#include "ops/flush_subnormals.h"
-#include "ops/parallel.h"
 #include "ops/tensors.h"
+#include "plans/flush_subnormals.h"
+#include "plans/scheduler.h"
 
 namespace cpuops {
 namespace {
@@ -64,7 +64,7 @@ class DeltaNetStep {
     check_shape("A_log", A_log, {heads}, "[HV]");
     check_shape("dt_bias", dt_bias, {heads}, "[HV]");
     check_shape("norm_weight", norm_weight, {values}, "[V]");
-    TORCH_CHECK_VALUE(eps >= 0 && eps <= 1e30, "eps must be between 0 and 1e+30, got ", eps);
+    check_eps(eps);
 
     check_elements_distinct("conv_state", conv_state);
     check_elements_distinct("state", state);

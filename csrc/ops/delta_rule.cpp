@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "ops/active_isa.h"
-#include "ops/flush_subnormals.h"
-#include "ops/parallel.h"
 #include "ops/sequences.h"
 #include "ops/tensors.h"
+#include "plans/flush_subnormals.h"
+#include "plans/scheduler.h"
 
 namespace cpuops {
 namespace {
@@ -167,14 +167,14 @@ class DeltaRule {
 
   // Only where that leaves each thread several items.
   int64_t heads_together(int64_t heads) const {
-    int64_t count = std::clamp<int64_t>(heads / (4 * available_threads()), 1, kMostHeadsTogether);
+    int64_t count = std::clamp<int64_t>(heads / (4 * host::threads()), 1, kMostHeadsTogether);
     while (value_heads_ / key_heads_ % count != 0) --count;
     return count;
   }
 
   // Heads are cut into panels of columns only for want of work: each panel prepares q and k anew.
   int64_t panel_width(int64_t heads) const {
-    const int64_t panels = ceil_div(available_threads(), heads);
+    const int64_t panels = ceil_div(host::threads(), heads);
     if (panels == 1) return shape_.value_size;
     return std::max(kLineFloats, shape_.value_size / panels / kLineFloats * kLineFloats);
   }

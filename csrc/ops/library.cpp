@@ -46,12 +46,24 @@ TORCH_LIBRARY(cpuops, m) {
       "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor[]");
   def("pq2_embedding(Tensor indices, Tensor data, int num_embeddings, ScalarType dtype, "
       "Tensor? signs=None, int block_size=0) -> Tensor");
-#define CPUOPS_MLP_ARGUMENTS                                                                  \
-  "Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, int hidden_features, "       \
-  "int out_features, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, " \
-  "float beta=4.0, float? linear_beta=25.0, str activations='int8', Tensor? signs=None, "     \
-  "int block_size=0, Tensor? down_signs=None, int down_block_size=0"
-  def("pq2_mlp(" CPUOPS_MLP_ARGUMENTS ") -> Tensor");
+#define CPUOPS_MLP_MATRICES "Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, "
+#define CPUOPS_MLP_FORMATS "str gate_format, str up_format, str down_format, "
+#define CPUOPS_MLP_OPTIONS                                                                  \
+  "int hidden_features, int out_features, Tensor? gate_bias, Tensor? up_bias, "             \
+  "Tensor? down_bias, str activation, float beta=4.0, float? linear_beta=25.0, "            \
+  "str activations='int8', Tensor? signs=None, int block_size=0, Tensor? down_signs=None, " \
+  "int down_block_size=0"
+  def("pq2_mlp(" CPUOPS_MLP_MATRICES CPUOPS_MLP_OPTIONS ") -> Tensor");
+
+  def("packed_pack(Tensor blocks, str format) -> Tensor");
+  def("packed_unpack(Tensor data, str format, int out_features) -> Tensor");
+  def("packed_linear(Tensor x, Tensor data, str format, int out_features, Tensor? bias=None, "
+      "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor");
+  def("packed_project(Tensor x, Tensor[] data, str[] formats, int[] out_features, Tensor?[] bias, "
+      "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor[]");
+  def("packed_embedding(Tensor indices, Tensor data, str format, int num_embeddings, "
+      "ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor");
+  def("packed_mlp(" CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS ") -> Tensor");
 
   // Their names matter: see Note [Backward ops are found by name].
   def("silu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped) "
@@ -75,6 +87,10 @@ TORCH_LIBRARY(cpuops, m) {
       "grad_gate)");
   def("pq2_gemm_backward(Tensor grad, Tensor data, int out_features, Tensor? bias, Tensor? signs, "
       "int block_size) -> (Tensor grad_x, Tensor grad_bias)");
-  def("pq2_mlp_backward(Tensor grad, " CPUOPS_MLP_ARGUMENTS
+  def("pq2_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_OPTIONS
+      ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
+  def("packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, "
+      "Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)");
+  def("packed_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS
       ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
 }

@@ -1,8 +1,9 @@
 #include <torch/library.h>
 
 #include "ops/active_isa.h"
-#include "ops/parallel.h"
 #include "ops/tensors.h"
+#include "plans/rows.h"
+#include "plans/scheduler.h"
 
 namespace cpuops {
 namespace {
@@ -13,7 +14,7 @@ class Norm {
   Norm(const Tensor& x, const Tensor& weight, double eps, bool zero_centered,
        const OptionalTensor& gate, std::string_view gate_activation)
       : x_(checked(x, weight, gate)), gate_(or_undefined(gate)) {
-    TORCH_CHECK_VALUE(eps >= 0 && eps <= 1e30, "eps must be between 0 and 1e+30, got ", eps);
+    check_eps(eps);
     const bool sigmoid =
         check_choice("gate_activation", gate_activation, {"silu", "sigmoid", "swish"}) == 1;
     whole_ = {x_.rows, x_.columns, float(eps),     zero_centered,
@@ -23,7 +24,7 @@ class Norm {
   void forward(Matrix out) const {
     if (whole_.width == 0) return;
     const auto kernel = active_isa().norm.forward;
-    parallel(whole_.rows, row_time(), [&](Work& work) {
+    parallel(whole_.rows, norm_row_time(whole_), [&](Work& work) {
       float* const scratch = thread_scratch(norm_scratch_floats(whole_.width));
       for (Range rows; work.next(rows);) kernel(rows_of(rows), out.from(rows.begin), scratch);
     });
@@ -39,7 +40,7 @@ class Norm {
                   stride = round_up(whole_.width, kLineFloats);
     const Tensor partial_sums = new_tensor({batches, stride}, at::kFloat);
     float* const sums = partial_sums.mutable_data_ptr<float>();
-    parallel(batches, 2 * batch * row_time(), [&](Work& work) {
+    parallel(batches, 2 * batch * norm_row_time(whole_), [&](Work& work) {
       float* const scratch = thread_scratch(norm_scratch_floats(whole_.width));
       work.for_each([&](int64_t item) {
         const int64_t first = item * batch;
@@ -49,7 +50,7 @@ class Norm {
             scratch);
       });
     });
-    sum_rows(float_matrix(sums, stride), batches, whole_.width, grad_weight);
+    sum_rows(active_isa(), float_matrix(sums, stride), batches, whole_.width, grad_weight);
   }
 
  private:
@@ -72,8 +73,6 @@ class Norm {
     rows.gate = whole_.gate.from(range.begin);
     return rows;
   }
-
-  double row_time() const { return 30 + whole_.width * (whole_.gate.data ? 0.7 : 0.3); }
 
   const RowMajor x_, gate_;
   NormRows whole_;

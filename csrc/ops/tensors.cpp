@@ -2,9 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "ops/active_isa.h"
-#include "ops/huge_pages.h"
-#include "ops/parallel.h"
+#include "plans/memory.h"
 
 namespace cpuops {
 
@@ -54,22 +52,6 @@ Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) {
   Tensor tensor = at::detail::empty_cpu(sizes, type);
   advise_huge_pages(tensor.const_data_ptr(), tensor.nbytes());
   return tensor;
-}
-
-void sum_rows(Matrix from, int64_t rows, int64_t columns, Matrix to) {
-  constexpr int64_t kWidth = 256;
-  const TileKernels& tile = active_isa().tile;
-  parallel(ceil_div(columns, kWidth), 50.0 * (rows + 1), [&](Work& work) {
-    work.for_each([&](int64_t item) {
-      const int64_t first = item * kWidth, count = std::min(kWidth, columns - first);
-      float sums[kWidth] = {}, row[kWidth] = {};
-      for (int64_t r = 0; r < rows; ++r) {
-        tile.load(from.from(r, first), 1, count, row, 0);
-        for (int64_t c = 0; c < kWidth; ++c) sums[c] += row[c];
-      }
-      tile.store(sums, 0, 1, count, to.from(0, first));
-    });
-  });
 }
 
 }  // namespace cpuops

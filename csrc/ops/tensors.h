@@ -69,7 +69,4 @@ inline at::DimVector with_last_axis(const Tensor& tensor, int64_t size) {
   return sizes;
 }
 
-// to[0] = the sum of the rows of `from`, added in order.
-void sum_rows(Matrix from, int64_t rows, int64_t columns, Matrix to);
-
 }  // namespace cpuops

@@ -2,9 +2,9 @@
 #include <torch/library.h>
 
 #include "ops/active_isa.h"
-#include "ops/parallel.h"
 #include "ops/tensors.h"
-#include "ops/tiling.h"
+#include "plans/scheduler.h"
+#include "plans/tiling.h"
 
 namespace cpuops {
 namespace {
@@ -27,7 +27,7 @@ Tensor widened_linear(const Tensor& x, const Tensor& weight, const OptionalTenso
   const RowMajor input(x);
   const Matrix weights = View(weight).matrix(0, 1), biases = row_of(or_undefined(bias)),
                result = RowMajor(out).matrix;
-  const Tiling tiling = Tiling::of(kernels.tiles, input.rows, outputs, available_threads());
+  const Tiling tiling = Tiling::of(kernels.tiles, input.rows, outputs, host::threads());
   const int64_t columns = ceil_div(outputs, tiling.outputs);
   const auto tile_of = [&](int64_t item) {
     const auto [row, end] = tiling.row_batch(item / columns);

@@ -45,6 +45,10 @@ CPUOPS_INLINE void store_words(void* to, VecU x) {
   std::memcpy(to, &words, sizeof words);
 }
 
+CPUOPS_INLINE VecI load_bytes(const void* from) {
+  return VecI(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
+}
+
 CPUOPS_INLINE void store_bytes(void* to, VecI x) {
   const __m128i words = _mm_packs_epi32(low_half(__m256i(x)), high_half(__m256i(x)));
   const __m128i bytes = _mm_packs_epi16(words, words);
@@ -58,13 +62,14 @@ CPUOPS_INLINE void store_float16(void* to, Vec x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
-CPUOPS_INLINE Vec code_values(VecU codes) {
-  return _mm256_permutevar_ps(Vec{-1, 0, 1, 2, -1, 0, 1, 2}, __m256i(codes));
+CPUOPS_INLINE VecU look_up_bytes(ByteTable table, VecU indices) {
+  return VecU(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(indices)));
 }
 
 #if defined(__AVXVNNI__)
 
 constexpr double kDotTime = 0.18;
+constexpr bool kDotIsNarrow = false, kDotIsSigned = false;
 
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 
@@ -77,9 +82,10 @@ CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
 #else
 
 constexpr double kDotTime = 0.25;
+constexpr bool kDotIsNarrow = true, kDotIsSigned = false;
 
 // Sums stay in int16 halves to the end, as in dot_int16.h, which saves a multiply in every step.
-CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint16_t(value); }
+CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint32_t(value) << 16; }
 
 CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));

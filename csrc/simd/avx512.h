@@ -40,6 +40,10 @@ CPUOPS_INLINE void store_words(void* to, VecU x) {
   std::memcpy(to, &words, sizeof words);
 }
 
+CPUOPS_INLINE VecI load_bytes(const void* from) {
+  return VecI(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+}
+
 CPUOPS_INLINE void store_bytes(void* to, VecI x) {
   const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
   std::memcpy(to, &bytes, sizeof bytes);
@@ -52,9 +56,8 @@ CPUOPS_INLINE void store_float16(void* to, Vec x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
-CPUOPS_INLINE Vec code_values(VecU codes) {
-  const Vec values = {-1, 0, 1, 2, -1, 0, 1, 2, -1, 0, 1, 2, -1, 0, 1, 2};
-  return _mm512_permutevar_ps(values, __m512i(codes));
+CPUOPS_INLINE VecU look_up_bytes(ByteTable table, VecU indices) {
+  return VecU(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(indices)));
 }
 
 #if defined(__AVX512BF16__)
@@ -80,6 +83,7 @@ CPUOPS_INLINE Vec dot2(Vec sums, Vec a, Vec b) {
 #if defined(__AVX512VNNI__)
 
 constexpr double kDotTime = 0.18;
+constexpr bool kDotIsNarrow = false, kDotIsSigned = false;
 
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 
@@ -92,9 +96,10 @@ CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
 #else
 
 constexpr double kDotTime = 0.4;
+constexpr bool kDotIsNarrow = true, kDotIsSigned = false;
 
 // In int16 halves, as in avx2.h.
-CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint16_t(value); }
+CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint32_t(value) << 16; }
 
 CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
   const __m512i pairs = _mm512_maddubs_epi16(__m512i(codes), __m512i(inputs));

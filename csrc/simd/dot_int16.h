@@ -1,8 +1,7 @@
 // Byte dot products for CPUs with no instruction for them. The comments here define each function
 // for all instruction sets.
 //
-// A sum starts from `dot_seed`, takes up to eight `dot4` steps and is read with `dot_total`. Each
-// lane is kept as two int16 halves, which cannot overflow: 16·3·127 + 32·127 < 2^15.
+// A sum starts from a `dot_seed`, takes some `dot4` steps and is read with `dot_total`.
 #pragma once
 
 namespace cpuops::CPUOPS_ISA {
@@ -11,11 +10,14 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr double kDotTime = 0.6;  // rough nanoseconds for a `dot4` in a busy loop
+// A narrow lane is two int16 halves. A step adds two products to each, and the caller must keep
+// them from overflowing. Codes are unsigned bytes, unless the dot product is signed.
+constexpr bool kDotIsNarrow = true, kDotIsSigned = false;
 
-// The lane that stands for `value`, which is at most 32·127 in size.
-CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint16_t(value); }
+// The lane that stands for `value`, which must fit a half. Seeds may be added and multiplied.
+CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return uint32_t(value) << 16; }
 
-// Adds to each lane the product of its four codes (0 to 3) and its four signed input bytes.
+// Adds to each lane the product of its four codes and its four signed input bytes.
 CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
   const Shorts even = Shorts(UnsignedShorts(inputs) << 8) >> 8, odd = Shorts(inputs) >> 8;
   // Left alone, the compiler regroups these additions into a tree and spills its products.

@@ -33,6 +33,10 @@ CPUOPS_INLINE void store_words(void* to, VecU x) {
   std::memcpy(to, &words, sizeof words);
 }
 
+CPUOPS_INLINE VecI load_bytes(const void* from) {
+  return VecI(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_as<uint32_t>(from))))));
+}
+
 CPUOPS_INLINE void store_bytes(void* to, VecI x) {
   const int16x4_t words = vmovn_s32(x);
   const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
@@ -48,11 +52,14 @@ CPUOPS_INLINE void store_float16(void* to, Vec x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
-CPUOPS_INLINE Vec code_values(VecU codes) { return to_float(VecI(codes & 3) - 1); }
+CPUOPS_INLINE VecU look_up_bytes(ByteTable table, VecU indices) {
+  return VecU(vqtbl1q_s8(table, uint8x16_t(indices)));
+}
 
 #if defined(__ARM_FEATURE_DOTPROD)
 
 constexpr double kDotTime = 0.18;
+constexpr bool kDotIsNarrow = false, kDotIsSigned = true;
 
 CPUOPS_INLINE uint32_t dot_seed(int32_t value) { return value; }
 

@@ -44,6 +44,11 @@ CPUOPS_INLINE void store_words(void* to, VecU x) {
   std::memcpy(to, &words, sizeof words);
 }
 
+// Unsigned, unlike those that are stored.
+CPUOPS_INLINE VecI load_bytes(const void* from) {
+  return __builtin_convertvector(load_as<Bytes>(from), VecI) & 0xff;
+}
+
 CPUOPS_INLINE void store_bytes(void* to, VecI x) {
   const Bytes bytes = __builtin_convertvector(x, Bytes);
   std::memcpy(to, &bytes, sizeof bytes);
@@ -72,7 +77,11 @@ CPUOPS_INLINE void store_float16(void* to, Vec x) {
   store_words(to, (magnitude < 0x1p16f ? finite : infinite) | ((VecU(x) >> 16) & 0x8000));
 }
 
-// The weight, -1 to 2, that the low two bits of each lane stand for.
-CPUOPS_INLINE Vec code_values(VecU codes) { return to_float(VecI(codes & 3) - 1); }
+// Replaces each byte, which is under 16, with that entry of the table.
+CPUOPS_INLINE VecU look_up_bytes(ByteTable table, VecU indices) {
+  ByteTable found = ByteTable(indices);
+  _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) found[i] = table[found[i]];
+  return VecU(found);
+}
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -41,6 +41,7 @@ constexpr int kLanes = CPUOPS_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using VecI = int32_t __attribute__((vector_size(4 * kLanes)));
 using VecU = uint32_t __attribute__((vector_size(4 * kLanes)));
+using ByteTable = int8_t __attribute__((vector_size(16)));
 
 template <class V>
 CPUOPS_INLINE V load_as(const void* from) {
@@ -57,15 +58,13 @@ CPUOPS_INLINE void store(float* to, Vec value) {
   *reinterpret_cast<Unaligned*>(to) = value;
 }
 
-// Only a hint, so the address may lie past the end of a buffer.
-CPUOPS_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
-}
+enum class Cache { kL1 = 3, kL2 = 2 };  // as __builtin_prefetch numbers them
 
-CPUOPS_INLINE void prefetch_to_l2(const void* base, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead),
-                     0, 2);
+// Only a hint, so the address may lie past the end of a buffer.
+template <Cache Into = Cache::kL1>
+CPUOPS_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, int(Into));
 }
 
 // Makes the compiler compute a vector here and hold it. Left alone, GCC repeats a load for each

@@ -12,7 +12,7 @@
 #include <string>
 
 #include "checks.h"
-#include "ops/flush_subnormals.h"
+#include "plans/flush_subnormals.h"
 
 namespace cpuops::test {
 namespace {

@@ -5,15 +5,14 @@
 // sums are tabulated for a whole vector of rows, in int16. One load and one add then do the work of
 // four multiply-adds in every row, and the tables pay for themselves over hundreds of outputs.
 //
-// The integer sums are exact and the float steps are those of pq2_int8.cpp, so the bits are too.
-#include "kernels/pq2.h"
+// The integer sums are exact and the float steps are those of microkernel.h, so the bits are too.
+#include "kernels/linear/formats/pq2_0.h"
 #include "kernels/tile.h"
-#include "simd/vec.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {
 
-using namespace pq2;
+constexpr int64_t kCodeBytes = kTile * kBlock / 4;  // of one tile and block
 
 // 32-bit lane i holds row i in its low half and row kLanes + i in its high half.
 using RowSums = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -47,11 +46,11 @@ struct Scratch {
   RowFloats totals[kSpanRows / kRows][kSpan];
 };
 
-void read_weights(Weights weights, int64_t first_output, int64_t outputs, int64_t block,
+void read_weights(const Weights weights, int64_t first_output, int64_t outputs, int64_t block,
                   Scratch& to) {
   for (int64_t n = 0; n < outputs; n += kLanes) {
-    const uint8_t* const lines = weights.codes_at(first_output + n, block);
-    store(to.weight_scales + n, load_float16(weights.scales_at(first_output + n, block)));
+    const uint8_t* const lines = weights.codes_of(first_output + n) + block * kCodeBytes;
+    store(to.weight_scales + n, fields_of<PQ2_0>(weights, first_output + n, block).half(0));
     CPUOPS_UNROLL
     for (int line = 0; line < kCodeBytes / kLineBytes; ++line) {
       // Each byte goes from base 4 to base 3: first its nibbles, then the whole.
@@ -68,7 +67,7 @@ void read_weights(Weights weights, int64_t first_output, int64_t outputs, int64_
       }
       riffle<1>(offsets);
       std::memcpy(&to.picks[line / kPassLines][line % kPassLines][n], offsets, sizeof offsets);
-      if (n % kTile == 0) prefetch_to_l2(lines, kCodeBytes + line * kLineBytes);
+      if (n % kTile == 0) prefetch<Cache::kL2>(lines, kCodeBytes + line * kLineBytes);
     }
   }
 }
@@ -165,12 +164,12 @@ __attribute__((noinline)) void finish_block(int64_t outputs, Scratch& scratch, R
   });
 }
 
-void multiply(Inputs<QuantizedBlock> inputs, Weights weights, int64_t first_output, int64_t outputs,
-              float* sums, float* memory) {
+void multiply(Inputs<QuantizedBlock> inputs, const Weights& weights, int64_t first_output,
+              int64_t outputs, float* sums, float* memory) {
   Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
   outputs = round_up(outputs, kStrip);
   std::memset(scratch.totals, 0, ceil_div(inputs.rows, kRows) * sizeof scratch.totals[0]);
-  for (int64_t block = 0; block < weights.blocks; ++block) {
+  for (int64_t block = 0; block < weights.blocks(); ++block) {
     read_weights(weights, first_output, outputs, block, scratch);
     for (int64_t row = 0; row < inputs.rows; row += kRows) {
       read_rows(inputs.data + block * inputs.block_stride + row, inputs.rows - row, scratch);
@@ -200,7 +199,7 @@ double time(int64_t rows, int64_t outputs) {
 
 }  // namespace
 
-extern const pq2::PackedProduct<pq2::QuantizedBlock> pq2_lookup_product = {
+extern const linear::PackedProduct<linear::QuantizedBlock> lookup_product = {
     {kRows, kSpanRows, kSpan / 4, kSpan, sizeof(Scratch) / sizeof(float), time}, multiply};
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -1,12 +1,12 @@
-// The scheduler that every op uses: one parallel region on torch's pool, with no barrier inside.
+// The scheduler that every op uses: one parallel region on the host's pool, with no barrier inside.
 // Items never share a sum, so which thread runs one does not show in the result.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <atomic>
+#include <vector>
 
-#include "ops/partition.h"
+#include "plans/memory.h"
+#include "plans/partition.h"
 
 namespace cpuops {
 
@@ -41,13 +41,14 @@ class Work {
   std::atomic<int64_t>& unclaimed_;
 };
 
-// The threads that a job started here may use.
-int64_t available_threads();
-
 // Calls `per_thread` once on each thread that takes part. `item_time` is in rough nanoseconds.
-void parallel(int64_t items, double item_time, c10::function_ref<void(Work&)> per_thread);
+void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread);
 
-// This thread's reusable buffer, aligned to a cache line and valid until the thread's next call.
-float* thread_scratch(int64_t floats);
+// For benchmarks: never share work through the counter.
+void use_fixed_split(bool fixed);
+
+// For tests: returns the items, the threads planned and the threads that ran, for each job of this
+// thread since the last call, and starts or stops that log.
+std::vector<int64_t> log_jobs(bool enabled);
 
 }  // namespace cpuops

@@ -13,6 +13,8 @@ namespace cpuops {
 
 struct Range {
   int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
 };
 
 struct Partition {

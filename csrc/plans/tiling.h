@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/matrix.h"
-#include "ops/partition.h"
+#include "plans/partition.h"
 
 namespace cpuops {
 

@@ -1,0 +1,105 @@
+// Products with packed weights of any format. A weight is scale·(code − offset) + minimum.
+//
+// Note [Packed layout]
+// Outputs are taken 16 at a time, a tile, and inputs 32 at a time, a group. A tile's group has a
+// 64-byte line for each bit of a code: first the plane of the codes' low bits, then that of any
+// high bits. In every line, output n owns bytes 4n to 4n + 3. They hold four adjacent inputs, a
+// step, in their lowest bits, the next step above that, and so on. A shift and a mask thus give
+// every 32-bit lane four inputs of its own output, ready for a byte dot product with four broadcast
+// activations, whatever the vector width.
+//
+// The scales lie apart, so that the lines stay aligned. For each tile and block of the file they
+// are the file's own fields, the fp16 ones first, each as a run of 16 outputs.
+#pragma once
+
+#include "kernels/matrix.h"
+
+namespace cpuops::linear {
+
+constexpr int64_t kGroup = 32;   // inputs that share an activation scale
+constexpr int64_t kBlock = 128;  // inputs multiplied together; a row may end in part of a block
+constexpr int64_t kGroups = kBlock / kGroup;
+constexpr int64_t kTile = 16;   // outputs packed together
+constexpr int64_t kStrip = 64;  // outputs multiplied together; matrices are padded to whole strips
+constexpr int64_t kLineBytes = 64;
+
+struct Weights {
+  int format;  // its row in each table of formats
+  int64_t inputs;
+  uint8_t *codes, *scales;
+  int64_t tile_code_bytes, tile_scale_bytes;
+
+  CPUOPS_SHARED int64_t blocks() const { return ceil_div(inputs, kBlock); }
+  CPUOPS_SHARED uint8_t* codes_of(int64_t output) const {
+    return codes + output / kTile * tile_code_bytes + output % kTile * 4;
+  }
+};
+
+// A format as GGUF stores it, and the way between that and the kernels' layout.
+struct Format {
+  const char* name;
+  int64_t block_weights, block_bytes, code_bits;
+  void (*pack_row)(const uint8_t* blocks, const Weights&, int64_t output);
+  void (*unpack_row)(const Weights&, int64_t output, uint8_t* blocks);
+};
+
+struct FormatTable {
+  const Format* rows;
+  int count;
+};
+
+constexpr int kTernary = 0;  // PQ2_0's row
+
+// One block of one row of activations.
+struct QuantizedBlock {
+  int8_t values[kBlock];
+  float scales[kGroups];
+  float sums[kGroups];  // of each group's values, which a minimum multiplies
+  // Minus that sum, and minus that of the group's first half, as the start of a dot product.
+  uint32_t seeds[kGroups], half_seeds[kGroups];
+};
+
+struct FloatBlock {
+  float values[kBlock];
+};
+
+// Activations lie block by block, so that a pass over the rows reads them in order.
+template <class Block>
+struct Inputs {
+  const Block* data;
+  int64_t rows;
+  int64_t block_stride;
+};
+
+// `sums` is one [rows, kStrip] for each strip of the outputs. A call that starts inside a strip
+// ends in it.
+template <class Block>
+struct PackedProduct {
+  Tiles tiles;
+  void (*multiply)(Inputs<Block>, const Weights&, int64_t first_output, int64_t outputs,
+                   float* sums, float* scratch);
+};
+
+struct Int8Kernels {
+  const PackedProduct<QuantizedBlock>* products;  // for each format; only their times differ
+  // Fills `groups` groups of `to`, from `first_group` on.
+  void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
+};
+
+struct FloatKernels {
+  PackedProduct<FloatBlock> product;
+  // sums[rows, kBlock] += grad[rows, outputs]·weights[outputs, block]. It has the product's tiles,
+  // and needs twice its scratch and rows·kStrip more.
+  void (*add_transposed)(Matrix grad, int64_t rows, int64_t outputs, const Weights&, int64_t block,
+                         float* sums, float* scratch);
+  void (*dequantize_row)(const Weights&, int64_t output, float* to);
+  void (*add_bias)(Matrix bias, int64_t rows, int64_t outputs, float* sums);
+};
+
+struct RotationKernels {
+  // The orthonormal Walsh-Hadamard transform of each run of `size`. `count` is whole groups.
+  void (*hadamard)(float* x, int64_t count, int64_t size);
+  void (*apply_signs)(float* x, int64_t count, const int8_t* signs);
+};
+
+}  // namespace cpuops::linear

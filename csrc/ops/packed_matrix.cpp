@@ -1,0 +1,158 @@
+// The packed tensor: a header, then codes, then scales. See Note [Packed layout].
+#include "ops/packed_matrix.h"
+
+#include <torch/library.h>
+
+#include <bit>
+#include <cstring>
+
+#include "ops/active_isa.h"
+#include "ops/tensors.h"
+#include "plans/packing.h"
+
+namespace cpuops::linear {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+// torch.export stores packed data as it is, so a released layout must stay readable.
+constexpr uint32_t kLayoutVersion = 1;
+constexpr char kMagic[4] = {'P', 'Q', '2', 'T'};
+
+struct Header {
+  char magic[4];
+  uint32_t version;
+  int64_t outputs, inputs;
+  uint8_t is_ternary;  // PQ2_0 with no code 3, which some kernels can exploit
+  char format[15];     // its name, padded with zeros; PQ2_0 has only zeros
+  char reserved[24];
+
+  std::string_view format_name() const {
+    return format[0] ? std::string_view(format, strnlen(format, sizeof format)) : kTernaryName;
+  }
+};
+static_assert(sizeof(Header) == kLineBytes);
+
+int checked_format(std::string_view name) {
+  const FormatTable& formats = active_isa().formats;
+  for (int i = 0; i < formats.count; ++i) {
+    if (name == formats.rows[i].name) return i;
+  }
+  std::vector<std::string_view> names;
+  for (int i = 0; i < formats.count; ++i) names.push_back(formats.rows[i].name);
+  TORCH_CHECK_VALUE(false, "format must be one of '", c10::Join("', '", names), "', got '", name,
+                    "'");
+}
+
+Tensor pack_blocks(const Tensor& blocks, std::string_view name) {
+  const Isa& isa = active_isa();
+  const int index = checked_format(name);
+  const Format& format = isa.formats.rows[index];
+  check_dtype("blocks", blocks, at::kByte);
+  TORCH_CHECK_VALUE(blocks.dim() == 2 && blocks.size(1) % format.block_bytes == 0,
+                    "blocks must have shape [N, K / ", format.block_weights, " * ",
+                    format.block_bytes, "], got ", blocks.sizes());
+  const Tensor source = blocks.stride(1) == 1 ? blocks : blocks.contiguous();
+  const int64_t outputs = source.size(0), row_bytes = source.size(1);
+  const int64_t inputs = row_bytes / format.block_bytes * format.block_weights;
+
+  Tensor data = new_tensor({kLineBytes + padded_outputs(outputs) * row_bytes}, at::kByte);
+  uint8_t* const start = data.mutable_data_ptr<uint8_t>();
+  const Weights weights = weights_at(isa, start + sizeof(Header), index, outputs, inputs);
+  pack(isa, source.const_data_ptr<uint8_t>(), source.stride(0), outputs, weights);
+
+  Header header = {{}, kLayoutVersion, outputs, inputs, is_ternary(weights, outputs), {}, {}};
+  std::memcpy(header.magic, kMagic, sizeof kMagic);
+  if (index != kTernary) name.copy(header.format, sizeof header.format);
+  std::memcpy(start, &header, sizeof header);
+  return data;
+}
+
+Tensor unpack_blocks(const Tensor& data, std::string_view name, int64_t outputs) {
+  const Isa& isa = active_isa();
+  const CheckedLayer layer(data, name, outputs);
+  const Format& format = isa.formats.rows[layer.weights.format];
+  const int64_t row_bytes = layer.inputs() / format.block_weights * format.block_bytes;
+  Tensor blocks = new_tensor({outputs, row_bytes}, at::kByte);
+  unpack(isa, layer.weights, outputs, blocks.mutable_data_ptr<uint8_t>(), row_bytes);
+  return blocks;
+}
+
+Tensor pq2_pack(const Tensor& blocks) { return pack_blocks(blocks, kTernaryName); }
+
+Tensor pq2_unpack(const Tensor& data, int64_t outputs) {
+  return unpack_blocks(data, kTernaryName, outputs);
+}
+
+}  // namespace
+
+CheckedLayer::CheckedLayer(const Tensor& data, std::string_view name, int64_t expected_outputs,
+                           const OptionalTensor& bias_vector) {
+  const Isa& isa = active_isa();
+  const int index = checked_format(name);
+  const Format& format = isa.formats.rows[index];
+  check_dtype("data", data, at::kByte);
+  Header header = {};
+  if (data.dim() == 1 && data.numel() >= int64_t(sizeof header)) {
+    storage_ = data.contiguous();
+    std::memcpy(&header, storage_.const_data_ptr(), sizeof header);
+  }
+  TORCH_CHECK_VALUE(std::memcmp(header.magic, kMagic, sizeof kMagic) == 0, "data must come from ",
+                    index == kTernary ? "pq2" : "packed", ".pack, got bytes of shape ",
+                    data.sizes(), " without its header");
+  TORCH_CHECK_VALUE(header.version == kLayoutVersion, "data must have layout version ",
+                    kLayoutVersion, ", got ", header.version);
+  TORCH_CHECK_VALUE(header.format_name() == name, "data must hold the format ", name,
+                    ", got another");
+  TORCH_CHECK_VALUE(header.outputs == expected_outputs, "out_features must be the ", header.outputs,
+                    " that data holds, got ", expected_outputs);
+
+  // Divisions only: the header's numbers may be anything, and products of them could overflow.
+  outputs = header.outputs;
+  const int64_t body = data.numel() - sizeof header, inputs = header.inputs;
+  const bool is_sane =
+      outputs >= 0 && outputs < (int64_t(1) << 48) && inputs % format.block_weights == 0;
+  const int64_t column_bytes = is_sane ? padded_outputs(outputs) * format.block_bytes : 1;
+  TORCH_CHECK_VALUE(
+      is_sane && body % column_bytes == 0 && body / column_bytes == inputs / format.block_weights,
+      "data must be a whole ", outputs, " x ", inputs, " matrix, as its header says, got ",
+      data.numel(), " bytes");
+  auto* const start = const_cast<uint8_t*>(storage_.const_data_ptr<uint8_t>());
+  weights = weights_at(isa, start + sizeof header, index, outputs, inputs);
+  is_ternary = header.is_ternary && index == kTernary;
+
+  if (!bias_vector) return;
+  check_float("bias", *bias_vector);
+  check_shape("bias", *bias_vector, {outputs}, "[N]");
+  bias = row_of(*bias_vector);
+}
+
+void CheckedLayer::check_input(const Tensor& x) const {
+  check_float("x", x);
+  check_has_last_axis("x", x);
+  TORCH_CHECK_VALUE(x.size(-1) == inputs(), "x must have the weight's ", inputs(),
+                    " features in its last axis, got ", x.sizes());
+}
+
+CheckedRotation::CheckedRotation(const OptionalTensor& signs, int64_t size, int64_t features) {
+  if (!signs) {
+    TORCH_CHECK_VALUE(size == 0, "block_size must be 0 without signs, got ", size);
+    return;
+  }
+  check_dtype("signs", *signs, at::kChar);
+  check_shape("signs", *signs, {features}, "[K]");
+  TORCH_CHECK_VALUE(size > 0 && std::has_single_bit(uint64_t(size)) && features % size == 0,
+                    "block_size must be a power of two that divides K = ", features, ", got ",
+                    size);
+  storage_ = signs->contiguous();
+  Rotation::operator=({storage_.const_data_ptr<int8_t>(), size, features});
+}
+
+TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
+  m.impl("packed_pack", TORCH_FN(pack_blocks));
+  m.impl("packed_unpack", TORCH_FN(unpack_blocks));
+  m.impl("pq2_pack", TORCH_FN(pq2_pack));
+  m.impl("pq2_unpack", TORCH_FN(pq2_unpack));
+}
+
+}  // namespace cpuops::linear

@@ -1,0 +1,119 @@
+#include <torch/library.h>
+
+#include "ops/activation.h"
+#include "ops/active_isa.h"
+#include "ops/packed_matrix.h"
+#include "ops/tensors.h"
+#include "plans/mlp.h"
+
+namespace cpuops::linear {
+namespace {
+
+Activation checked_activation(std::string_view name, double beta,
+                              std::optional<double> linear_beta) {
+  const auto kind = ActivationKind(
+      check_choice("activation", name, {"silu", "situ", "gelu_none", "gelu_tanh", "gelu_quick"}));
+  return kind == ActivationKind::kSitu ? situ_activation(beta, linear_beta)
+                                       : Activation{kind, 0, 0};
+}
+
+using MlpResults = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// The checked arguments of one call.
+class CheckedMlp {
+ public:
+  CheckedMlp(const Tensor& x, const Tensor& gate_data, const Tensor& up_data,
+             const Tensor& down_data, std::string_view gate_format, std::string_view up_format,
+             std::string_view down_format, int64_t hidden_features, int64_t out_features,
+             const OptionalTensor& gate_bias, const OptionalTensor& up_bias,
+             const OptionalTensor& down_bias, std::string_view activation, double beta,
+             std::optional<double> linear_beta, std::string_view activations,
+             const OptionalTensor& signs, int64_t block_size, const OptionalTensor& down_signs,
+             int64_t down_block_size)
+      : x_(x),
+        biases_{&or_undefined(gate_bias), &or_undefined(up_bias), &or_undefined(down_bias)},
+        gate_(gate_data, gate_format, hidden_features, gate_bias),
+        up_(up_data, up_format, hidden_features, up_bias),
+        down_(down_data, down_format, out_features, down_bias),
+        rotation_(signs, block_size, gate_.inputs()),
+        down_rotation_(down_signs, down_block_size, down_.inputs()),
+        plan_{active_isa(),
+              gate_,
+              up_,
+              down_,
+              checked_activation(activation, beta, linear_beta),
+              checked_precision(activations),
+              rotation_,
+              down_rotation_} {
+    gate_.check_input(x);
+    up_.check_input(x);
+    TORCH_CHECK_VALUE(down_.inputs() == hidden_features,
+                      "down_data must take hidden_features = ", hidden_features, " inputs, got ",
+                      down_.inputs());
+  }
+
+  Tensor forward() const {
+    Tensor out = new_tensor(with_last_axis(x_, down_.outputs), x_.scalar_type());
+    const RowMajor x(x_);
+    plan_.forward(x.matrix, x.rows, RowMajor(out).matrix);
+    return out;
+  }
+
+  MlpResults backward(const Tensor& grad) const {
+    check_float("grad", grad);
+    check_shape("grad", grad, with_last_axis(x_, down_.outputs), "[..., N]");
+    const RowMajor x(x_), grad_out(grad);
+    const Tensor grad_x = new_like(x_), gate_bias = new_gradient(*biases_[0]),
+                 up_bias = new_gradient(*biases_[1]), down_bias = new_gradient(*biases_[2]);
+    plan_.backward(
+        x.matrix, x.rows, grad_out.matrix,
+        {RowMajor(grad_x).matrix, row_of(gate_bias), row_of(up_bias), row_of(down_bias)});
+    return {grad_x, gate_bias, up_bias, down_bias};
+  }
+
+ private:
+  const Tensor& x_;
+  const Tensor* const biases_[3];
+  const CheckedLayer gate_, up_, down_;
+  const CheckedRotation rotation_, down_rotation_;
+  const Mlp plan_;
+};
+
+using Required = const Tensor&;
+using Optional = const OptionalTensor&;
+using Name = std::string_view;
+
+// The ops hand their long list of arguments straight to the constructor.
+template <class... Rest>
+struct MlpOpsWith {
+  static Tensor forward(Required x, Required gate, Required up, Required down, Name gate_format,
+                        Name up_format, Name down_format, Rest... rest) {
+    return CheckedMlp(x, gate, up, down, gate_format, up_format, down_format, rest...).forward();
+  }
+  static MlpResults backward(Required grad, Required x, Required gate, Required up, Required down,
+                             Name gate_format, Name up_format, Name down_format, Rest... rest) {
+    return CheckedMlp(x, gate, up, down, gate_format, up_format, down_format, rest...)
+        .backward(grad);
+  }
+  static Tensor ternary(Required x, Required gate, Required up, Required down, Rest... rest) {
+    return forward(x, gate, up, down, kTernaryName, kTernaryName, kTernaryName, rest...);
+  }
+  static MlpResults ternary_backward(Required grad, Required x, Required gate, Required up,
+                                     Required down, Rest... rest) {
+    return backward(grad, x, gate, up, down, kTernaryName, kTernaryName, kTernaryName, rest...);
+  }
+};
+
+using MlpOps = MlpOpsWith<int64_t, int64_t, Optional, Optional, Optional, Name, double,
+                          std::optional<double>, Name, Optional, int64_t, Optional, int64_t>;
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
+  m.impl("packed_mlp", TORCH_FN(MlpOps::forward));
+  m.impl("packed_mlp_backward", TORCH_FN(MlpOps::backward));
+  m.impl("pq2_mlp", TORCH_FN(MlpOps::ternary));
+  m.impl("pq2_mlp_backward", TORCH_FN(MlpOps::ternary_backward));
+}
+
+}  // namespace cpuops::linear

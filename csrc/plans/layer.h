@@ -1,0 +1,38 @@
+// A packed matrix and what goes with it. Whoever makes these has checked them, and owns the memory.
+#pragma once
+
+#include "isa/isa.h"
+
+namespace cpuops::linear {
+
+enum class Precision { kInt8, kFloat };  // of the activations
+
+struct Layer {
+  Weights weights;
+  int64_t outputs;
+  bool is_ternary;  // PQ2_0 with no code 3
+  Matrix bias = {};
+
+  int64_t inputs() const { return weights.inputs; }
+};
+
+// x → H·(signs·x), with H applied to each run of `size` features. Without signs it does nothing.
+struct Rotation {
+  const int8_t* signs = nullptr;
+  int64_t size = 0, features = 0;
+
+  explicit operator bool() const { return signs; }
+
+  void apply(const Isa& isa, float* row) const {
+    if (!signs) return;
+    isa.rotation.apply_signs(row, features, signs);
+    isa.rotation.hadamard(row, features, size);
+  }
+  void apply_transposed(const Isa& isa, float* row) const {
+    if (!signs) return;
+    isa.rotation.hadamard(row, features, size);
+    isa.rotation.apply_signs(row, features, signs);
+  }
+};
+
+}  // namespace cpuops::linear

@@ -1,0 +1,129 @@
+#include "plans/operand.h"
+
+#include <cstring>
+
+#include "plans/scheduler.h"
+
+namespace cpuops::linear {
+namespace {
+
+// Up to this many rows, each thread prepares its own copy of the activations.
+constexpr int64_t kUnsharedRows = 4;
+
+// Whether lookup beats the dot products on so many rows and outputs.
+bool repays_tables(const Isa& isa, int64_t rows, int64_t outputs) {
+  return isa.lookup->tiles.time(rows, round_up(outputs, kStrip)) <
+         isa.linear_int8.products[kTernary].tiles.time(rows, outputs);
+}
+
+}  // namespace
+
+Operand::Operand(const Isa& isa, Matrix x, int64_t rows, int64_t features, Precision precision,
+                 Rotation rotation)
+    : isa(isa), rows(rows), features(features), precision(precision), x_(x), rotation_(rotation) {
+  if (rows <= kUnsharedRows) return;
+  shared_ = Buffer(prepared_floats());
+  parallel(rows, features * (rotation ? 1.0 : 0.5), [&](Work& work) {
+    float* const widened = thread_scratch(features);
+    work.for_each([&](int64_t row) { prepare_row(row, shared_.data(), widened); });
+  });
+}
+
+Operand::Operand(const Isa& isa, int64_t rows, int64_t features)
+    : isa(isa),
+      rows(rows),
+      features(features),
+      precision(Precision::kInt8),
+      shared_(prepared_floats()) {}
+
+int64_t Operand::prepared_floats() const {
+  const int64_t block_bytes =
+      precision == Precision::kInt8 ? sizeof(QuantizedBlock) : sizeof(FloatBlock);
+  return round_up(rows * ceil_div(features, kBlock) * block_bytes / sizeof(float), kLineFloats);
+}
+
+void Operand::prepare_row(int64_t row, float* blocks, float* widened) const {
+  isa.tile.load(x_.from(row), 1, features, widened, 0);
+  rotation_.apply(isa, widened);
+  for (int64_t first = 0; first < features; first += kBlock) {
+    const int64_t index = first / kBlock * rows + row, count = std::min(kBlock, features - first);
+    if (precision == Precision::kInt8) {
+      isa.linear_int8.quantize(widened + first, 0, count / kGroup,
+                               reinterpret_cast<QuantizedBlock*>(blocks) + index);
+    } else {
+      std::memcpy(blocks + index * kBlock, widened + first, count * sizeof(float));
+    }
+  }
+}
+
+void Operand::quantize(int64_t row, int64_t first_feature, const float* strip) const {
+  auto* const blocks = reinterpret_cast<QuantizedBlock*>(shared_.data());
+  isa.linear_int8.quantize(strip, first_feature % kBlock / kGroup,
+                           std::min(kStrip, features - first_feature) / kGroup,
+                           blocks + first_feature / kBlock * rows + row);
+}
+
+Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64_t rows,
+                  int64_t all_outputs) {
+  const int64_t threads = host::threads();
+  const auto cut_for = [&](const Tiles& tiles) {
+    return Tiling::of(tiles, rows, all_outputs, threads);
+  };
+  if (precision == Precision::kFloat) return cut_for(isa.linear_float.product.tiles);
+  if (isa.lookup && layer.is_ternary) {
+    const Tiling spans = cut_for(isa.lookup->tiles);
+    if (spans.keeps_busy(threads, all_outputs) && repays_tables(isa, spans.rows, spans.outputs))
+      return spans;
+  }
+  return cut_for(isa.linear_int8.products[layer.weights.format].tiles);
+}
+
+void Room::fit(const Isa& isa, const Tiling& tiling) {
+  result = std::max(result, tiling.rows * round_up(tiling.outputs, kStrip));
+  // The dot products take over the items that are too small for lookup.
+  scratch = std::max({scratch, tiling.tiles->scratch_floats,
+                      isa.linear_int8.products[kTernary].tiles.scratch_floats});
+}
+
+Multiplier::Multiplier(const Operand& operand, Room room, int results)
+    : operand_(operand), result_floats_(room.result) {
+  float* const shared = operand.shared_.data();
+  const int64_t own_floats = shared ? 0 : operand.prepared_floats() + operand.features;
+  float* const own = thread_scratch(own_floats + results * room.result + room.scratch);
+  results_ = own + own_floats;
+  scratch_ = results_ + results * room.result;
+  blocks_ = shared ? shared : own;
+  if (shared || operand.features == 0) return;
+  for (int64_t row = 0; row < operand.rows; ++row)
+    operand.prepare_row(row, own, own + operand.prepared_floats());
+}
+
+float* Multiplier::multiply(const Layer& layer, const Tiling& tiling, Range rows, Range outputs,
+                            int result) const {
+  const Isa& isa = operand_.isa;
+  float* const sums = results_ + result * result_floats_;
+  const int64_t height = rows.size(), width = outputs.size();
+  const auto run = [&]<class Block>(const PackedProduct<Block>& product) {
+    const Inputs<Block> inputs = {static_cast<const Block*>(blocks_) + rows.begin, height,
+                                  operand_.rows};
+    const int64_t step = product.tiles.most_outputs;
+    for (int64_t n = 0; n < width; n += step) {
+      product.multiply(inputs, layer.weights, outputs.begin + n, std::min(step, width - n),
+                       sums + n * height, scratch_);
+    }
+  };
+  if (operand_.precision == Precision::kFloat) {
+    run(isa.linear_float.product);
+  } else {
+    const bool by_lookup = isa.lookup && tiling.tiles == &isa.lookup->tiles && layer.is_ternary &&
+                           repays_tables(isa, height, width);
+    run(by_lookup ? *isa.lookup : isa.linear_int8.products[layer.weights.format]);
+  }
+  for (int64_t n = 0; layer.bias.data && n < width; n += kStrip) {
+    isa.linear_float.add_bias(layer.bias.from(0, outputs.begin + n), height,
+                              std::min(kStrip, width - n), sums + n * height);
+  }
+  return sums;
+}
+
+}  // namespace cpuops::linear

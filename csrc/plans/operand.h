@@ -1,0 +1,74 @@
+// The activations of a product, and one thread's way to multiply them.
+#pragma once
+
+#include "plans/layer.h"
+#include "plans/memory.h"
+#include "plans/tiling.h"
+
+namespace cpuops::linear {
+
+// Long inputs are taken this many rows at a time, which bounds the prepared copy.
+constexpr int64_t kSlabRows = 576;
+
+template <class Body>
+void for_each_slab(int64_t rows, Body body) {
+  if (rows == 0) return;
+  const int64_t slab = even_share(rows, kSlabRows, 48);
+  for (int64_t first = 0; first < rows; first += slab) body(first, std::min(slab, rows - first));
+}
+
+// A slab of activations as the kernels read them: rotated, and quantized or widened.
+class Operand {
+ public:
+  // Many rows are prepared now, in parallel. A few are left for each thread to prepare for itself,
+  // which is quicker than waiting for another.
+  Operand(const Isa& isa, Matrix x, int64_t rows, int64_t features, Precision precision,
+          Rotation rotation);
+  // Room for int8 activations that the caller fills in, through `quantize`.
+  Operand(const Isa& isa, int64_t rows, int64_t features);
+
+  // Takes a strip of features, or what the row has left.
+  void quantize(int64_t row, int64_t first_feature, const float* strip) const;
+
+  const Isa& isa;
+  const int64_t rows, features;
+  const Precision precision;
+
+ private:
+  friend class Multiplier;
+
+  int64_t prepared_floats() const;
+  void prepare_row(int64_t row, float* blocks, float* widened) const;
+
+  Matrix x_ = {};
+  Rotation rotation_;
+  Buffer shared_;
+};
+
+// The items of the quickest kernel for so many rows of `layer`, in a job of `all_outputs`.
+Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64_t rows,
+                  int64_t all_outputs);
+
+// The floats that a thread needs for one result and for the kernels' scratch.
+struct Room {
+  int64_t result = 0, scratch = 0;
+
+  void fit(const Isa& isa, const Tiling& tiling);
+};
+
+class Multiplier {
+ public:
+  Multiplier(const Operand& operand, Room room, int results);
+
+  // Computes an item of x·weightᵀ + bias, as one [rows, kStrip] for each strip of its outputs.
+  float* multiply(const Layer& layer, const Tiling& tiling, Range rows, Range outputs,
+                  int result = 0) const;
+
+ private:
+  const Operand& operand_;
+  const int64_t result_floats_;
+  const void* blocks_;
+  float *results_, *scratch_;
+};
+
+}  // namespace cpuops::linear

@@ -1,0 +1,52 @@
+// Threaded products of rows with packed matrices.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "plans/operand.h"
+
+namespace cpuops::linear {
+
+// Some rows of the operand times one layer. Row 0 of `out` is for the first of them.
+struct Destination {
+  const Layer* layer;
+  Range rows;
+  Matrix out;
+};
+
+// out = x·weightᵀ + bias for each destination, in one parallel region. Binding chooses each
+// destination's kernel and cuts it into items. It can then run on one operand after another.
+class Product {
+ public:
+  Product(const Isa& isa, Precision precision, std::span<const Destination> destinations);
+
+  void run(const Operand& x) const;
+
+ private:
+  struct Part : Destination {
+    Tiling tiling;
+    int64_t columns;
+    Range items;
+  };
+
+  // Runs the first of `items` and any neighbours in its strip. Returns how many that was.
+  int64_t run_some(const Multiplier& multiplier, Range items) const;
+
+  const Isa& isa_;
+  std::vector<Part> parts_;
+  int64_t items_ = 0;
+  double time_ = 0;
+  Room room_;
+};
+
+// grad_x = Σ grad·weight over the sources, taken back through the rotation. Each source's `out` is
+// its gradient, and all have the same rows.
+void multiply_transposed(const Isa& isa, std::span<const Destination> sources, Rotation rotation,
+                         Matrix grad_x);
+
+// out[i] = row indices[i] of `table`, taken back through the rotation.
+void look_up_rows(const Isa& isa, const Layer& table, std::span<const int64_t> indices,
+                  Rotation rotation, Matrix out);
+
+}  // namespace cpuops::linear

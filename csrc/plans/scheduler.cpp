@@ -1,0 +1,52 @@
+#include "plans/scheduler.h"
+
+#include <pthread.h>
+
+#include <set>
+#include <utility>
+
+namespace cpuops {
+namespace {
+
+std::atomic<bool> fixed_split = false;
+
+struct JobLog {
+  bool enabled = false;
+  std::vector<int64_t> rows;
+};
+thread_local JobLog job_log;
+
+}  // namespace
+
+void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread) {
+  if (items == 0) return;
+  Partition partition = Partition::of(items, item_time, host::threads());
+  if (fixed_split) partition.owned = items;
+
+  // The counter has two cache lines to itself, as some CPUs fetch them in pairs.
+  struct alignas(128) {
+    std::atomic<int64_t> value;
+  } unclaimed{partition.owned};
+  std::vector<pthread_t> runners(job_log.enabled ? partition.threads : 0);
+  const auto run = [&](int64_t first, int64_t last) {
+    for (int64_t thread = first; thread < last; ++thread) {
+      if (!runners.empty()) runners[thread] = pthread_self();
+      Work work(partition, thread, unclaimed.value);
+      per_thread(work);
+    }
+  };
+  partition.threads == 1 ? run(0, 1) : host::run_on_threads(partition.threads, run);
+
+  if (runners.empty()) return;
+  const int64_t distinct = std::set(runners.begin(), runners.end()).size();
+  job_log.rows.insert(job_log.rows.end(), {items, partition.threads, distinct});
+}
+
+void use_fixed_split(bool fixed) { fixed_split = fixed; }
+
+std::vector<int64_t> log_jobs(bool enabled) {
+  job_log.enabled = enabled;
+  return std::exchange(job_log.rows, {});
+}
+
+}  // namespace cpuops
