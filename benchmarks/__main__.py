@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from torch_cpuops._timing import race
+from torch_cpuops.commands.timing import race
 
 from . import activations, backward, chart, delta_rule, gemm, limits, machine, results, scaling
 from .report import Row, print_table

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import torch_cpuops as cpuops
-from torch_cpuops import _workloads as workloads
-from torch_cpuops._timing import check_agreement, race
+from torch_cpuops.commands import workloads
+from torch_cpuops.commands.timing import check_agreement, race
 
 from .memory import peak_growth
 from .report import Row, Share, speedup

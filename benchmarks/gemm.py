@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_cpuops as cpuops
-from torch_cpuops import _workloads as workloads
 from torch_cpuops import pq2
-from torch_cpuops._timing import check_agreement, race
+from torch_cpuops.commands import workloads
+from torch_cpuops.commands.timing import check_agreement, race
 
 from . import limits, peers
 from .report import Row, Share, speedup

@@ -25,8 +25,7 @@ from gguf_random_model import BLOCK_TYPES, SHAPES, VOCABULARY, write_model
 
 import torch_cpuops as cpuops
 from torch_cpuops.gguf import load_gguf
-from torch_cpuops.gguf.decoding import Sampling, stream_tokens
-from torch_cpuops.gguf.stepper import prepare_step
+from torch_cpuops.transformers import Sampling, prepare_step, stream_tokens
 
 PROMPT = np.random.default_rng(0).integers(VOCABULARY - 1, size=256).tolist()
 DECODE_STEPS = 32

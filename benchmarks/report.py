@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_cpuops._timing import Timing
+from torch_cpuops.commands.timing import Timing
 
 Row = dict[str, Any]
 

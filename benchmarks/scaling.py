@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 import torch_cpuops as cpuops
-from torch_cpuops import _workloads as workloads
 from torch_cpuops import pq2
-from torch_cpuops._timing import race
+from torch_cpuops.commands import workloads
+from torch_cpuops.commands.timing import race
 
 from .memory import peak_growth
 from .report import Ratio, Row, speedup

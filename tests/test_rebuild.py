@@ -15,9 +15,9 @@ import pytest
 
 import torch_cpuops
 from tests.support import ROOT, run_python
-from torch_cpuops import _rebuild
-from torch_cpuops._rebuild import cache_directory, matching_library
-from torch_cpuops._toolchain import BUILT_FOR, KIT, LIBRARY, torch_identity
+from torch_cpuops._core import rebuild
+from torch_cpuops._core.rebuild import cache_directory, matching_library
+from torch_cpuops._core.toolchain import BUILT_FOR, KIT, LIBRARY, torch_identity
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 fork = multiprocessing.get_context("fork")
@@ -106,7 +106,7 @@ def test_other_sources_and_another_torch_get_their_own_builds(package, monkeypat
     write_kit(package, 7)
     assert answer_of(package) == 7
     second = matching_library(package)
-    monkeypatch.setattr(_rebuild, "torch_identity", lambda: "3.0.0 newer")
+    monkeypatch.setattr(rebuild, "torch_identity", lambda: "3.0.0 newer")
     assert len({first, second, matching_library(package)}) == 3
 
 

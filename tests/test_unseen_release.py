@@ -11,9 +11,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import torch_cpuops as cpuops
 from tests.gguf_files.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models.small_models import DELTA_FAMILIES, build, native_calls, tokens
-from torch_cpuops.gguf.decoding import Sampling, stream_tokens
-from torch_cpuops.gguf.stepper import prepare_step
-from torch_cpuops.transformers import _releases
+from torch_cpuops.transformers import Sampling, prepare_step, releases, stream_tokens
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -22,7 +20,7 @@ GREEDY = {"max_new_tokens": 3, "do_sample": False}
 def warned(monkeypatch):
     """The messages of our warnings so far."""
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.999.0")
-    _releases.warn_once.cache_clear()
+    releases.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [str(w.message) for w in caught if "torch-cpuops" in str(w.message)]
@@ -81,7 +79,7 @@ def test_a_gguf_model_is_still_fused(tmp_path, architecture, warned):
     model, dense = load(tmp_path, architecture)
     with native_calls() as calls:
         actual = model.generate(PROMPT, **GREEDY)
-    assert calls["pq2_project"] == 6
+    assert calls["pq2_project"] == (5 if architecture == "qwen35" else 6)
     assert calls["delta_net_step"] == (2 if architecture == "qwen35" else 0)
     assert prepare_step(model) is not None
     assert torch.equal(actual, dense.generate(PROMPT, **GREEDY))

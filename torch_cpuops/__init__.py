@@ -1,11 +1,14 @@
 """Fast CPU kernels for PyTorch, with a composite fallback on every other device."""
 
-from . import _interrupts  # noqa: F401
+from ._core import interrupts as _interrupts  # noqa: F401
 
 # isort: split
-from . import pq2
-from ._dispatch import disabled
-from ._library import isa
+from . import packed, pq2
+from ._core import __version__ as __version__
+from ._core import old_paths as _old_paths  # noqa: F401
+from ._core.custom_op import CustomOp
+from ._core.dispatch import disabled
+from ._core.library import isa
 from .activations import (
     GELU,
     GeluAndMul,
@@ -17,15 +20,12 @@ from .activations import (
     situ_glu,
 )
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
-from .custom_op import CustomOp
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
-from .delta_rule import net_step as _net_step  # noqa: F401 (registers its fake)
 from .gguf import load_gguf, load_gguf_tokenizer
 from .norm import RMSNorm, rms_norm
+from .packed import PackedEmbedding, PackedLinear, PackedMLP, packed_linear
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm
-from .transformers import patch, unpatch
-
-__version__ = "0.1.0"
+from .transformers import patch, quantize, unpatch
 
 __all__ = [
     "GELU",
@@ -36,6 +36,9 @@ __all__ = [
     "GeluAndMul",
     "PQ2Embedding",
     "PQ2Linear",
+    "PackedEmbedding",
+    "PackedLinear",
+    "PackedMLP",
     "RMSNorm",
     "SiluAndMul",
     "SituGLU",
@@ -49,9 +52,12 @@ __all__ = [
     "isa",
     "load_gguf",
     "load_gguf_tokenizer",
+    "packed",
+    "packed_linear",
     "patch",
     "pq2",
     "pq2_gemm",
+    "quantize",
     "rms_norm",
     "silu_and_mul",
     "situ_glu",

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from torch_cpuops.cli import main
 from torch_cpuops.commands import generate, inspect
-from torch_cpuops.gguf import decoding, load_gguf_tokenizer
+from torch_cpuops.commands.cli import main
+from torch_cpuops.gguf import load_gguf_tokenizer
 
 from .vocabulary import TOKENS
 from .writer import Contents, RawTensor
@@ -35,7 +35,7 @@ def say(monkeypatch, tokens):
         prompts.append(prompt)
         return iter(tokens)
 
-    monkeypatch.setattr(decoding, "stream_tokens", stream_tokens)
+    monkeypatch.setattr(generate, "stream_tokens", stream_tokens)
     return prompts
 
 

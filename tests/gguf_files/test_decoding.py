@@ -6,9 +6,8 @@ import pytest
 import torch
 import transformers
 
-from torch_cpuops.gguf import decoding, load_gguf
-from torch_cpuops.gguf.decoding import Sampling, stream_tokens
-from torch_cpuops.gguf.stepper import prepare_step
+from torch_cpuops.gguf import load_gguf
+from torch_cpuops.transformers import Sampling, decoding, prepare_step, stream_tokens
 
 from .tiny_models import PROMPT
 

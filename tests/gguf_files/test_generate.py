@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from torch_cpuops.cli import main
-from torch_cpuops.commands import _prompt, generate
-from torch_cpuops.gguf import decoding, load_gguf, load_gguf_tokenizer, model, template
-from torch_cpuops.gguf.decoding import Sampling
+from torch_cpuops.commands import generate, template
+from torch_cpuops.commands import prompt as prompts
+from torch_cpuops.commands.cli import main
+from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, model
+from torch_cpuops.transformers import Sampling
 
 from .test_commands import run, say
 from .vocabulary import TOKENS
@@ -50,7 +51,7 @@ def test_a_prompt_of_200_kb(path, contents, monkeypatch):
     [
         (lambda: "héllo".encode("utf-16"), "not valid UTF-8"),
         (lambda: b"\r\n", "the prompt is empty"),
-        (lambda: b"a" * (_prompt.MOST_CHARACTERS + 1), "limit of 8,388,608 characters"),
+        (lambda: b"a" * (prompts.MOST_CHARACTERS + 1), "limit of 8,388,608 characters"),
         (lambda: b"a" * 2_000_000, "more tokens than the model's context of 1024"),
     ],
 )
@@ -65,7 +66,7 @@ def test_the_files_sampling_is_the_default(path, contents, monkeypatch):
     contents.metadata |= {f"general.sampling.{key}": value for key, value in keys.items()}
     used = []
     monkeypatch.setattr(
-        decoding, "stream_tokens", lambda _, __, s, *a, **k: used.append(s) or [END]
+        generate, "stream_tokens", lambda _, __, s, *a, **k: used.append(s) or [END]
     )
     run(generate, contents.write(path), "-p", "hi")
     run(generate, path, "-p", "hi", "--top-k", 0, "--temperature", 0, "--presence-penalty", 1.5)

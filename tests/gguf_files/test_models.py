@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from torch_cpuops.gguf import load_gguf
-from torch_cpuops.gguf.growing_cache import growing_cache
-from torch_cpuops.gguf.stepper import prepare_step
+from torch_cpuops.transformers import prepare_step
+from torch_cpuops.transformers.growing_cache import growing_cache
 
 from .encoders import FLOAT_TYPES, TERNARY_TYPES
 from .record_llama_cpp import RECIPES, RECORDINGS

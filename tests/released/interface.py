@@ -6,7 +6,7 @@ import inspect
 
 import torch
 
-from torch_cpuops import cli
+from torch_cpuops.commands import cli
 
 MODULES = ("", ".pq2", ".activations", ".gguf", ".transformers")
 

@@ -84,6 +84,10 @@ def check_between(name: str, value: float, low: float, high: float) -> None:
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value:g}")
 
 
+def check_eps(eps: float) -> None:
+    check_between("eps", eps, 0, 1e30)
+
+
 def check_no_gradients(**tensors: Tensor | None) -> None:
     """For calls that write in place."""
     for name, tensor in tensors.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._dispatch import NATIVE_DTYPES, disabled, runs_native
+from .dispatch import KERNEL_DTYPES, disabled, uses_kernel
 
 
 class CustomOp(nn.Module):
@@ -18,10 +18,10 @@ class CustomOp(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         for value in chain(args, kwargs.values()):
             if isinstance(value, Tensor) and not (
-                value.is_cpu and (value.dtype in NATIVE_DTYPES or not value.is_floating_point())
+                value.is_cpu and (value.dtype in KERNEL_DTYPES or not value.is_floating_point())
             ):
                 return self.forward_native(*args, **kwargs)
-        return (self.forward_cpu if runs_native() else self.forward_native)(*args, **kwargs)
+        return (self.forward_cpu if uses_kernel() else self.forward_native)(*args, **kwargs)
 
     def forward_cpu(self, *args: Any, **kwargs: Any) -> Any:
         """Run the kernel."""

@@ -4,15 +4,14 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
-from torch.nn.modules import module as torch_module
 
-NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
 
 class _Switch(threading.local):  # torch.compile traces this, unlike a ContextVar
@@ -34,28 +33,19 @@ def disabled() -> Iterator[None]:
         _switch.off = was_off
 
 
-def runs_native(*tensors: Tensor | None) -> bool:
+def uses_kernel(*tensors: Tensor | None) -> bool:
     """Whether a call on these floating-point tensors, some of which may be None, uses a kernel."""
     for tensor in tensors:
         if tensor is not None and not (
-            isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype in NATIVE_DTYPES
+            isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype in KERNEL_DTYPES
         ):
             return False
     return not (_switch.off or forward_ad._current_level >= 0 or _are_functorch_transforms_active())
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs more than its `forward`, which a fused kernel would skip."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+def is_dense_on_cpu(x: Any) -> TypeGuard[Tensor]:
+    """Anything else, such as a nested or sparse tensor, is for a model's own code."""
+    return isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
 def call(op: torch._ops.OpOverload, *args: Any) -> Any:

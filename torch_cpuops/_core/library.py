@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from ._rebuild import matching_library
+from .rebuild import matching_library
 
 
 def _load() -> None:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     path = matching_library(package)
     try:
         torch.ops.load_library(str(path))

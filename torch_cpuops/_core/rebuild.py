@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
-from . import _toolchain
-from ._toolchain import BUILT_FOR, KIT, LIBRARY, BuildError, Compiler, torch_identity
+from . import kernel_flags, toolchain
+from .toolchain import BUILT_FOR, KIT, LIBRARY, BuildError, Compiler, torch_identity
 
 
 def matching_library(package: Path) -> Path:
     """The library to load under this torch: the one in `package`, or one in the user's cache."""
-    if complaint := _toolchain.complaint_about_torch():
+    if complaint := toolchain.complaint_about_torch():
         raise ImportError(complaint)
     record = package / BUILT_FOR
     if not record.exists() or (built_for := record.read_text().strip()) == torch_identity():
@@ -53,7 +53,8 @@ def cache_directory() -> Path:
 def _cache_key(kit: Path) -> str:
     # Unlike machines may share a home folder. The compiler is left out, so that it may be removed.
     system = (torch_identity(), sys.platform, platform.machine(), platform.libc_ver())
-    recipe = kit.read_bytes() + Path(_toolchain.__file__).read_bytes() + repr(system).encode()
+    files = (kit, Path(toolchain.__file__), Path(kernel_flags.__file__))
+    recipe = b"".join(file.read_bytes() for file in files) + repr(system).encode()
     return f"torch-{torch.__version__}-{hashlib.sha256(recipe).hexdigest()[:16]}"
 
 
@@ -86,7 +87,7 @@ def _build(compiler: Compiler, kit: Path, root: Path) -> Path:
         archive.extractall(root)
         kernels = [Path(name) for name in archive.namelist() if name.endswith(".o")]
     source, ops = Path("ops.cpp"), Path("ops.o")
-    (root / source).write_text(_toolchain.ops_as_one_source(root))
-    _toolchain.run(compiler.compile(source, ops), root)
-    _toolchain.run(compiler.link([ops, *kernels], Path(LIBRARY)), root)
+    (root / source).write_text(toolchain.ops_as_one_source(root))
+    toolchain.run(compiler.compile(source, ops), root)
+    toolchain.run(compiler.link([ops, *kernels], Path(LIBRARY)), root)
     return root / LIBRARY

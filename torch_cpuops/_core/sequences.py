@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ._checks import check_integer, check_shape
+from .checks import check_integer, check_shape
 
 
 def count_sequences(batch: int, cu_seqlens: Tensor | None) -> int:

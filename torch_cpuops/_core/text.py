@@ -1,10 +1,5 @@
 """Makes text from a file safe to show on a terminal."""
 
-import re
-import sys
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 def one_line(text: str, limit: int | None = 200) -> str:
     """`text` cut to `limit` characters, with everything unprintable escaped."""
@@ -18,10 +13,3 @@ def quoted(value: object) -> str:
     if isinstance(value, str):
         return f"'{one_line(value)}'"
     return f"an array of {len(value)}" if isinstance(value, list) else repr(value)
-
-
-def show(text: str) -> None:
-    """Prints at once, escaping what the terminal cannot encode and controls but tab and newline."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

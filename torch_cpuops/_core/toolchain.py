@@ -1,6 +1,6 @@
-"""The compiler's flags, which setup.py shares, and the commands of a rebuild for another torch.
+"""The flags of the torch-facing layer, and the commands that rebuild it for another torch.
 
-setup.py loads this file by its path, so it imports nothing from the package.
+setup.py loads this file without the package, so it imports only its neighbour.
 """
 
 import os
@@ -13,18 +13,17 @@ from pathlib import Path
 
 import torch
 
+from . import kernel_flags
+
 # The files that a build puts into the package.
 LIBRARY = "_C.so"
 BUILT_FOR = "_C.torch"  # the torch_identity() of the build
 KIT = "_C.zip"  # what a rebuild needs: the torch-free objects, and the other sources
 
 _TORCH = Path(torch.__file__).parent
-_FLAGS = ["-std=c++20", "-fPIC", "-g0", "-DNDEBUG", "-fvisibility=hidden", "-Wall"]
-# Only the kernels' explicit fma() may fuse, or a loop's body and its tail could round differently.
-KERNEL_FLAGS = [*_FLAGS, "-O3", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-Wextra"]
 # There is no -fopenmp: the ops run on torch's threads, through a function compiled into torch.
 OPS_FLAGS = [
-    *_FLAGS,
+    *kernel_flags.COMMON,
     *("-O2", "-fwrapv", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"),
     *("-isystem", str(_TORCH / "include")),
     *("-isystem", str(_TORCH / "include/torch/csrc/api/include")),

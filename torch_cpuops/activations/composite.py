@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._checks import (
+from .._core.checks import (
     check_between,
     check_choice,
     check_dtype,
@@ -15,7 +15,7 @@ from .._checks import (
     check_no_gradients,
     check_shape,
 )
-from .._composite import fake_gradients, register_fake, widen
+from .._core.composite import fake_gradients, register_fake, widen
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 

@@ -8,9 +8,9 @@ from functools import partial
 
 from torch import Tensor
 
-from .._checks import check_number
-from .._dispatch import call, runs_native
-from .._library import ops
+from .._core.checks import check_number
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
 from . import composite
 
 _silu, _silu_out = ops.silu_and_mul.default, ops.silu_and_mul_out.default
@@ -23,7 +23,7 @@ def silu_and_mul(
     x: Tensor, up: Tensor | None = None, *, swapped: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`silu(gate) * up`."""
-    if not runs_native(x, up, out):
+    if not uses_kernel(x, up, out):
         return composite.gated(composite.silu_formula, x, up, swapped, out)
     if out is None:
         return call(_silu, x, up, swapped)
@@ -44,7 +44,7 @@ def situ_glu(
 
     `linear_beta=None` leaves `up` uncapped.
     """
-    if not runs_native(x, up, out):
+    if not uses_kernel(x, up, out):
         formula = partial(composite.situ_formula, beta, linear_beta)
         return composite.gated(formula, x, up, swapped, out)
     check_number("beta", beta)
@@ -65,7 +65,7 @@ def gelu_and_mul(
     out: Tensor | None = None,
 ) -> Tensor:
     """`gelu(gate) * up`."""
-    if not runs_native(x, up, out):
+    if not uses_kernel(x, up, out):
         return composite.gated(partial(composite.gelu_formula, approximate), x, up, swapped, out)
     if out is None:
         return call(_geglu, x, up, swapped, approximate)
@@ -75,7 +75,7 @@ def gelu_and_mul(
 
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
     """GELU: exact (`"none"`), `"tanh"`, or `"quick"`, which is `x * sigmoid(1.702 * x)`."""
-    if not runs_native(x, out):
+    if not uses_kernel(x, out):
         return composite.gelu(x, approximate, out)
     if out is None:
         return call(_gelu, x, approximate)

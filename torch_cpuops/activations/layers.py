@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..custom_op import CustomOp
+from .._core.custom_op import CustomOp
 from .composite import check_approximate, check_caps
 from .functions import gelu, gelu_and_mul, silu_and_mul, situ_glu
 

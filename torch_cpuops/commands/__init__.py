@@ -1,1 +1,4 @@
-"""Subcommands. Each has `add_arguments(parser)`, `run(args)` and its help as a docstring."""
+"""The `torch-cpuops` command.
+
+Each subcommand has `add_arguments(parser)`, `run(args)` and its help as a docstring.
+"""

@@ -9,9 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _workloads as workloads
-from .. import disabled, gated_delta_rule, gated_delta_rule_update, isa, pq2, silu_and_mul, situ_glu
-from .._timing import check_agreement, race
+from .._core.dispatch import disabled
+from .._core.library import isa
+from ..activations import silu_and_mul, situ_glu
+from ..delta_rule import gated_delta_rule, gated_delta_rule_update
+from ..pq2 import dequantize, pack, pq2_gemm
+from . import workloads
+from .timing import check_agreement, race
 
 # bfloat16 results carry about 0.002 of rounding, and int8 activations about 0.005 more.
 _ERROR_LIMIT = 0.01
@@ -82,10 +86,10 @@ def _delta_rule() -> Iterator[_Case]:
 
 def _gemm() -> Iterator[_Case]:
     blocks = workloads.ternary_blocks(6144, 2048)
-    packed, dense = pq2.pack(blocks), pq2.dequantize(blocks, torch.bfloat16)
+    packed, dense = pack(blocks), dequantize(blocks, torch.bfloat16)
     for rows in (1, 512):
         x = torch.randn(rows, 2048, dtype=torch.bfloat16)
-        ours = partial(pq2.pq2_gemm, x, packed)
+        ours = partial(pq2_gemm, x, packed)
         # Without bfloat16 instructions, PyTorch multiplies many rows much faster in float32.
         eager: list[Callable[[], object]] = [
             partial(F.linear, x, dense),

@@ -1,15 +1,14 @@
-"""The `torch-cpuops` command. Each module of `commands` is a subcommand."""
+"""Parses the command line, runs a subcommand and reports its errors."""
 
 import argparse
-import importlib
 import os
-import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import commands
+from .._core.text import one_line
+from . import bench, generate, info, inspect
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _one_line(message: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(message.split()))
+    return one_line(" ".join(message.split()), limit=None)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -28,12 +27,10 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="torch-cpuops", description="Fast CPU kernels for PyTorch.")
     subcommands = parser.add_subparsers(dest="command", required=True)
-    for found in pkgutil.iter_modules(commands.__path__):
-        if found.name.startswith("_"):
-            continue
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+    for module in (bench, generate, info, inspect):
+        name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").partition("\n")[0]
-        subcommand = subcommands.add_parser(found.name, help=summary, description=summary)
+        subcommand = subcommands.add_parser(name, help=summary, description=summary)
         module.add_arguments(subcommand)
         subcommand.set_defaults(run=module.run)
     return parser

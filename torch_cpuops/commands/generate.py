@@ -1,20 +1,22 @@
-"""Stream a ternary GGUF model's answer to a prompt."""
+"""Stream a GGUF model's answer to a prompt."""
 
 import argparse
 import itertools
-import os
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _interrupts
-from ..gguf.sampling_keys import RANGES
-from . import _prompt
+import torch
+
+from .._core import interrupts
+from ..gguf import ModelFile
+from ..transformers import Sampling, prepare_step, stream_tokens
+from . import prompt as prompts
+from .terminal import show, text_stream
 
 _RANGES = {
-    **RANGES,
-    "presence_penalty": (-100, 100),
+    **Sampling.RANGES,
     "max_new_tokens": (1, 1 << 31),
     "seed": (0, (1 << 63) - 1),
     "threads": (1, 1024),
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", help="a GGUF file, or repo[@revision]:file on the Hugging Face Hub"
     )
-    _prompt.add_arguments(parser)
+    prompts.add_arguments(parser)
     parser.add_argument(
         "-n",
         "--max-new-tokens",
@@ -44,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the longest answer (1024)",
     )
     for name, (default, meaning) in _SAMPLING.items():
-        source = f"the file's, or {default}" if name in RANGES else default
+        source = f"the file's, or {default}" if name != "presence_penalty" else default
         parser.add_argument(
             _flag(name), type=type(default), metavar="N", help=f"{meaning} ({source})"
         )
@@ -61,31 +63,15 @@ def _flag(name: str) -> str:
 
 def run(args: argparse.Namespace) -> None:
     _check_ranges(args)
-
-    import torch
-
-    from ..gguf.decoding import Sampling, stream_tokens
-    from ..gguf.description import describe
-    from ..gguf.hub import resolve
-    from ..gguf.model import load_described
-    from ..gguf.reader import check_unchanged, open_gguf
-    from ..gguf.tokenizer import build_tokenizer
-
     if args.threads:
         torch.set_num_threads(args.threads)
-    path = resolve(args.model)
-    with open_gguf(path) as stream:
-        description, first_seen = describe(stream), os.fstat(stream.fileno())
-        tokenizer = build_tokenizer(description.metadata)
-    context = description.architecture.settings["max_position_embeddings"]
-    prompt, is_reasoning = _prompt.encode(_prompt.read(args), tokenizer, context, args)
-    with open_gguf(path) as stream:
-        check_unchanged(stream, first_seen)
-        model = load_described(stream, description, torch.float32, args.activations, progress=True)
-    from ..gguf.stepper import prepare_step  # It needs transformers, which loading has checked.
+    file = ModelFile(args.model)
+    tokenizer, context = file.tokenizer(), file.context_length
+    prompt, is_reasoning = prompts.encode(prompts.read(args), tokenizer, context, args)
+    model = file.load(activations=args.activations, progress=True)
 
     settings: dict[str, Any] = {name: default for name, (default, _) in _SAMPLING.items()}
-    settings |= description.sampling
+    settings |= file.sampling
     settings |= {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if args.seed is None else args.seed)
@@ -115,15 +101,12 @@ def _print_answer(
 
     Ctrl-C ends it early.
     """
-    from ..gguf.text import show
-    from ..gguf.tokenizer import text_stream
-
     text_of, is_cut = text_stream(tokenizer), False
     if is_reasoning:
         show("<think>\n")
     times = [time.perf_counter()]
     try:
-        with _interrupts.raising():
+        with interrupts.raising():
             for token in itertools.islice(tokens, length):
                 times.append(time.perf_counter())
                 if token in end_tokens:

@@ -5,9 +5,9 @@ import platform
 
 import torch
 
-from .. import __version__
-from .._dispatch import runs_native
-from .._library import isa, ops
+from .._core import __version__
+from .._core.dispatch import uses_kernel
+from .._core.library import isa, ops
 
 # Features that could speed up these kernels, in PyTorch's names. Remove one when a kernel uses it.
 _UNUSED_FEATURES = (
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         and f"{', '.join(opt_in)} (rounds more coarsely; used only if CPUOPS_ISA names it)",
         "unused": unused and f"{', '.join(unused)} (in this CPU, and in no kernel)",
         "threads": torch.get_num_threads(),
-        "kernels": "on" if runs_native() else "off (CPUOPS_DISABLE is set)",
+        "kernels": "on" if uses_kernel() else "off (CPUOPS_DISABLE is set)",
     }
     for name, value in facts.items():
         if value:

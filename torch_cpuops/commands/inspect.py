@@ -2,6 +2,9 @@
 
 import argparse
 
+from ..gguf import list_file
+from .terminal import show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE.gguf")
@@ -9,11 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..gguf.hub import resolve
-    from ..gguf.listing import list_contents
-    from ..gguf.reader import open_gguf
-    from ..gguf.text import show
-
-    with open_gguf(resolve(args.file)) as stream:
-        lines = list_contents(stream, full=args.full)
-    show("\n".join(lines) + "\n")
+    show("\n".join(list_file(args.file, full=args.full)) + "\n")

@@ -7,8 +7,8 @@ import json
 import sys
 from typing import Any
 
-from ..gguf.template import render
-from ..gguf.text import quoted
+from .._core.text import quoted
+from .template import render
 
 MOST_CHARACTERS = 1 << 23
 _PIECE = 1 << 16  # characters; tokenizing takes some 300 bytes for each

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .text import one_line, quoted
+from .._core.text import one_line, quoted
 
 MOST_ADDED_CHARACTERS = 1 << 18  # beyond twice its input
 MOST_SECONDS = 5

@@ -2,15 +2,18 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 class Timing(NamedTuple):
     median: float  # seconds for one call
     spread: float  # the interquartile range, as a share of the median
+    best: float = 0.0
 
     def __str__(self) -> str:
         unit, factor = ("µs", 1e6) if self.median < 1e-3 else ("ms", 1e3)
@@ -22,20 +25,35 @@ def race(
 ) -> dict[str, Timing]:
     """Give each contender `rounds` turns of `turn` seconds, so that noise falls on all alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_ in range(rounds):
-        for name, run in contenders.items():
-            _wait_until_idle()
-            # The first call wakes the threads and fills the caches. That is lost in a long one.
-            first = _seconds(run, 1)
-            if first > 10 * turn and round_ > 0:
-                samples[name].append(first)
-                continue
-            batch = 20 if first < 2e-4 else 1
-            deadline = time.perf_counter() + turn
+    for round_, name, run in _turns(contenders, rounds):
+        # The first call wakes the threads and fills the caches. That is lost in a long one.
+        first = _seconds(run, 1)
+        if first > 10 * turn and round_ > 0:
+            samples[name].append(first)
+            continue
+        batch = 20 if first < 2e-4 else 1
+        deadline = time.perf_counter() + turn
+        samples[name].append(_seconds(run, batch))
+        while time.perf_counter() < deadline:
             samples[name].append(_seconds(run, batch))
-            while time.perf_counter() < deadline:
-                samples[name].append(_seconds(run, batch))
     return {name: _summary(times) for name, times in samples.items()}
+
+
+def race_answers(
+    contenders: Mapping[str, Callable[[Callable[[], None]], object]], rounds: int
+) -> dict[str, tuple[Timing, Timing]]:
+    """The time to each contender's first token, and for each later one.
+
+    A contender gives one answer, and calls its argument whenever a token is ready.
+    """
+    samples: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in contenders}
+    times: list[float] = []
+    for _, name, answer in _turns(contenders, rounds):
+        times[:] = [time.perf_counter()]
+        answer(lambda: times.append(time.perf_counter()))
+        samples[name][0].append(times[1] - times[0])
+        samples[name][1].append((times[-1] - times[1]) / (len(times) - 2))
+    return {name: (_summary(first), _summary(later)) for name, (first, later) in samples.items()}
 
 
 def check_agreement(name: str, result: Tensor, reference: Tensor, limit: float) -> float:
@@ -44,6 +62,13 @@ def check_agreement(name: str, result: Tensor, reference: Tensor, limit: float) 
     if not error <= limit:
         raise RuntimeError(f"{name} is off by {error:.2g}, and at most {limit:g} is allowed")
     return error
+
+
+def _turns(contenders: Mapping[str, T], rounds: int) -> Iterator[tuple[int, str, T]]:
+    for round_ in range(rounds):
+        for name, contender in contenders.items():
+            _wait_until_idle()
+            yield round_, name, contender
 
 
 def _seconds(run: Callable[[], object], calls: int) -> float:
@@ -64,5 +89,7 @@ def _wait_until_idle() -> None:
 
 
 def _summary(times: list[float]) -> Timing:
-    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
-    return Timing(median, (high - low) / median)
+    low, median, high = statistics.quantiles(
+        times * 2 if len(times) == 1 else times, n=4, method="inclusive"
+    )
+    return Timing(median, (high - low) / median, min(times))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .pq2.blocks import BLOCK, BLOCK_BYTES
+from ..packed import TERNARY, describe
 
 
 def eager_silu_and_mul(x: Tensor) -> Tensor:
@@ -44,8 +44,9 @@ def delta_rule_inputs(
 def ternary_blocks(outputs: int, inputs: int) -> Tensor:
     """The PQ2_0 blocks of a random ternary matrix."""
     ternary = [b for b in range(256) if all((b >> shift) & 3 != 3 for shift in (0, 2, 4, 6))]
-    shape = (outputs, inputs // BLOCK)
-    picks = torch.randint(len(ternary), (*shape, BLOCK_BYTES - 2), dtype=torch.int32)
+    format = describe(TERNARY)
+    shape = (outputs, inputs // format.block_weights)
+    picks = torch.randint(len(ternary), (*shape, format.block_bytes - 2), dtype=torch.int32)
     scales = (0.5 + torch.rand(*shape, 1)).mul(inputs**-0.5).bfloat16().half()
     codes = torch.tensor(ternary, dtype=torch.uint8)[picks]
     return torch.cat([scales.view(torch.uint8), codes], dim=-1).flatten(1)

@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _library  # noqa: F401  (defines the ops)
-from .._checks import check_choice, check_float, check_no_gradients, check_rank, check_shape
-from .._composite import fake_gradients, register_fake, widen
-from .._sequences import count_sequences, count_slots, run_sequences, update_pool
+from .._core.checks import check_choice, check_float, check_no_gradients, check_rank, check_shape
+from .._core.composite import fake_gradients, register_fake, widen
+from .._core.sequences import count_sequences, count_slots, run_sequences, update_pool
 
 
 def check_activation(activation: str | None) -> None:

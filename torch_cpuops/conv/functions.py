@@ -1,13 +1,9 @@
-"""The causal depthwise convolution in front of a delta-net layer."""
+"""The causal convolution as functions."""
 
-import math
+from torch import Tensor
 
-import torch
-from torch import Tensor, nn
-
-from .._dispatch import call, runs_native
-from .._library import ops
-from ..custom_op import CustomOp
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
 from . import composite
 
 _conv = ops.causal_conv1d.default
@@ -38,7 +34,7 @@ def causal_conv1d(
         `out`, and the final state in `x`'s dtype if asked for.
     """
     options = (activation, initial_state, output_final_state, cu_seqlens)
-    if runs_native(x, weight, bias, initial_state):
+    if uses_kernel(x, weight, bias, initial_state):
         out, state = call(_conv, x, weight, bias, *options)
     else:
         out, state = composite.causal_conv1d(x, weight, bias, *options)
@@ -61,59 +57,6 @@ def causal_conv1d_update(
     `gated_delta_rule_update`.
     """
     options = (activation, state_indices, cu_seqlens)
-    if runs_native(x, state, weight, bias):
+    if uses_kernel(x, state, weight, bias):
         return call(_update, x, state, weight, bias, *options)
     return composite.causal_conv1d_update(x, state, weight, bias, *options)
-
-
-class CausalConv1d(CustomOp):
-    """See `causal_conv1d`. Parameters start as those of a depthwise `nn.Conv1d` do."""
-
-    def __init__(
-        self,
-        channels: int,
-        kernel_size: int,
-        bias: bool = True,
-        activation: str | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        composite.check_activation(activation)
-        if kernel_size < 1:
-            raise ValueError(f"kernel_size must be at least 1, got {kernel_size}")
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.activation = activation
-        self.weight = parameter(channels, kernel_size)
-        self.bias = parameter(channels) if bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.weight.size(1))
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
-
-    def forward_cpu(
-        self,
-        x: Tensor,
-        *,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = False,
-        cu_seqlens: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        return causal_conv1d(
-            x,
-            self.weight,
-            self.bias,
-            activation=self.activation,
-            initial_state=initial_state,
-            output_final_state=output_final_state,
-            cu_seqlens=cu_seqlens,
-        )
-
-    def extra_repr(self) -> str:
-        channels, taps = self.weight.shape
-        return f"{channels}, {taps}, bias={self.bias is not None}, activation={self.activation!r}"

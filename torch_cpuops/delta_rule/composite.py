@@ -6,8 +6,7 @@ It takes a chunk of tokens at a time, as csrc/kernels/delta_chunk.h describes.
 import torch
 from torch import Tensor
 
-from .. import _library  # noqa: F401  (defines the ops)
-from .._checks import (
+from .._core.checks import (
     check_between,
     check_dtype,
     check_float,
@@ -15,8 +14,8 @@ from .._checks import (
     check_rank,
     check_shape,
 )
-from .._composite import fake_gradients, register_fake, without_autocast
-from .._sequences import count_sequences, count_slots, run_sequences, update_pool
+from .._core.composite import fake_gradients, register_fake, without_autocast
+from .._core.sequences import count_sequences, count_slots, run_sequences, update_pool
 
 _CHUNK = 32
 

@@ -1,15 +1,15 @@
-"""The gated delta rule: the linear attention of Qwen3.5, and Kimi Delta Attention."""
+"""The gated delta rule as functions."""
 
 from torch import Tensor
 
-from .._checks import check_number
-from .._dispatch import call, runs_native
-from .._library import ops
-from ..custom_op import CustomOp
-from . import composite
+from .._core.checks import check_number
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
+from . import composite, step_composite
 
 _rule = ops.gated_delta_rule.default
 _update = ops.gated_delta_rule_update.default
+_step = ops.delta_net_step.default
 
 
 def gated_delta_rule(
@@ -43,7 +43,7 @@ def gated_delta_rule(
     if scale is not None:
         check_number("scale", scale)
     options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-    if runs_native(q, k, v, g, beta, initial_state):
+    if uses_kernel(q, k, v, g, beta, initial_state):
         out, state = call(_rule, q, k, v, g, beta, *options)
     else:
         out, state = composite.gated_delta_rule(q, k, v, g, beta, *options)
@@ -71,43 +71,41 @@ def gated_delta_rule_update(
     if scale is not None:
         check_number("scale", scale)
     options = (state_indices, scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    if runs_native(q, k, v, g, beta, state):
+    if uses_kernel(q, k, v, g, beta, state):
         return call(_update, q, k, v, g, beta, state, *options)
     return composite.gated_delta_rule_update(q, k, v, g, beta, state, *options)
 
 
-class GatedDeltaRule(CustomOp):
-    """See `gated_delta_rule`."""
+def delta_net_step(
+    x: Tensor,
+    qkv: Tensor,
+    z: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    conv_weight: Tensor,
+    a_weight: Tensor,
+    b_weight: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+) -> Tensor:
+    """One token through all of Qwen3.5's delta-net layer between its large projections.
 
-    def __init__(self, scale: float | None = None, use_qk_l2norm_in_kernel: bool = False) -> None:
-        super().__init__()
-        self.scale = scale
-        self.use_qk_l2norm_in_kernel = use_qk_l2norm_in_kernel
+    That is the gates, convolution, rule and gated norm. It advances both states in place.
 
-    def forward_cpu(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        *,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = False,
-        cu_seqlens: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        return gated_delta_rule(
-            q,
-            k,
-            v,
-            g,
-            beta,
-            scale=self.scale,
-            initial_state=initial_state,
-            output_final_state=output_final_state,
-            use_qk_l2norm_in_kernel=self.use_qk_l2norm_in_kernel,
-            cu_seqlens=cu_seqlens,
-        )
+    Args:
+        x: the layer's input, `[B, 1, D]`.
+        qkv, z: its projections, `[B, 1, C]` and `[B, 1, HV·V]`, where `C = 2·H·K + HV·V`.
+        conv_state: the last `W` values of `qkv`, `[B, C, W]`.
+        state: `[B, HV, K, V]` float32.
+        conv_weight, a_weight, b_weight, A_log, dt_bias, norm_weight: as transformers holds them.
 
-    def extra_repr(self) -> str:
-        return f"scale={self.scale}, use_qk_l2norm_in_kernel={self.use_qk_l2norm_in_kernel}"
+    Returns:
+        The input of the output projection, shaped and typed like `z`.
+    """
+    weights = (conv_weight, a_weight, b_weight, A_log, dt_bias, norm_weight)
+    check_number("eps", eps)
+    if uses_kernel(x, qkv, z, conv_state, state, *weights):
+        return call(_step, x, qkv, z, conv_state, state, *weights, eps)
+    return step_composite.delta_net_step(x, qkv, z, conv_state, state, *weights, eps)

@@ -1,18 +1,14 @@
-"""One token through all of Qwen3.5's delta-net layer that lies between its large projections."""
+"""`delta_net_step` as calls of the other ops, and its fake."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._checks import check_float, check_no_gradients, check_shape
-from .._composite import register_fake, widen, without_autocast
-from .._dispatch import call, runs_native
-from .._library import ops
+from .._core.checks import check_eps, check_float, check_no_gradients, check_shape
+from .._core.composite import register_fake, widen, without_autocast
 from ..conv import causal_conv1d_update
 from ..norm import rms_norm
-from . import gated_delta_rule_update
-
-_step = ops.delta_net_step.default
+from .composite import gated_delta_rule_update
 
 
 def delta_net_step(
@@ -29,26 +25,11 @@ def delta_net_step(
     norm_weight: Tensor,
     eps: float,
 ) -> Tensor:
-    """The gates, convolution, rule and gated norm. It advances both states in place.
-
-    Args:
-        x: the layer's input, `[B, 1, D]`.
-        qkv, z: its projections, `[B, 1, C]` and `[B, 1, HV·V]`, where `C = 2·H·K + HV·V`.
-        conv_state: the last `W` values of `qkv`, `[B, C, W]`.
-        state: `[B, HV, K, V]` float32.
-        conv_weight, a_weight, b_weight, A_log, dt_bias, norm_weight: as transformers holds them.
-
-    Returns:
-        The input of the output projection, shaped and typed like `z`.
-    """
-    weights = (conv_weight, a_weight, b_weight, A_log, dt_bias, norm_weight)
-    if runs_native(x, qkv, z, conv_state, state, *weights):
-        return call(_step, x, qkv, z, conv_state, state, *weights, eps)
-
     check_no_gradients(x=x, qkv=qkv, z=z, conv_state=conv_state, state=state)
-    for weight in weights:
+    for weight in (conv_weight, a_weight, b_weight, A_log, dt_bias, norm_weight):
         check_no_gradients(weight=weight)
     _check(x, z)
+    check_eps(eps)
     _, heads, keys, values = state.shape
     with without_autocast(x):
         a, b = (F.linear(widen(x), widen(weight)) for weight in (a_weight, b_weight))
@@ -56,7 +37,7 @@ def delta_net_step(
     mixed = causal_conv1d_update(widen(qkv).mT, conv_state, conv_weight[:, 0], activation="silu").mT
     q, k = mixed[..., : -heads * values].unflatten(-1, (2, -1, keys)).unbind(2)
     v = mixed[..., -heads * values :].unflatten(-1, (heads, values))
-    out = gated_delta_rule_update(q, k, v, g, torch.sigmoid(b), state, use_qk_l2norm_in_kernel=True)
+    out = gated_delta_rule_update(q, k, v, g, torch.sigmoid(b), state, None, None, True, None)
     out = rms_norm(out, norm_weight, eps=eps, gate=z.unflatten(-1, (heads, values)))
     return out.flatten(2).to(z.dtype)
 

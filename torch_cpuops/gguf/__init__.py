@@ -1,5 +1,7 @@
 """Opens ternary GGUF files as transformers models. Only calling the loaders needs transformers."""
 
+from .listing import list_file as list_file
+from .model import ModelFile as ModelFile
 from .model import load_gguf
 from .tokenizer import load_gguf_tokenizer
 

@@ -7,8 +7,9 @@ Every function takes uint8 `[blocks, bytes per block]`. A PQ2_0 block is a float
 import torch
 from torch import Tensor
 
-from ..pq2.blocks import BLOCK, BLOCK_BYTES
+from ..packed import TERNARY, describe
 
+BLOCK, BLOCK_BYTES = describe(TERNARY).block_weights, describe(TERNARY).block_bytes
 _FOUR_ZEROS = 0x55
 
 

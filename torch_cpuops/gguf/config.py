@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .._core.text import quoted
 from .header import MAX_ARRAY_ELEMENTS, Header
 from .metadata import Metadata
-from .text import quoted
 
 # A 27B model has 64 layers, widths up to 17,408, and up to 48 heads of up to 256.
 MAX_LAYERS = 1 << 10

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._core.text import quoted
 from .config import EMBEDDING, HEAD, MAX_WIDTH
 from .layout import StoredTensor
 from .metadata import Metadata
-from .text import quoted
 
 _PREFIX = "prism.hadamard."
 _KEYS = {

@@ -5,8 +5,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from .._core.text import quoted
 from .metadata import Metadata
-from .text import quoted
 
 # A 27B model has a header of about 11 MiB, with 50 keys, 900 tensors and
 # 800,000 array elements.

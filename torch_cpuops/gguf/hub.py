@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
+from .._core.text import one_line, quoted
 from .reader import FilePath
-from .text import one_line, quoted
 
 _HUB_FILE = re.compile(r"(?P<repo_id>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^:]+))?:(?P<filename>.+)")
 

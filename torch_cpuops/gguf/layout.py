@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .._core.text import quoted
 from .header import Header, TensorEntry, round_up
 from .tensor_types import Q2_0_ID, Q2_0_LAYOUTS, TYPES, TensorType, unsupported_name
-from .text import quoted
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import BinaryIO
 
+from .._core.text import one_line
 from .header import read_header
+from .hub import resolve
 from .layout import StoredTensor, locate_tensors
-from .text import one_line
+from .reader import FilePath, open_gguf
 
 _ARRAY_PREVIEW = 6
 _STRING_PREVIEW = 80
 _WIDEST_COLUMN = 60
+
+
+def list_file(path: FilePath, *, full: bool = False) -> list[str]:
+    with open_gguf(resolve(path)) as stream:
+        return list_contents(stream, full=full)
 
 
 def list_contents(stream: BinaryIO, *, full: bool = False) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from .text import quoted
+from .._core.text import quoted
 
 T = TypeVar("T")
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from io import BufferedIOBase
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..transformers import fuse
 from .description import Description, describe
 from .extras import import_transformers
 from .hub import resolve
 from .layout import StoredTensor
 from .names import match_tensors
-from .reader import FilePath, open_gguf, read_tensor
+from .reader import FilePath, check_unchanged, open_gguf, read_tensor
 from .sampling_keys import generation_settings
+from .tokenizer import build_tokenizer
 from .weights import WeightInstaller
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -38,31 +41,51 @@ def load_gguf(
         activations: "int8" or "float", as in `pq2_gemm`.
         progress: show a progress bar on stderr.
     """
+    _check_options(dtype, activations)
+    return ModelFile(path).load(dtype=dtype, activations=activations, progress=progress)
+
+
+class ModelFile:
+    """A file whose header has been read and checked, once, for its tokenizer and its model."""
+
+    def __init__(self, path: FilePath) -> None:
+        self._path = resolve(path)
+        with open_gguf(self._path) as stream:
+            self._description, self._first_seen = describe(stream), os.fstat(stream.fileno())
+        self.context_length: int = self._description.architecture.settings[
+            "max_position_embeddings"
+        ]
+        self.sampling = self._description.sampling
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        with open_gguf(self._path):
+            return build_tokenizer(self._description.metadata)
+
+    def load(
+        self,
+        *,
+        dtype: torch.dtype = torch.float32,
+        activations: str = "int8",
+        progress: bool = False,
+    ) -> PreTrainedModel:
+        """See `load_gguf`."""
+        _check_options(dtype, activations)
+        description = self._description
+        with open_gguf(self._path) as stream, torch.device("cpu"):
+            check_unchanged(stream, self._first_seen)
+            model = _empty_model(description, dtype)
+            tensors = match_tensors(model, model.config.model_type, description.tensors)
+            installer = WeightInstaller(model, description.hadamard, dtype, activations)
+            _read_weights(stream, tensors, installer, progress)
+        fuse(model)
+        return model.eval()
+
+
+def _check_options(dtype: torch.dtype, activations: str) -> None:
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {_DTYPES}")
     if activations not in ("int8", "float"):
         raise ValueError(f"activations is {activations!r}; expected 'int8' or 'float'")
-    with open_gguf(resolve(path)) as stream:
-        return load_described(stream, describe(stream), dtype, activations, progress)
-
-
-def load_described(
-    stream: BufferedIOBase,
-    description: Description,
-    dtype: torch.dtype,
-    activations: str,
-    progress: bool,
-) -> PreTrainedModel:
-    with torch.device("cpu"):
-        model = _empty_model(description, dtype)
-        tensors = match_tensors(model, model.config.model_type, description.tensors)
-        installer = WeightInstaller(model, description.hadamard, dtype, activations)
-        _read_weights(stream, tensors, installer, progress)
-
-    from .fusion import fuse  # It imports transformers.
-
-    fuse(model)
-    return model.eval()
 
 
 def _empty_model(description: Description, dtype: torch.dtype) -> Any:

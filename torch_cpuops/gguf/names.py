@@ -2,10 +2,10 @@
 
 from torch import nn
 
+from .._core.text import quoted
 from .config import EMBEDDING, HEAD
 from .layout import StoredTensor
 from .reader import readable_type
-from .text import quoted
 
 _OUTER_NAMES = {
     "model.embed_tokens.weight": EMBEDDING,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .text import quoted
+from .._core.text import quoted
 
 _PER_VALUE_HEAD = (".attn_gate.weight", ".ssm_alpha.weight", ".ssm_beta.weight", ".ssm_dt.bias")
 

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..pq2.blocks import BLOCK, BLOCK_BYTES
-from .blocks import has_finite_scales
+from .._core.text import one_line, quoted
+from .blocks import BLOCK, BLOCK_BYTES, has_finite_scales
 from .layout import StoredTensor
 from .tensor_types import TensorType
-from .text import one_line, quoted
 
 FilePath = str | os.PathLike[str]
 

@@ -2,25 +2,25 @@
 
 import warnings
 
+from .._core.text import quoted
+from ..transformers import Sampling
 from .metadata import Metadata
-from .text import quoted
 
-# By the names of `GenerationConfig`.
-RANGES = {
-    "temperature": (0, 100),
-    "top_k": (0, 1 << 31),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
+# The names of `GenerationConfig`, and the file's.
+_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
-_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def read_sampling(metadata: Metadata) -> dict[str, float]:
     """A bad value does not make the model unusable, so it only gives a warning."""
     settings = {}
-    for name, (low, high) in RANGES.items():
-        key = f"general.sampling.{_KEYS.get(name, name)}"
+    for name, suffix in _KEYS.items():
+        key, (low, high) = f"general.sampling.{suffix}", Sampling.RANGES[name]
         if (value := metadata.get(key)) is None:
             continue
         is_number = type(value) is int or (type(value) is float and name != "top_k")

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .._core.text import quoted
 from .extras import import_transformers
 from .header import read_header
 from .hub import resolve
 from .metadata import Metadata
 from .reader import FilePath, open_gguf
-from .text import quoted
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,7 +18,6 @@ _PREFIX = "tokenizer.ggml."
 _CLASSES = {"qwen2": "Qwen2Tokenizer", "qwen35": "Qwen3_5Tokenizer"}
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>")
-_REASONING_MARKS = ("<think>", "</think>")
 
 
 def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
@@ -30,27 +27,6 @@ def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
     """
     with open_gguf(resolve(path)) as stream:
         return build_tokenizer(read_header(stream).metadata)
-
-
-def text_stream(tokenizer: PreTrainedTokenizerBase) -> Callable[[int], str]:
-    """Gives the text that each next token completes. Only part of a character is ever held back."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    byte_of = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
-    added, decoder = (
-        tokenizer.added_tokens_decoder,
-        codecs.getincrementaldecoder("utf-8")("replace"),
-    )
-
-    def text_of(token: int) -> str:
-        if token in added:
-            text = added[token].content
-            is_shown = not added[token].special or text in _REASONING_MARKS
-            return decoder.decode(text.encode()) if is_shown else ""
-        symbols = tokenizer.convert_ids_to_tokens(token) or ""
-        return decoder.decode(b"".join(byte_of.get(s) or s.encode() for s in symbols))
-
-    return text_of
 
 
 def special_token_id(metadata: Metadata, role: str, vocabulary_size: int) -> int | None:

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import pq2
-from ..pq2 import PQ2Embedding, PQ2Linear
-from ..pq2.blocks import BLOCK
-from ..pq2.rotation import hadamard
+from ..packed import Rotation, hadamard
+from ..pq2 import PQ2Embedding, PQ2Linear, dequantize
 from . import qwen35
+from .blocks import BLOCK
 from .hadamard import Hadamard
 
 
@@ -21,7 +20,7 @@ class WeightInstaller:
         self._dtype = dtype
         self._activations = activations
         self._rotations = {
-            width: pq2.Rotation(rotated.block_size, signs) for width, signs in rotated.signs.items()
+            width: Rotation(rotated.block_size, signs) for width, signs in rotated.signs.items()
         }
 
     def install(self, parameter_name: str, tensor_name: str, data: Tensor) -> None:
@@ -30,7 +29,7 @@ class WeightInstaller:
         module = self._model.get_submodule(path)
         shape = getattr(module, attribute).shape
         if data.dtype == torch.uint8 and not isinstance(module, nn.Linear | nn.Embedding):
-            data = pq2.dequantize(data.view(-1, data.shape[-1])).view(*data.shape[:-1], -1)
+            data = dequantize(data.view(-1, data.shape[-1])).view(*data.shape[:-1], -1)
         if self._config.model_type != "qwen3":
             data = qwen35.restore_rows(tensor_name, data, self._config)
         rotation = self._rotations[shape[-1]] if tensor_name in self._hadamard.names else None
@@ -61,18 +60,18 @@ class WeightInstaller:
         return qwen35.group_value_heads(data, 1, config), False
 
     def _packed_layer(
-        self, dense: nn.Module, blocks: Tensor, rotation: pq2.Rotation | None
+        self, dense: nn.Module, blocks: Tensor, rotation: Rotation | None
     ) -> nn.Module:
         if isinstance(dense, nn.Embedding):
             return PQ2Embedding.from_blocks(blocks, dtype=self._dtype, rotation=rotation)
         return PQ2Linear.from_blocks(blocks, activations=self._activations, rotation=rotation)
 
-    def _dense_parameter(self, values: Tensor, rotation: pq2.Rotation | None) -> nn.Parameter:
+    def _dense_parameter(self, values: Tensor, rotation: Rotation | None) -> nn.Parameter:
         if rotation is not None:
             values = hadamard(values, rotation.block_size) * rotation.signs
         return nn.Parameter(values.to(self._dtype))
 
-    def _tie_head(self, embedding: nn.Module, rotation: pq2.Rotation | None) -> None:
+    def _tie_head(self, embedding: nn.Module, rotation: Rotation | None) -> None:
         model = self._model
         if not isinstance(embedding, PQ2Embedding):
             model.lm_head.weight = embedding.weight

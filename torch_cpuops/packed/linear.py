@@ -1,25 +1,31 @@
-"""A drop-in `nn.Linear` with ternary weights."""
+"""A drop-in `nn.Linear` with packed weights, and several of them on one input."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_float, check_shape, has_values
-from .._dispatch import call, has_hooks, runs_native
-from .._library import ops
-from .blocks import quantize
-from .gemm import check_activations, gemm
+from .._core.checks import check_float, check_shape, has_values
+from .._core.dispatch import call, uses_kernel
+from .._core.fusing import may_fuse
+from .._core.library import ops
+from . import functions
+from .composite import check_activations
+from .formats import TERNARY
+from .functions import KernelCall
+from .matrix import PackedMatrix, pack
 from .module import PackedModule, zero_matrix
-from .packing import PackedWeight, pack
+from .quantizers import quantize
 from .rotation import Rotation
 
-_project = ops.pq2_project.default
+_project, _ternary_project = ops.packed_project.default, ops.pq2_project.default
+
+Self = TypeVar("Self", bound="PackedLinear")
 
 
-class PQ2Linear(PackedModule):
-    """See `pq2_gemm`. The weights are frozen and start at zero; `dtype` is the bias's."""
+class PackedLinear(PackedModule):
+    """See `packed_linear`. The weights are frozen and start at zero; `dtype` is the bias's."""
 
     bias: nn.Parameter | None
 
@@ -31,10 +37,11 @@ class PQ2Linear(PackedModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
+        format: str = "Q8_0",
         activations: str = "int8",
         rotation: Rotation | None = None,
     ) -> None:
-        super().__init__(zero_matrix(out_features, in_features, device), rotation)
+        super().__init__(zero_matrix(out_features, in_features, format, device), rotation)
         check_activations(activations)
         self.in_features = in_features
         self.out_features = out_features
@@ -43,85 +50,87 @@ class PQ2Linear(PackedModule):
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
 
     @classmethod
-    def from_packed(
-        cls,
-        packed: PackedWeight,
+    def from_matrix(
+        cls: type[Self],
+        matrix: PackedMatrix,
         bias: Tensor | None = None,
         *,
         activations: str = "int8",
         rotation: Rotation | None = None,
-    ) -> "PQ2Linear":
-        """A layer that shares `packed`, as a head tied to an embedding does. `bias` is copied."""
+    ) -> Self:
+        """A layer that shares `matrix`, as a head tied to an embedding does. `bias` is copied."""
         layer = cls(0, 0, bias=False, device="meta", activations=activations)
-        layer._hold(packed, rotation)
-        layer.in_features, layer.out_features = packed.in_features, packed.out_features
+        layer._hold(matrix, rotation)
+        layer.in_features, layer.out_features = matrix.in_features, matrix.out_features
         if bias is not None:
-            check_float("bias", bias, beside=packed.data)
-            check_shape("bias", bias, [packed.out_features], "[N]")
+            check_float("bias", bias, beside=matrix.data)
+            check_shape("bias", bias, [matrix.out_features], "[N]")
             trainable = bias.requires_grad or not isinstance(bias, nn.Parameter)
             layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=trainable)
         return layer
 
     @classmethod
     def from_blocks(
-        cls,
+        cls: type[Self],
         blocks: Tensor,
+        format: str,
         bias: Tensor | None = None,
         *,
         activations: str = "int8",
         rotation: Rotation | None = None,
-    ) -> "PQ2Linear":
-        """A layer from PQ2_0 blocks."""
-        return cls.from_packed(pack(blocks), bias, activations=activations, rotation=rotation)
+    ) -> Self:
+        """A layer from GGUF's blocks."""
+        matrix = pack(blocks, format)
+        return cls.from_matrix(matrix, bias, activations=activations, rotation=rotation)
 
     @classmethod
     def from_linear(
-        cls,
+        cls: type[Self],
         linear: nn.Linear,
+        format: str,
         *,
-        lossy: bool = False,
         activations: str = "int8",
         rotation: Rotation | None = None,
-    ) -> "PQ2Linear":
-        """A layer from one whose weights are ternary; see `quantize`."""
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
-        blocks = quantize(linear.weight, lossy=lossy)
-        layer = cls.from_blocks(blocks, linear.bias, activations=activations, rotation=rotation)
+    ) -> Self:
+        """A layer with the weights of `linear`, rounded; see `quantize`."""
+        check_is_linear(linear)
+        matrix = pack(quantize(linear.weight, format), format)
+        layer = cls.from_matrix(matrix, linear.bias, activations=activations, rotation=rotation)
         return layer.train(linear.training)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
         options = (self.activations, self.signs, self.block_size)
-        return gemm(x, self.packed_data, self.out_features, self.bias, *options)
+        return functions.linear(x, self.matrix, self.bias, *options)
 
     def extra_repr(self) -> str:
+        format = "" if self.format == TERNARY else f", format={self.format!r}"
         rotation = f", rotation_block_size={self.block_size}" if self.block_size else ""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, activations={self.activations!r}{rotation}"
+            f"bias={self.bias is not None}{format}, activations={self.activations!r}{rotation}"
         )
 
 
-def is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether `module` is a `kind` that nothing wraps, overrides or watches, so may be fused."""
-    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
+def check_is_linear(linear: nn.Linear) -> None:
+    if not isinstance(linear, nn.Linear):
+        raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
 
 
-def can_share_input(x: Tensor, layers: Sequence[PQ2Linear]) -> bool:
+def can_share_input(x: Tensor, layers: Sequence[PackedLinear]) -> bool:
     """Whether one kernel call, with one quantization of `x`, can stand for calling each layer."""
     first = layers[0]
     for layer in layers:
         if not (
-            is_plain(layer, PQ2Linear)
+            may_fuse(layer, PackedLinear)
             and layer.activations == first.activations
-            and runs_native(x, layer.bias)
+            and uses_kernel(x, layer.bias)
             and (layer is first or _rotate_alike(layer, first))
         ):
             return False
     return first.packed_data.is_cpu
 
 
-def _rotate_alike(a: PQ2Linear, b: PQ2Linear) -> bool:
+def _rotate_alike(a: PackedLinear, b: PackedLinear) -> bool:
     if a.block_size != b.block_size:
         return False
     ours, theirs = a.signs, b.signs
@@ -130,22 +139,25 @@ def _rotate_alike(a: PQ2Linear, b: PQ2Linear) -> bool:
     return has_values(ours) and torch.equal(ours, theirs)
 
 
-def project_arguments(layers: Sequence[PQ2Linear]) -> tuple[Any, ...]:
-    """Those of `pq2_project` that follow `x`, for layers that can share their input."""
-    first = layers[0]
-    data = [layer.packed_data for layer in layers]
-    sizes = [layer.out_features for layer in layers]
-    biases = [layer.bias for layer in layers]
-    return data, sizes, biases, first.activations, first.signs, first.block_size
-
-
-def project(x: Tensor, layers: Sequence[PQ2Linear]) -> tuple[Tensor, ...]:
-    """`tuple(layer(x) for layer in layers)`, in one call of the kernel where that is the same."""
+def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None:
+    """None if the layers must be called one by one."""
     # The shared call gives no gradients, and an exported program may be asked for them later.
-    if layers and not torch.compiler.is_exporting() and can_share_input(x, layers):
-        needs_gradient = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (x, *(layer.bias for layer in layers))
-        )
-        if not needs_gradient:
-            return tuple(call(_project, x, *project_arguments(layers)))
-    return tuple(layer(x) for layer in layers)
+    if not layers or torch.compiler.is_exporting() or not can_share_input(x, layers):
+        return None
+    biases = [layer.bias for layer in layers]
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases)):
+        return None
+    first = layers[0]
+    data, formats = [layer.packed_data for layer in layers], [layer.format for layer in layers]
+    sizes = [layer.out_features for layer in layers]
+    rest = (sizes, biases, first.activations, first.signs, first.block_size)
+    if set(formats) == {TERNARY}:
+        return _ternary_project, (data, *rest)
+    return _project, (data, formats, *rest)
+
+
+def project(x: Tensor, layers: Sequence[PackedLinear]) -> tuple[Tensor, ...]:
+    """`tuple(layer(x) for layer in layers)`, in one call of the kernel where that is the same."""
+    if (shared := project_call(x, layers)) is None:
+        return tuple(layer(x) for layer in layers)
+    return tuple(call(shared[0], x, *shared[1]))

@@ -13,49 +13,54 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..custom_op import CustomOp
-from .blocks import BLOCK, BLOCK_BYTES
-from .packing import PackedWeight, check_header, check_is_packed, check_size, pack, unpack
+from .._core.custom_op import CustomOp
+from .formats import FORMATS, TERNARY, describe
+from .matrix import PackedMatrix, check_header, check_is_packed, check_size, pack, unpack
 from .rotation import Rotation, check_rotation, rotation_arguments
 
-_KEYS = ("blocks", "rotation_signs", "rotation_block_size")
+_KEYS = ("blocks", "format", "rotation_signs", "rotation_block_size")
 
 
-def zero_matrix(rows: int, columns: int, device: torch.device | str | None) -> PackedWeight:
-    if rows < 0 or columns < 0 or columns % BLOCK:
+def zero_matrix(
+    rows: int, columns: int, format: str, device: torch.device | str | None
+) -> PackedMatrix:
+    block = describe(format)
+    if rows < 0 or columns < 0 or columns % block.block_weights:
         raise ValueError(
-            f"a packed matrix needs a multiple of 128 input features, got {rows} x {columns}"
+            f"a packed matrix needs a multiple of {block.block_weights} input features, "
+            f"got {rows} x {columns}"
         )
-    row = torch.zeros(columns // BLOCK * BLOCK_BYTES, dtype=torch.uint8, device=device)
-    return pack(row.expand(rows, -1))
+    size = columns // block.block_weights * block.block_bytes
+    return pack(torch.zeros(size, dtype=torch.uint8, device=device).expand(rows, -1), format)
 
 
 class PackedModule(CustomOp):
     packed_data: Tensor
     signs: Tensor | None
+    format = TERNARY  # of pickles that name none
 
-    def __init__(self, packed: PackedWeight, rotation: Rotation | None) -> None:
+    def __init__(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
         super().__init__()
         self.register_buffer("packed_data", None, persistent=False)
         self.register_buffer("signs", None, persistent=False)
-        self._hold(packed, rotation)
+        self._hold(matrix, rotation)
 
-    def _hold(self, packed: PackedWeight, rotation: Rotation | None) -> None:
-        check_is_packed(packed)
-        check_size(packed)
-        check_header(packed)
-        self.packed_data, self._rows = packed
+    def _hold(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
+        check_is_packed(matrix)
+        check_size(matrix)
+        check_header(matrix)
+        self.packed_data, self.format, self._rows = matrix
         self.rotation = rotation
 
     @property
-    def packed(self) -> PackedWeight:
+    def matrix(self) -> PackedMatrix:
         """The matrix itself, not a copy."""
-        return PackedWeight(self.packed_data, self._rows)
+        return PackedMatrix(self.packed_data, self.format, self._rows)
 
     @property
     def blocks(self) -> Tensor:
-        """A copy of the matrix, as PQ2_0 blocks."""
-        return unpack(self.packed)
+        """A copy of the matrix, as GGUF's blocks."""
+        return unpack(self.matrix)
 
     @blocks.setter
     def blocks(self, _: Tensor) -> None:
@@ -69,12 +74,15 @@ class PackedModule(CustomOp):
     @rotation.setter
     def rotation(self, rotation: Rotation | None) -> None:
         signs, block_size = rotation_arguments(rotation)
-        check_rotation(signs, block_size, self.packed.in_features)
+        check_rotation(signs, block_size, self.matrix.in_features)
         self.signs = None if signs is None else signs.to(self.packed_data.device)
         self.block_size = block_size
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "blocks"] = self.blocks
+        if self.format != TERNARY:  # A tensor, which safetensors can hold.
+            type_id = describe(self.format).type_id
+            destination[prefix + "format"] = torch.tensor(type_id, device="cpu")
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.signs is not None:
             destination[prefix + "rotation_signs"] = self.signs.clone()  # others may share them
@@ -93,13 +101,14 @@ class PackedModule(CustomOp):
         error_msgs: list[str],
     ) -> None:
         rest = dict(state_dict)
-        blocks, signs, block_size = (rest.pop(prefix + key, None) for key in _KEYS)
+        blocks, type_id, signs, block_size = (rest.pop(prefix + key, None) for key in _KEYS)
         if blocks is None:
             missing_keys.append(prefix + "blocks")
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
             rotation = self._stored_rotation(blocks, signs, block_size)
             if blocks is not None:
+                self._check_stored_format(type_id)
                 self._load_blocks(blocks, assign)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}blocks: {error}")
@@ -109,6 +118,13 @@ class PackedModule(CustomOp):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _check_stored_format(self, type_id: Tensor | None) -> None:
+        names = {describe(name).type_id: name for name in FORMATS}
+        stored = TERNARY if type_id is None else names.get(int(type_id), f"type {int(type_id)}")
+        if stored != self.format:
+            remark = ", as blocks with no format beside them are" if type_id is None else ""
+            raise ValueError(f"the layer holds {self.format}, but these are {stored}{remark}")
 
     def _stored_rotation(
         self, blocks: Tensor | None, signs: Tensor | None, block_size: Tensor | None
@@ -120,22 +136,22 @@ class PackedModule(CustomOp):
         if signs is None or block_size is None:
             raise ValueError("a rotation needs both rotation_signs and rotation_block_size")
         rotation = Rotation(int(block_size), signs)
-        check_rotation(rotation.signs, rotation.block_size, self.packed.in_features)
+        check_rotation(rotation.signs, rotation.block_size, self.matrix.in_features)
         return rotation
 
     def _load_blocks(self, blocks: Tensor, assign: bool) -> None:
-        packed = pack(blocks)
-        shape, expected = [(p.out_features, p.in_features) for p in (packed, self.packed)]
+        matrix = pack(blocks, self.format)
+        shape, expected = [(m.out_features, m.in_features) for m in (matrix, self.matrix)]
         if shape != expected:
             raise ValueError(f"expected a matrix of shape {list(expected)}, got {list(shape)}")
         if assign:
-            self.packed_data = packed.data
+            self.packed_data = matrix.data
         else:
-            self.packed_data.copy_(packed.data)  # in place, so that tied layers stay tied
+            self.packed_data.copy_(matrix.data)  # in place, so that tied layers stay tied
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {**state, "_buffers": {**self._buffers, "packed_data": _Pickled.of(self.packed)}}
+        return {**state, "_buffers": {**self._buffers, "packed_data": _Pickled.of(self.matrix)}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffers = state["_buffers"]
@@ -150,21 +166,21 @@ class PackedModule(CustomOp):
 
 
 class _Pickled:
-    """Pickles as `pack(blocks)`. Tied layers share one of these, and so stay tied."""
+    """Pickles as `pack(blocks, format)`. Tied layers share one of these, and so stay tied."""
 
     _alive: ClassVar["WeakValueDictionary[int, _Pickled]"] = WeakValueDictionary()
 
-    def __init__(self, packed: PackedWeight) -> None:
-        self.data, self.out_features = packed
+    def __init__(self, matrix: PackedMatrix) -> None:
+        self.matrix, self.data = matrix, matrix.data
 
     @classmethod
-    def of(cls, packed: PackedWeight) -> "_Pickled":
-        return cls._alive.setdefault(id(packed.data), cls(packed))
+    def of(cls, matrix: PackedMatrix) -> "_Pickled":
+        return cls._alive.setdefault(id(matrix.data), cls(matrix))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pack, (unpack(PackedWeight(self.data, self.out_features)),)
+        return pack, (unpack(self.matrix), self.matrix.format)
 
 
 # A worker process gets the matrix itself, in shared memory: unpacked blocks would be a temporary,
 # freed before a spawned worker could open it.
-ForkingPickler.register(_Pickled, lambda held: (PackedWeight, (held.data, held.out_features)))
+ForkingPickler.register(_Pickled, lambda held: (PackedMatrix, tuple(held.matrix)))

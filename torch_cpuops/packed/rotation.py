@@ -1,11 +1,11 @@
-"""The Hadamard rotation that some ternary models apply to a matrix's input."""
+"""The Hadamard rotation that some models apply to a matrix's input."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._checks import check_dtype, check_shape, has_values
+from .._core.checks import check_dtype, check_shape, has_values
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,31 +4,14 @@ A block is 128 weights in 34 bytes: an fp16 scale `d`, then a 2-bit code for eac
 byte from the low bits up. A weight is `(code - 1) * d`.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from .._checks import check_dtype, check_float
-from .._composite import widen
+from ..packed import TERNARY, empty_blocks, row_slices, stored_scales
+from ..packed import dequantize as dequantize_blocks
 
 BLOCK = 128
 BLOCK_BYTES = 34
-
-_SLICE_WEIGHTS = 1 << 21
-
-
-def row_slices(rows: int, columns: int) -> Iterator[slice]:
-    """Cut a matrix into slices that are small enough to expand. There is always at least one."""
-    step = max(_SLICE_WEIGHTS // max(columns, 1) // 64, 1) * 64
-    for first in range(0, max(rows, 1), step):
-        yield slice(first, min(first + step, rows))
-
-
-def check_blocks(blocks: Tensor) -> None:
-    check_dtype("blocks", blocks, torch.uint8)
-    if blocks.dim() != 2 or blocks.shape[1] % BLOCK_BYTES:
-        raise ValueError(f"blocks must have shape [N, K / 128 * 34], got {list(blocks.shape)}")
 
 
 def quantize(weight: Tensor, *, lossy: bool = False) -> Tensor:
@@ -37,25 +20,14 @@ def quantize(weight: Tensor, *, lossy: bool = False) -> Tensor:
     A matrix that the format cannot hold, beyond the rounding of each scale to fp16, is refused
     unless `lossy`: it packs models that were trained ternary and ruins ordinary ones.
     """
-    check_float("weight", weight)
-    if weight.dim() != 2 or weight.shape[1] % BLOCK:
-        raise ValueError(
-            f"weight must have shape [N, K] with K a multiple of 128, got {list(weight.shape)}"
-        )
-    rows, count = weight.shape[0], weight.shape[1] // BLOCK
-    blocks = weight.new_empty(rows, count, BLOCK_BYTES, dtype=torch.uint8)
+    blocks = empty_blocks(weight, TERNARY)
     if weight.is_meta or weight.numel() == 0:
         return blocks.flatten(1)
 
     for part in row_slices(*weight.shape):
-        values = weight.detach()[part].float().unflatten(1, (count, BLOCK))
+        values = weight.detach()[part].float().unflatten(1, (-1, BLOCK))
         scales, steps, held = _fit(values)
-        stored = scales.half()
-        if not stored.isfinite().all():
-            raise ValueError(
-                "weight must be finite, with scales that fit fp16 (at most 65504), "
-                f"got a value of {values.abs().max().item():g}"
-            )
+        stored = stored_scales(scales, values)
         # Rounding a scale is accepted; losing most of it to fp16's underflow is not.
         held &= (stored - scales).abs() <= scales.abs() / 16
         if not (lossy or held.all()):
@@ -94,19 +66,4 @@ def _refusal(values: Tensor, rounded: Tensor, held: Tensor, rows: slice) -> str:
 
 def dequantize(blocks: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The `[N, K]` matrix that `blocks` hold."""
-    check_blocks(blocks)
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-    rows, count = blocks.shape[0], blocks.shape[1] // BLOCK_BYTES
-    weight = blocks.new_empty(rows, count, BLOCK, dtype=dtype)
-    for part in row_slices(rows, count * BLOCK):
-        piece = blocks[part].unflatten(1, (count, BLOCK_BYTES))
-        codes = torch.stack([piece[..., 2:] >> 2 * i & 3 for i in range(4)], dim=-1).flatten(2)
-        weight[part] = (codes.float() - 1) * read_scales(piece[..., :2])
-    return weight.flatten(1)
-
-
-def read_scales(pairs: Tensor) -> Tensor:
-    """Float32 `[..., 1]` from little-endian fp16 bytes `[..., 2]`, at any alignment."""
-    bits = pairs[..., :1].to(torch.int16) | pairs[..., 1:].to(torch.int16) << 8
-    return widen(bits.view(torch.float16))
+    return dequantize_blocks(blocks, TERNARY, dtype)

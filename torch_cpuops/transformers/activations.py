@@ -6,15 +6,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ._gates import Activation, identify_fused, identify_gated, identify_gelu
-from ._probing import argument_names, failure_means, is_stateless, noise, twin
-from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu, is_overridden
+from .._core.dispatch import is_dense_on_cpu
+from .gates import Activation, identify_fused, identify_gated, identify_gelu
+from .probing import argument_names, failure_means, is_stateless, noise, twin
+from .replacement import NotEquivalent, Replacement, is_overridden
 
 # A name only nominates a module; its values decide.
 _NOMINATED = re.compile(r"gelu|glu(?!e)|situ|and_?mul", re.IGNORECASE)
 
 
-class NativeActivation(Replacement):
+class KernelActivation(Replacement):
     def __init__(self, module: nn.Module, activation: Activation, arity: int) -> None:
         super().__init__(module, str(activation), [name for name, _ in module.named_children()])
         self.activation = activation
@@ -41,7 +42,7 @@ def recognise(module: nn.Module) -> Replacement | None:
         activation = _identify(twin(module), arity)
     if activation is None:
         raise NotEquivalent("its values are not those of GELU, SwiGLU, GeGLU or SiTU")
-    return NativeActivation(module, activation, arity)
+    return KernelActivation(module, activation, arity)
 
 
 def _identify(stock: nn.Module, arity: int) -> Activation | None:

@@ -6,7 +6,7 @@ each step, which for 248,320 tokens is a large share of a small model's time.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,15 @@ Step = Callable[[list[int], int, Any], Tensor]
 @dataclass(frozen=True)
 class Sampling:
     """The defaults are greedy. The filters apply in transformers' order, which is this one."""
+
+    RANGES: ClassVar[dict[str, tuple[float, float]]] = {
+        "temperature": (0, 100),
+        "top_k": (0, 1 << 31),
+        "top_p": (0, 1),
+        "min_p": (0, 1),
+        "repetition_penalty": (0.01, 100),
+        "presence_penalty": (-100, 100),
+    }
 
     repetition_penalty: float = 1.0
     temperature: float = 0.0

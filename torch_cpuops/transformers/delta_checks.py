@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _delta_functions as ours
-from ._probing import close, failure_means, noise, without_warnings
-from ._replacement import NotEquivalent
+from . import delta_functions as ours
+from .probing import close, failure_means, noise, without_warnings
+from .replacement import NotEquivalent
 
 _WITHOUT_EFFECT = {"self", "kwargs", "chunk_size"}
 

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import torch_cpuops as cpuops
+from ..conv import causal_conv1d, causal_conv1d_update
+from ..delta_rule import gated_delta_rule, gated_delta_rule_update
 
 
 @dataclass
@@ -41,7 +42,7 @@ def delta_rule(
     """The chunked and the recurrent form, of the gated delta rule and of Kimi Delta Attention."""
     call = cpuops_call or Call()
     if initial_state is not None and initial_state is call.spent_state:
-        out = cpuops.gated_delta_rule_update(
+        out = gated_delta_rule_update(
             query,
             key,
             value,
@@ -51,7 +52,7 @@ def delta_rule(
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )
         return out, initial_state
-    return cpuops.gated_delta_rule(
+    return gated_delta_rule(
         query,
         key,
         value,
@@ -79,7 +80,7 @@ def cached_conv(
     weight, bias = conv1d.weight.squeeze(1), conv1d.bias
     if cache is None:
         cu_seqlens = cpuops_call.boundaries("causal_conv1d") if cpuops_call else None
-        return cpuops.causal_conv1d(
+        return causal_conv1d(
             hidden_states, weight, bias, activation=activation, cu_seqlens=cu_seqlens
         )[0]
 
@@ -90,9 +91,7 @@ def cached_conv(
     if countable and may_overwrite(state, cache, layer_idx) and state.dtype is hidden_states.dtype:
         for _ in range(tokens):
             cache.increase_count(layer_idx, state_idx)
-        return cpuops.causal_conv1d_update(
-            hidden_states, state, weight, bias, activation=activation
-        )
+        return causal_conv1d_update(hidden_states, state, weight, bias, activation=activation)
 
     seen = cache.update_conv_state(
         hidden_states, layer_idx, state_idx=state_idx, conv_kernel_size=width
@@ -102,9 +101,9 @@ def cached_conv(
         history = seen[:, :, : seen.size(2) - tokens].to(hidden_states.dtype)
         # Negative padding crops: the cache holds W inputs, or any number while it records.
         history = F.pad(history, (width - 1 - history.size(2), 0))
-    return cpuops.causal_conv1d(
-        hidden_states, weight, bias, activation=activation, initial_state=history
-    )[0]
+    return causal_conv1d(hidden_states, weight, bias, activation=activation, initial_state=history)[
+        0
+    ]
 
 
 def dilated_conv(
@@ -121,9 +120,7 @@ def dilated_conv(
     taps = weight.new_zeros(weight.size(0), (weight.size(1) - 1) * dilation + 1)
     taps[:, ::dilation] = weight
     cu_seqlens = cpuops_call.boundaries("causal_conv1d") if cpuops_call else None
-    return cpuops.causal_conv1d(
-        hidden_states, taps, bias, activation=activation, cu_seqlens=cu_seqlens
-    )[0]
+    return causal_conv1d(hidden_states, taps, bias, activation=activation, cu_seqlens=cu_seqlens)[0]
 
 
 def may_overwrite(state: Tensor | None, cache: Any, layer_idx: int) -> bool:

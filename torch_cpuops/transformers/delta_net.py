@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._delta_checks import verify
-from ._delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
-from ._packing import SEPARATED, boundaries_of
-from ._probing import close, noise, stand_in
-from ._rebinding import globals_used, rebind
-from ._releases import is_safe
-from ._replacement import NotEquivalent, Replacement
+from .delta_checks import verify
+from .delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
+from .packing import SEPARATED, boundaries_of
+from .probing import close, noise, stand_in
+from .rebinding import globals_used, rebind
+from .releases import is_safe
+from .replacement import NotEquivalent, Replacement
 
 
 class _Rebound(Replacement):
@@ -66,7 +66,7 @@ class DeltaNet(_Rebound):
 
         module = self.module()
         if cache is not None and self.in_place:
-            kwargs["cpuops_call"] = Call(spent_state=_spent_state(cache, module.layer_idx))
+            kwargs["cpuops_call"] = Call(spent_state=spent_state(cache, module.layer_idx))
         return self.rebound(module, hidden_states, cache, *args, **kwargs)
 
 
@@ -129,7 +129,7 @@ def _steps_alike_in_place(module: Any) -> bool:
         forward, cache = DeltaNet(layer), Cache(layers=[LinearAttentionLayer()])
         forward.in_place = in_place
         outs = [forward(x, cache) for x in inputs]
-        return [*outs, _spent_state(cache, 0)]  # type: ignore[list-item]
+        return [*outs, spent_state(cache, 0)]  # type: ignore[list-item]
 
     return all(map(close, run(True), run(False)))
 
@@ -145,7 +145,7 @@ def _rebound(method: Callable[..., Any]) -> Any:
     return rebind(method, BY_STOCK_NAME)
 
 
-def _spent_state(cache: Any, layer_idx: int) -> Tensor | None:
+def spent_state(cache: Any, layer_idx: int) -> Tensor | None:
     """The cached state, if transformers' own cache is about to copy the new one over it anyway."""
     state = cache.get_recurrent_state(layer_idx)
     if not may_overwrite(state, cache, layer_idx) or state.dtype is not torch.float32:

@@ -4,9 +4,10 @@ import inspect
 
 from torch import Tensor, nn
 
-from ._gates import Activation, identify_fused
-from ._probing import failure_means, is_stateless, twin
-from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu, is_overridden
+from .._core.dispatch import is_dense_on_cpu
+from .gates import Activation, identify_fused
+from .probing import failure_means, is_stateless, twin
+from .replacement import NotEquivalent, Replacement, is_overridden
 
 
 class ExpertGate(Replacement):

@@ -1,27 +1,26 @@
-"""Qwen3's and Qwen3.5's attention for inference, with one call for the three projections."""
+"""Llama's and Qwen's attention for inference, with one call for the three projections."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..pq2 import project
-from ..transformers._replacement import Replacement
+from ..packed import project
+from .replacement import Replacement
 
 
 class FusedAttention(Replacement):
     def __init__(self, module: Any) -> None:
         super().__init__(module, "one call for q, k and v")
         self.config = module.config
-        self.gated = module.config.model_type != "qwen3"
+        self.gated = module.config.model_type == "qwen3_5_text"
 
     def __call__(
         self,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Tensor | None,
+        attention_mask: Tensor | None = None,
         cache: Any = None,
         *,
         follows_cache: bool = False,
@@ -45,8 +44,9 @@ class FusedAttention(Replacement):
         gate = None
         if self.gated:
             query, gate = query.view(batch, tokens, -1, 2, size).unbind(3)
-        query = parts["q_norm"](query.view(batch, tokens, -1, size))
-        key = parts["k_norm"](key.view(batch, tokens, -1, size))
+        query, key = query.view(batch, tokens, -1, size), key.view(batch, tokens, -1, size)
+        if "q_norm" in parts:
+            query, key = parts["q_norm"](query), parts["k_norm"](key)
         heads = _rotate(torch.cat([query, key], dim=2), *position_embeddings).transpose(1, 2)
         query, key = heads.split_with_sizes([query.size(2), key.size(2)], dim=1)
         value = value.view(batch, tokens, -1, size).transpose(1, 2)
@@ -59,6 +59,8 @@ class FusedAttention(Replacement):
         elif follows_cache and key.size(2) > tokens:
             out = _attend_after_past(query, key, value, module.scaling).transpose(1, 2)
         else:
+            from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
             out, _ = sdpa_attention_forward(
                 module, query, key, value, attention_mask, scaling=module.scaling, **kwargs
             )

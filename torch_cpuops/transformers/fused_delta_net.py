@@ -1,20 +1,22 @@
-"""Qwen3.5's delta-net layer for inference, with one call for the projections of its input."""
+"""Qwen3.5's delta-net layer at one token: its projections, and one op for all between them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._dispatch import has_hooks
-from ..delta_rule import gated_delta_rule, gated_delta_rule_update
-from ..delta_rule.net_step import delta_net_step
-from ..pq2 import project
-from ..transformers._delta_functions import cached_conv, may_overwrite
-from ..transformers._delta_net import DeltaNet, _spent_state
-from ..transformers._norms import NativeNorm
-from ..transformers._packing import boundaries_of
-from ..transformers._replacement import is_overridden
+from .._core.fusing import may_fuse
+from ..delta_rule import delta_net_step
+from ..packed import bind, bind_shared
+from .delta_functions import may_overwrite
+from .delta_net import DeltaNet, spent_state
+from .norms import KernelNorm
+from .packing import boundaries_of
+from .replacement import installed
+
+# From the layer's input and the cache to its output, or to None if the cache does not allow it.
+TokenStep = Callable[[Tensor, Any], Tensor | None]
 
 
 class FusedDeltaNet(DeltaNet):
@@ -25,88 +27,64 @@ class FusedDeltaNet(DeltaNet):
         attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        module = self.module()
-        index = module.layer_idx
         if (
-            cache is None
-            or torch.is_grad_enabled()
-            or not hidden_states.is_cpu
-            or attention_mask is not None
-            or cache.is_recording_past(index)
-            or boundaries_of(kwargs) is not None
+            hidden_states.size(1) == 1
+            and hidden_states.is_cpu
+            and cache is not None
+            and attention_mask is None
+            and boundaries_of(kwargs) is None
+            and (step := self.token_step(hidden_states)) is not None
+            and (out := step(hidden_states, cache)) is not None
         ):
-            return super().__call__(hidden_states, cache, attention_mask, **kwargs)
+            return out
+        return super().__call__(hidden_states, cache, attention_mask, **kwargs)
 
-        parts, weights = module._modules, module._parameters
-        batch, tokens, _ = hidden_states.shape
-        mixed, z = project(hidden_states, (parts["in_proj_qkv"], parts["in_proj_z"]))
-        if tokens == 1 and (out := _step(module, hidden_states, mixed, z, cache)) is not None:
-            return parts["out_proj"](out)
-
-        a, b = project(hidden_states, (parts["in_proj_a"], parts["in_proj_b"]))
-        mixed = cached_conv(parts["conv1d"], mixed.mT, cache, index, "silu").mT
-        q, k, v = mixed.split_with_sizes([module.key_dim, module.key_dim, module.value_dim], dim=2)
-        inputs = (
-            q.view(batch, tokens, -1, module.head_k_dim),
-            k.view(batch, tokens, -1, module.head_k_dim),
-            v.view(batch, tokens, -1, module.head_v_dim),
-            F.softplus(a.float() + weights["dt_bias"]).mul_(weights["A_log"].float().exp()).neg_(),
-            b.sigmoid(),
+    def token_step(self, like: Tensor) -> TokenStep | None:
+        """For the layer as it is now. None if the op would skip somebody's code."""
+        net = self.module()
+        parts, own, index = net._modules, net._parameters, net.layer_idx
+        norm, conv_weight = parts["norm"], _bare_weight(parts["conv1d"], nn.Conv1d)
+        others = (own.get("A_log"), own.get("dt_bias"), norm._parameters.get("weight"))
+        if not (isinstance(installed(norm), KernelNorm) and may_fuse(norm)) or any(
+            type(weight) is not nn.Parameter for weight in (conv_weight, *others)
+        ):
+            return None
+        gate_input, gate_weights = _gates(
+            parts["in_proj_a"], parts["in_proj_b"], own["A_log"], like
         )
-        out = _advance(inputs, cache, index).view(-1, module.head_v_dim)
-        out = parts["norm"](out, z.view(out.shape))
-        return parts["out_proj"](out.view(batch, tokens, -1))
+        weights: Any = (conv_weight, *gate_weights, *others, norm.variance_epsilon)
+        project = bind_shared((parts["in_proj_qkv"], parts["in_proj_z"]), like)
+        out_proj = bind(parts["out_proj"], like)
+
+        def step(x: Tensor, cache: Any) -> Tensor | None:
+            conv_state, state = cache.get_conv_state(index), spent_state(cache, index)
+            if state is None or not may_overwrite(conv_state, cache, index):
+                return None
+            qkv, z = project(x)
+            out = delta_net_step(gate_input(x), qkv, z, conv_state, state, *weights)
+            cache.increase_count(index, 0)
+            return out_proj(out)
+
+        return step
 
 
-def step_weights(net: Any) -> tuple[Any, ...] | None:
-    """The last arguments of `delta_net_step`, or None if it would skip somebody's code."""
-    parts, own = net._modules, net._parameters
-    norm = parts["norm"]
-    if type(vars(norm).get("forward")) is not NativeNorm or has_hooks(norm):
-        return None
-    weights = (
-        _plain_weight(parts["conv1d"], nn.Conv1d),
-        _plain_weight(parts["in_proj_a"], nn.Linear),
-        _plain_weight(parts["in_proj_b"], nn.Linear),
-        own.get("A_log"),
-        own.get("dt_bias"),
-        norm._parameters.get("weight"),
-    )
-    if any(type(weight) is not nn.Parameter for weight in weights):
-        return None
-    return *weights, norm.variance_epsilon
+def _gates(
+    a: nn.Module, b: nn.Module, per_head: Tensor, like: Tensor
+) -> tuple[Callable[[Tensor], Tensor], tuple[Any, ...]]:
+    """What makes the op's `x`, and the two weights that it multiplies that by.
+
+    Other layers than dense ones run beforehand, and the weights only pick their results apart.
+    """
+    weights = _bare_weight(a, nn.Linear), _bare_weight(b, nn.Linear)
+    if all(type(weight) is nn.Parameter for weight in weights):
+        return lambda x: x, weights
+    both, heads = bind_shared((a, b), like), per_head.size(0)
+    pickers = torch.eye(2 * heads, dtype=like.dtype, device=like.device).chunk(2)
+    return lambda x: torch.cat(list(both(x)), dim=-1), pickers
 
 
-def _plain_weight(module: nn.Module, kind: type) -> Tensor | None:
+def _bare_weight(module: nn.Module, kind: type) -> Tensor | None:
     """The weight, if `module` is a `kind` that applies nothing else."""
-    if type(module) is not kind or has_hooks(module) or is_overridden(module):
+    if not may_fuse(module, kind) or module._parameters.get("bias", True) is not None:
         return None
-    has_bias = module._parameters.get("bias", True) is not None
-    return None if has_bias else module._parameters.get("weight")
-
-
-def _step(net: Any, x: Tensor, mixed: Tensor, z: Tensor, cache: Any) -> Tensor | None:
-    """One token in one op, if the layer's parts and the cache allow that."""
-    index, weights = net.layer_idx, step_weights(net)
-    conv_state, state = cache.get_conv_state(index), _spent_state(cache, index)
-    if weights is None or state is None or not may_overwrite(conv_state, cache, index):
-        return None
-    out = delta_net_step(x, mixed, z, conv_state, state, *weights)
-    cache.increase_count(index, 0)
-    return out
-
-
-def _advance(
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], cache: Any, index: int
-) -> Tensor:
-    if (state := _spent_state(cache, index)) is not None:
-        return gated_delta_rule_update(*inputs, state, use_qk_l2norm_in_kernel=True)
-    state = cache.get_recurrent_state(index)
-    out, state = gated_delta_rule(
-        *inputs,
-        initial_state=None if state is None else state.float(),
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-    )
-    cache.update_recurrent_state(state, index)
-    return out
+    return module._parameters.get("weight")

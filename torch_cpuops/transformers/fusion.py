@@ -1,6 +1,6 @@
-"""Cuts the calls and small ops that a loaded model spends on each token.
+"""Cuts the calls and small ops that a packed model spends on each token.
 
-Once the weights are ternary, a token's matrix products are so quick that the code between them
+Once the weights are packed, a token's matrix products are so quick that the code between them
 counts. The mixers' replacements are of the kind that `patch` installs, so `unpatch` removes them.
 """
 
@@ -9,39 +9,73 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from torch import nn
 
+from .._core.fusing import may_fuse
 from ..activations import SiluAndMul
+from ..packed import PackedLinear, PackedMLP
 from ..pq2 import PQ2MLP, PQ2Linear
-from ..transformers import patch
-from ..transformers._delta_net import DeltaNet
-from ..transformers._releases import is_safe
-from ..transformers._replacement import install, installed
+from .delta_net import DeltaNet
 from .fused_attention import FusedAttention
 from .fused_delta_net import FusedDeltaNet
+from .mlp import GatedMLP
+from .patching import patch
+from .releases import is_safe
+from .replacement import install, installed, is_overridden
+from .report import Report
 from .trials import agrees_with_stock
 
+# The text models whose layers the fused ones restate.
+_FAMILIES = ("LlamaModel", "Qwen2Model", "Qwen3Model", "Qwen3_5TextModel")
 
-def fuse(model: Any) -> None:
-    for layer in model.model.layers:
-        projections = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
-        if all(isinstance(projection, PQ2Linear) for projection in projections):
-            layer.mlp = PQ2MLP(*projections, SiluAndMul())
-    patch(model)
-    trial = partial(agrees_with_stock, model.config, _fused_runner)
-    if is_safe(trial, "a GGUF model's attention and delta-net layers are not fused"):
-        fuse_mixers(model)
+
+def fuse(model: nn.Module) -> Report:
+    """`patch`, and for a Llama or Qwen with packed layers, one call wherever several will share.
+
+    Its MLPs become `PackedMLP`, its attention projects q, k and v at once, and its delta-net layers
+    decode through `delta_net_step`. Returns the report of `patch`.
+    """
+    report = patch(model)
+    for text in [module for module in model.modules() if _is_stock(module, _FAMILIES)]:
+        for layer in text.layers:  # type: ignore[union-attr]
+            _fuse_mlp(layer)
+        trial = partial(agrees_with_stock, text.config, _fused_runner)
+        if is_safe(trial, "a packed model's attention and delta-net layers are not fused"):
+            fuse_mixers(text)
+    return report
+
+
+def _is_stock(module: Any, names: tuple[str, ...]) -> bool:
+    kind = type(module)
+    return kind.__name__ in names and kind.__module__.startswith("transformers.models.")
+
+
+def _fuse_mlp(layer: Any) -> None:
+    mlp: Any = getattr(layer, "mlp", None)
+    gated = None if mlp is None else installed(mlp)
+    if not (isinstance(gated, GatedMLP) and gated.is_plain_swiglu() and may_fuse(mlp)):
+        return
+    projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    for part, kind in ((PQ2Linear, PQ2MLP), (PackedLinear, PackedMLP)):
+        if all(isinstance(projection, part) for projection in projections):
+            layer.mlp = kind(*projections, SiluAndMul()).train(mlp.training)
+            return
 
 
 def _fused_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
-    fuse_mixers(model)
+    from transformers import DynamicCache
+
+    fuse_mixers(model.model)
     cache = DynamicCache(config=model.config)
     return lambda tokens, _: model(torch.tensor([tokens]), cache=cache).logits[0, -1]
 
 
-def fuse_mixers(model: Any) -> None:
-    for layer in model.model.layers:
-        if hasattr(layer, "self_attn"):
-            install(FusedAttention(layer.self_attn))
-        elif isinstance(installed(layer.linear_attn), DeltaNet):
-            install(FusedDeltaNet(layer.linear_attn))
+def fuse_mixers(text: Any) -> None:
+    attentions = ("LlamaAttention", "Qwen2Attention", "Qwen3Attention", "Qwen3_5Attention")
+    for layer in text.layers:
+        attention: Any = getattr(layer, "self_attn", None)
+        net: Any = getattr(layer, "linear_attn", None)
+        if _is_stock(attention, attentions) and not is_overridden(attention):
+            install(FusedAttention(attention))
+        elif _is_stock(net, ("Qwen3_5GatedDeltaNet",)) and isinstance(installed(net), DeltaNet):
+            install(FusedDeltaNet(net))

@@ -8,9 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import torch_cpuops as cpuops
-
-from ._probing import close, same_gradients
+from ..activations import gelu, gelu_and_mul, silu_and_mul, situ_glu
+from .probing import close, same_gradients
 
 Gated = Callable[[Tensor, Tensor], Tensor]
 
@@ -66,7 +65,7 @@ def identify_gelu(stock: Callable[[Tensor], Tensor]) -> Activation | None:
     x = _values().repeat(1, 2, 1)
     actual = stock(x.clone())
     for approximate in _GELUS:
-        function = partial(cpuops.gelu, approximate=approximate)
+        function = partial(gelu, approximate=approximate)
         if close(actual, function(x), 1e-6 * x.abs().clamp(max=10)) and _agree(stock, function, x):
             return Activation(function)
     return None
@@ -83,9 +82,9 @@ def _reversed(function: Gated) -> Gated:
 def _gated_candidates(stock: Gated, output: object) -> Iterator[partial[Tensor]]:
     if not isinstance(output, Tensor):
         return
-    yield partial(cpuops.silu_and_mul)
+    yield partial(silu_and_mul)
     for approximate in _GELUS:
-        yield partial(cpuops.gelu_and_mul, approximate=approximate)
+        yield partial(gelu_and_mul, approximate=approximate)
 
     # A huge gate leaves SiTU at `beta * cap(up)`, and the cap is linear for a tiny `up`.
     tiny = 2.0**-20
@@ -96,7 +95,7 @@ def _gated_candidates(stock: Gated, output: object) -> Iterator[partial[Tensor]]
         linear_beta = _round(saturated[1] / beta)
         if beta < _HUGE / 10:
             capped = linear_beta < _HUGE / 10
-            yield partial(cpuops.situ_glu, beta=beta, linear_beta=linear_beta if capped else None)
+            yield partial(situ_glu, beta=beta, linear_beta=linear_beta if capped else None)
 
 
 def _round(value: float) -> float:

@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_cpuops._dispatch import runs_native
-from torch_cpuops.widened import widened_linear
-
-from ._replacement import Replacement, is_dense_on_cpu
+from .._core.dispatch import is_dense_on_cpu, uses_kernel
+from ..widened import widened_linear
+from .replacement import Replacement
 
 # Below either of these, widening takes longer than PyTorch's whole forward product.
 _FEWEST_ROWS = 4
@@ -90,5 +89,5 @@ def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and weight.numel() > 0
         and x.size(-1) == weight.size(1)
         and not torch.is_autocast_enabled("cpu")
-        and runs_native(x, weight)
+        and uses_kernel(x, weight)
     )

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._gates import Activation, identify_gated
-from ._probing import (
+from .._core.dispatch import is_dense_on_cpu
+from ..activations import silu_and_mul
+from .gates import Activation, identify_gated
+from .probing import (
     argument_names,
     failure_means,
     is_stateless,
@@ -22,7 +24,7 @@ from ._probing import (
     settings,
     twin,
 )
-from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu, is_overridden
+from .replacement import NotEquivalent, Replacement, is_overridden
 
 
 @dataclass
@@ -41,6 +43,15 @@ class GatedMLP(Replacement):
         super().__init__(module, str(activation), bypassed)
         self.wiring = wiring
         self.activation = activation
+
+    def is_plain_swiglu(self) -> bool:
+        """Whether it is `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+        return (
+            self.wiring == Wiring(["gate_proj", "up_proj"], ["down_proj"])
+            and self.activation.function.func is silu_and_mul
+            and not self.activation.swapped
+            and self.can_bypass(self.module())
+        )
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         module, wiring = self.module(), self.wiring

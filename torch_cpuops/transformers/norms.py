@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import torch_cpuops as cpuops
-
-from ._probing import argument_names, close, failure_means, noise, own_tensors, same_gradients, twin
-from ._replacement import NotEquivalent, Replacement, is_dense_on_cpu
+from .._core.dispatch import is_dense_on_cpu
+from ..norm import rms_norm
+from .probing import argument_names, close, failure_means, noise, own_tensors, same_gradients, twin
+from .replacement import NotEquivalent, Replacement
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Form:
     def apply(
         self, module: nn.Module, weight: Tensor, x: Tensor, gate: Tensor | None = None
     ) -> Tensor:
-        return cpuops.rms_norm(
+        return rms_norm(
             x,
             weight,
             eps=getattr(module, self.eps_attribute),
@@ -38,7 +38,7 @@ class Form:
         return f"rms_norm{centred}{gated}"
 
 
-class NativeNorm(Replacement):
+class KernelNorm(Replacement):
     def __init__(self, module: nn.Module, form: Form, mixes_dtypes: bool) -> None:
         super().__init__(module, str(form))
         self.form = form
@@ -108,7 +108,7 @@ def _recognise_rms(module: nn.Module) -> Replacement:
             raise NotEquivalent("it widens its result")
         # With a weight of another dtype, Gemma's norm returns the input's and Llama's promotes.
         mixes_dtypes = keeps(torch.bfloat16, torch.float32) and keeps(torch.float32, torch.bfloat16)
-    return NativeNorm(module, form, mixes_dtypes)
+    return KernelNorm(module, form, mixes_dtypes)
 
 
 def _inputs(width: int) -> list[Tensor]:

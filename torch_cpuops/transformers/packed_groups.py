@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_integer
-from .._sequences import spans
-from ._replacement import Replacement
+from .._core.checks import check_integer
+from .._core.sequences import spans
+from .replacement import Replacement
 
 # The keyword by which the packing hook tells the model and its layers that it has run.
 SEPARATED = "cpuops_separated"

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._packed_groups import SEPARATED, PackedGroups
-from ._replacement import install as install_replacement
-from ._replacement import installed, is_overridden
+from .packed_groups import SEPARATED, PackedGroups
+from .replacement import install as install_replacement
+from .replacement import installed, is_overridden
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -2,20 +2,21 @@
 
 from torch import nn
 
-from . import _activations, _delta_net, _experts, _linear, _mlp, _norms, _packing
-from ._probing import failure_means, laboratory
-from ._releases import TESTED, is_tested_release, loaded_release, warn_once
-from ._replacement import NotEquivalent, Replacement, install, installed, uninstall
-from ._report import Entry, Report
+from .._core.fusing import is_ours
+from . import activations, delta_net, experts, linear, mlp, norms, packing
+from .probing import failure_means, laboratory
+from .releases import TESTED, is_tested_release, loaded_release, warn_once
+from .replacement import NotEquivalent, Replacement, install, installed, uninstall
+from .report import Entry, Report
 
 # Each gives a replacement, `None` for a module of another kind, or raises `NotEquivalent`.
 _RECOGNISERS = (
-    _linear.recognise,
-    _delta_net.recognise,
-    _experts.recognise,
-    _norms.recognise,
-    _activations.recognise,
-    _mlp.recognise,
+    linear.recognise,
+    delta_net.recognise,
+    experts.recognise,
+    norms.recognise,
+    activations.recognise,
+    mlp.recognise,
 )
 
 
@@ -29,40 +30,40 @@ def patch(model: nn.Module) -> Report:
     Returns:
         A report, which prints as a table of what was replaced and what was left, and why.
     """
-    _require_module(model)
+    require_module(model)
     entries: list[Entry] = []
     covered: set[nn.Module] = set()
     with laboratory():
         for name, module in model.named_modules():
-            if module in covered or type(module).__module__.startswith("torch_cpuops."):
+            if module in covered or is_ours(type(module)):
                 continue
             try:
                 with failure_means("it could not be examined"):
                     replacement = installed(module) or _replace(module)
             except NotEquivalent as reason:
                 entries.append(Entry(name, type(module).__name__, False, str(reason)))
-                if _delta_net.is_named_so(type(module)) and not is_tested_release():
+                if delta_net.is_named_so(type(module)) and not is_tested_release():
                     warn_once(f"{type(module).__name__} keeps its slow stock code: {reason}")
                 continue
-            if replacement is None or isinstance(replacement, _packing.PackedGroups):
+            if replacement is None or isinstance(replacement, packing.PackedGroups):
                 continue
             entries.append(Entry(name, type(module).__name__, True, replacement.description))
             for child in replacement.bypassed.values():
                 covered.update(child.modules())
-            if isinstance(replacement, _delta_net.DeltaNet):
+            if isinstance(replacement, delta_net.DeltaNet):
                 _allow_packing(model, name)
     return Report(tuple(entries), _notes())
 
 
 def unpatch(model: nn.Module) -> None:
     """Restores the stock code of `model`, which may be a whole model or any module in one."""
-    _require_module(model)
+    require_module(model)
     for module in model.modules():
         uninstall(module)
-        _packing.uninstall(module)
+        packing.uninstall(module)
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, got {type(model).__name__}"
@@ -82,8 +83,8 @@ def _allow_packing(model: nn.Module, layer_name: str) -> None:
     """Prepares the innermost text model around a delta-net layer."""
     while layer_name:
         layer_name = layer_name.rpartition(".")[0]
-        if _packing.takes_positions(parent := model.get_submodule(layer_name)):
-            _packing.install(parent)
+        if packing.takes_positions(parent := model.get_submodule(layer_name)):
+            packing.install(parent)
             return
 
 

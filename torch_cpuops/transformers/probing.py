@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._replacement import NotEquivalent, Replacement
+from .replacement import NotEquivalent, Replacement
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 

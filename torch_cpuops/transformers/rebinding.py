@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
-from ._replacement import NotEquivalent
+from .replacement import NotEquivalent
 
 
 def globals_used(method: Any) -> dict[str, Any]:

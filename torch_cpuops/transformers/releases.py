@@ -5,8 +5,8 @@ import sys
 import warnings
 from collections.abc import Callable
 
-from ._probing import failure_means, laboratory, without_warnings
-from ._replacement import NotEquivalent
+from .probing import failure_means, laboratory, without_warnings
+from .replacement import NotEquivalent
 
 TESTED = ("5.26", "5.27")
 

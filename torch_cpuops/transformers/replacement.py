@@ -8,17 +8,18 @@ import inspect
 import weakref
 from collections.abc import Sequence
 from types import CodeType, MethodType
-from typing import Any, TypeGuard
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+
+from .._core.fusing import EquivalentForward, may_fuse
 
 
 class NotEquivalent(Exception):
     """A module looks like one that has a kernel, but could not be shown to equal it."""
 
 
-class Replacement:
+class Replacement(EquivalentForward):
     """A callable that stands in for one method of one module."""
 
     method = "forward"
@@ -46,9 +47,9 @@ class Replacement:
         return inspect.signature(MethodType(getattr(type(module), self.method), module))
 
     def can_bypass(self, module: nn.Module) -> bool:
-        """Whether the children that a kernel makes needless are still in place, and unhooked."""
+        """Whether the children that a kernel makes needless are still in place, and unchanged."""
         for name, child in self.bypassed.items():
-            if module._modules[name] is not child or _is_hooked(child):
+            if module._modules[name] is not child or not may_fuse(child):
                 return False
         return True
 
@@ -57,11 +58,6 @@ class Replacement:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
-
-
-def is_dense_on_cpu(x: Any) -> TypeGuard[Tensor]:
-    """Anything else, such as a nested or sparse tensor, is for the stock code."""
-    return isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
 def installed(module: nn.Module) -> Replacement | None:
@@ -96,12 +92,3 @@ def is_overridden(module: nn.Module, method: str = "forward") -> bool:
 def _slot(module: nn.Module, method: str) -> str:
     # accelerate's offloading wraps `forward` and keeps the real one under another name.
     return "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
-
-
-def _is_hooked(module: Any) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
-    if module._backward_hooks or module._backward_pre_hooks:
-        return True
-    children = module._modules
-    return bool(children) and any(_is_hooked(c) for c in children.values() if c is not None)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..transformers import patch
-from ..transformers._probing import close
+from .patching import patch
+from .probing import close
 
 # From a patched model to what gives the last logits, for some tokens and the first one's position.
 Runner = Callable[[Any], Callable[[list[int], int], Tensor]]
@@ -33,9 +33,10 @@ def agrees_with_stock(config: Any, runner: Runner) -> bool:
 def _tiny_model(config: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    layer_types = list(dict.fromkeys(config.layer_types))
+    layer_types = list(dict.fromkeys(getattr(config, "layer_types", None) or ["full_attention"]))
     settings = config.to_dict() | {
         "vocab_size": 16,
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"]),
         "hidden_size": 32,
         "intermediate_size": 32,
         "num_hidden_layers": len(layer_types),

@@ -1,45 +1,23 @@
-"""`F.linear` on float32 arithmetic, which `patch` uses where half precision has no fast product."""
+"""The widened product as a function, and its gradients."""
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
-from ._checks import check_float, check_shape
-from ._composite import register_fake, widen, without_autocast
-from ._dispatch import call, runs_native
-from ._library import ops
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
+from . import composite
 
 _linear = ops.widened_linear.default
 
 
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, summed in float32 and rounded once to the dtype of `x`."""
-    if runs_native(x, weight, bias):
+    if uses_kernel(x, weight, bias):
         return call(_linear, x, weight, bias)
-    check_float("x", x)
-    check_float("weight", weight)
-    check_shape("weight", weight, (weight.size(0), x.size(-1)), "[N, K]")
-    if bias is not None:
-        check_float("bias", bias)
-        check_shape("bias", bias, weight.shape[:1], "[N]")
-    wide = widen(x)
-    with without_autocast(x):
-        out = F.linear(wide, weight.to(wide.dtype), None if bias is None else bias.to(wide.dtype))
-    return out.to(x.dtype)
-
-
-@register_fake("cpuops::widened_linear")
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.size(0))
-
-
-@register_flop_formula(ops.widened_linear)
-def _flops(x: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
-    return 2 * math.prod(x) * weight[0]
+    return composite.widened_linear(x, weight, bias)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

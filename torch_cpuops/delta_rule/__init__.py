@@ -1,0 +1,6 @@
+"""The gated delta rule: the linear attention of Qwen3.5, and Kimi Delta Attention."""
+
+from .functions import delta_net_step, gated_delta_rule, gated_delta_rule_update
+from .layers import GatedDeltaRule
+
+__all__ = ["GatedDeltaRule", "delta_net_step", "gated_delta_rule", "gated_delta_rule_update"]

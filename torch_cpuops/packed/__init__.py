@@ -1,0 +1,40 @@
+"""Matrices that stay in GGUF's quantized formats."""
+
+from .embedding import PackedEmbedding
+from .formats import FORMATS, describe
+from .functions import dequantize, packed_linear
+from .linear import PackedLinear, project
+from .matrix import PackedMatrix, pack, unpack
+from .mlp import PackedMLP
+from .quantizers import quantize
+from .rotation import Rotation
+
+__all__ = [
+    "FORMATS",
+    "PackedEmbedding",
+    "PackedLinear",
+    "PackedMLP",
+    "PackedMatrix",
+    "Rotation",
+    "dequantize",
+    "describe",
+    "pack",
+    "packed_linear",
+    "project",
+    "quantize",
+    "unpack",
+]
+
+# For the packages above this one.
+from .binding import bind as bind
+from .binding import bind_shared as bind_shared
+from .composite import check_activations as check_activations
+from .conversion import replace_layers as replace_layers
+from .formats import TERNARY as TERNARY
+from .linear import check_is_linear as check_is_linear
+from .matrix import row_slices as row_slices
+from .module import PackedModule as PackedModule
+from .quantizers import check_quantizable as check_quantizable
+from .quantizers import empty_blocks as empty_blocks
+from .quantizers import stored_scales as stored_scales
+from .rotation import hadamard as hadamard

@@ -1,0 +1,185 @@
+"""The packed products as PyTorch calls, and their fakes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.utils.checkpoint import checkpoint
+
+from .._core.checks import (
+    check_choice,
+    check_float,
+    check_has_last_axis,
+    check_integer,
+    check_shape,
+)
+from .._core.composite import fake_gradients, register_fake, widen, without_autocast
+from .formats import TERNARY
+from .matrix import PackedMatrix, check_header, check_size, dense_rows, row_slices
+from .rotation import check_rotation, hadamard
+
+_GROUP = 32
+
+
+def linear(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    activations: str,
+    signs: Tensor | None,
+    block_size: int,
+) -> Tensor:
+    _check_product(x, matrix, bias, activations, signs, block_size)
+    check_header(matrix)
+    x, bias = _autocast(x), None if bias is None else _autocast(bias)
+    with without_autocast(x):
+        inputs = widen(x)
+        if signs is not None:
+            inputs = hadamard(inputs * signs.to(x.device), block_size)
+        if activations == "int8":
+            inputs = _round_to_int8(inputs.detach()) + (inputs - inputs.detach())
+        parts = [
+            _product(inputs, matrix, rows) for rows in row_slices(matrix.out_features, x.shape[-1])
+        ]
+        out = torch.cat(parts, dim=-1)
+        return (out if bias is None else out + bias).to(x.dtype).contiguous()
+
+
+def embedding(
+    indices: Tensor, matrix: PackedMatrix, dtype: torch.dtype, signs: Tensor | None, block_size: int
+) -> Tensor:
+    check_integer("indices", indices)
+    # The padding rows of the packed matrix must not be reachable, nor may indices wrap around.
+    row_numbers = torch.arange(matrix.out_features, device=indices.device)
+    rows = dense_rows(matrix, row_numbers.index_select(0, indices.flatten()))
+    if signs is not None:
+        rows = hadamard(rows, block_size) * signs
+    return rows.reshape(*indices.shape, matrix.in_features).to(dtype)
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device))
+
+
+def _round_to_int8(x: Tensor) -> Tensor:
+    groups = x.unflatten(-1, (x.shape[-1] // _GROUP, _GROUP))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    steps = (groups / torch.where(scales > 0, scales, 1)).round().clamp(-127, 127)
+    return (steps * scales).flatten(-2)
+
+
+def _product(x: Tensor, matrix: PackedMatrix, rows: slice) -> Tensor:
+    def multiply(x: Tensor) -> Tensor:
+        indices = torch.arange(rows.start, rows.stop, device=x.device)
+        return F.linear(x, dense_rows(matrix, indices).to(x.dtype))
+
+    # Otherwise autograd would keep every slice, and so the whole matrix, expanded.
+    if x.requires_grad and not _are_functorch_transforms_active():
+        return checkpoint(multiply, x, use_reentrant=False, preserve_rng_state=False)
+    return multiply(x)
+
+
+def check_activations(activations: str) -> None:
+    check_choice("activations", activations, "int8", "float")
+
+
+def _check_product(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    activations: str,
+    signs: Tensor | None,
+    block_size: int,
+) -> None:
+    check_float("x", x)
+    check_has_last_axis("x", x)
+    check_size(matrix, beside=x)
+    if x.shape[-1] != matrix.in_features:
+        raise ValueError(
+            f"x must have the weight's {matrix.in_features} features in its last axis, "
+            f"got {list(x.shape)}"
+        )
+    if bias is not None:
+        check_float("bias", bias, beside=x)
+        check_shape("bias", bias, [matrix.out_features], "[N]")
+    check_activations(activations)
+    check_rotation(signs, block_size, matrix.in_features)
+
+
+def _fake_of(
+    name: str, ternary_name: str, position: int, formats: int = 1
+) -> Callable[[Callable], Callable]:
+    """Also registers it for the ternary op, which lacks the formats at `position`."""
+
+    def register(fake: Callable) -> Callable:
+        def ternary(*args: Any) -> Any:
+            return fake(*args[:position], *[TERNARY] * formats, *args[position:])
+
+        register_fake(f"cpuops::{ternary_name}")(ternary)
+        return register_fake(f"cpuops::{name}")(fake)
+
+    return register
+
+
+@_fake_of("packed_linear", "pq2_gemm", 2)
+def _fake(
+    x: Tensor,
+    data: Tensor,
+    format: str,
+    out_features: int,
+    bias: Tensor | None = None,
+    activations: str = "int8",
+    signs: Tensor | None = None,
+    block_size: int = 0,
+) -> Tensor:
+    matrix = PackedMatrix(data, format, out_features)
+    _check_product(x, matrix, bias, activations, signs, block_size)
+    return x.new_empty(*x.shape[:-1], out_features)
+
+
+@_fake_of("packed_linear_backward", "pq2_gemm_backward", 2)
+def _fake_backward(
+    grad: Tensor, data: Tensor, format: str, out_features: int, bias: Tensor | None, *_: object
+) -> tuple[Tensor, ...]:
+    in_features = PackedMatrix(data, format, out_features).in_features
+    return fake_gradients(grad.new_empty(*grad.shape[:-1], in_features), bias)
+
+
+@register_fake("cpuops::packed_project")
+def _fake_project(
+    x: Tensor, data: list[Tensor], formats: list[str], out_features: list[int], *_: object
+) -> list[Tensor]:
+    return [_fake(x, *matrix) for matrix in zip(data, formats, out_features, strict=True)]
+
+
+@register_fake("cpuops::pq2_project")
+def _fake_ternary_project(x: Tensor, data: list[Tensor], *rest: Any) -> list[Tensor]:
+    return _fake_project(x, data, [TERNARY] * len(data), *rest)
+
+
+@_fake_of("packed_embedding", "pq2_embedding", 2)
+def _fake_embedding(
+    indices: Tensor, data: Tensor, format: str, num_embeddings: int, dtype: torch.dtype, *_: object
+) -> Tensor:
+    matrix = PackedMatrix(data, format, num_embeddings)
+    check_size(matrix, beside=indices)
+    return data.new_empty((*indices.shape, matrix.in_features), dtype=dtype)
+
+
+@_fake_of("packed_mlp", "pq2_mlp", 4, formats=3)
+def _fake_mlp(x: Tensor, gate_data: Tensor, *arguments: Any) -> Tensor:
+    gate_format, _, _, hidden_features, out_features = arguments[2:7]
+    _fake(x, gate_data, gate_format, hidden_features)
+    return x.new_empty(*x.shape[:-1], out_features)
+
+
+@_fake_of("packed_mlp_backward", "pq2_mlp_backward", 5, formats=3)
+def _fake_mlp_backward(_grad: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    gate_bias, up_bias, down_bias = arguments[8:11]
+    return fake_gradients(x, gate_bias, up_bias, down_bias)

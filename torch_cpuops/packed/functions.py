@@ -1,0 +1,98 @@
+"""The packed products as functions.
+
+PQ2_0 has ops of its own, `pq2_*`, which are the `packed_*` ops without the format.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
+from . import composite
+from .formats import TERNARY, describe
+from .matrix import PackedMatrix, check_blocks, check_is_packed, pack, row_slices
+from .rotation import Rotation, rotation_arguments
+
+# An op, and its arguments after the first.
+KernelCall = tuple[Any, tuple[Any, ...]]
+
+_linear, _ternary_linear = ops.packed_linear.default, ops.pq2_gemm.default
+_embedding, _ternary_embedding = ops.packed_embedding.default, ops.pq2_embedding.default
+
+
+def packed_linear(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None = None,
+    *,
+    activations: str = "int8",
+    rotation: Rotation | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias` for `x` of shape `[..., K]`, rotated first if `rotation` is given.
+
+    `activations="int8"` rounds each run of 32 inputs to int8 with its own scale, and gradients pass
+    straight through that. `"float"` is slower and matches the dense product to rounding.
+    """
+    if type(matrix) is not PackedMatrix:
+        check_is_packed(matrix)
+    signs, block_size = (None, 0) if rotation is None else rotation_arguments(rotation)
+    return linear(x, matrix, bias, activations, signs, block_size)
+
+
+def linear(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    activations: str,
+    signs: Tensor | None,
+    block_size: int,
+) -> Tensor:
+    """`packed_linear` with the rotation in its parts."""
+    if uses_kernel(x, bias) and matrix.data.is_cpu:
+        op, arguments = linear_call(matrix, bias, activations, signs, block_size)
+        return call(op, x, *arguments)
+    return composite.linear(x, matrix, bias, activations, signs, block_size)
+
+
+def linear_call(
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    activations: str,
+    signs: Tensor | None,
+    block_size: int,
+) -> KernelCall:
+    data, format, outputs = matrix
+    # torch fills in defaults faster than it parses them.
+    is_default = bias is None and signs is None and activations == "int8"
+    options = () if is_default else (bias, activations, signs, block_size)
+    if format == TERNARY:
+        return _ternary_linear, (data, outputs, *options)
+    return _linear, (data, format, outputs, *options)
+
+
+def embedding(
+    indices: Tensor, matrix: PackedMatrix, like: Tensor, signs: Tensor | None, block_size: int
+) -> Tensor:
+    """The rows at `indices`, unrotated, in the dtype of `like`."""
+    data, format, rows = matrix
+    if not uses_kernel(like):
+        return composite.embedding(indices, matrix, like.dtype, signs, block_size)
+    if format == TERNARY:
+        return call(_ternary_embedding, indices, data, rows, like.dtype, signs, block_size)
+    return call(_embedding, indices, data, format, rows, like.dtype, signs, block_size)
+
+
+def dequantize(blocks: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The `[N, K]` matrix that GGUF's `blocks` hold."""
+    check_blocks(blocks, format)
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+    row = describe(format)
+    rows, columns = blocks.shape[0], blocks.shape[1] // row.block_bytes * row.block_weights
+    weight = blocks.new_empty(rows, columns, dtype=dtype)
+    for part in row_slices(rows, columns):
+        indices = torch.arange(part.stop - part.start, device=blocks.device)
+        weight[part] = embedding(indices, pack(blocks[part], format), weight, None, 0)
+    return weight

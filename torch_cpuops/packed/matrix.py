@@ -1,0 +1,162 @@
+"""A matrix in the kernels' layout, which csrc/kernels/linear/linear.h describes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_dtype, has_values
+from .._core.composite import register_fake
+from .._core.dispatch import call
+from .._core.library import ops
+from .formats import TERNARY, bit_fields, describe
+
+_HEADER_BYTES = 64
+_TILE = 16
+_STRIP = 64
+_GROUP = 32
+_SLICE_WEIGHTS = 1 << 21
+
+
+class PackedMatrix(NamedTuple):
+    """A matrix as `packed_linear` takes it. `data` starts with its layout version and its shape."""
+
+    data: Tensor
+    format: str
+    out_features: int
+
+    @property
+    def in_features(self) -> int:
+        blocks = (self.data.shape[0] - _HEADER_BYTES) // _column_bytes(self)
+        return blocks * describe(self.format).block_weights
+
+
+def pack(blocks: Tensor, format: str) -> PackedMatrix:
+    """Rearrange GGUF's blocks for the kernels, on the blocks' device."""
+    check_blocks(blocks, format)
+    source = blocks if blocks.is_meta else blocks.cpu()
+    data = ops.pq2_pack(source) if format == TERNARY else ops.packed_pack(source, format)
+    return PackedMatrix(data.to(blocks.device), format, blocks.shape[0])
+
+
+def unpack(matrix: PackedMatrix) -> Tensor:
+    """The blocks that `matrix` was made from."""
+    check_is_packed(matrix)
+    data, format, outputs = matrix
+    check_dtype("data", data, torch.uint8)
+    source = data if data.is_meta else data.cpu()
+    if format == TERNARY:
+        return call(ops.pq2_unpack.default, source, outputs).to(data.device)
+    return call(ops.packed_unpack.default, source, format, outputs).to(data.device)
+
+
+def row_slices(rows: int, columns: int) -> Iterator[slice]:
+    """Cut a matrix into slices that are small enough to expand. There is always at least one."""
+    step = max(_SLICE_WEIGHTS // max(columns, 1) // _STRIP, 1) * _STRIP
+    for first in range(0, max(rows, 1), step):
+        yield slice(first, min(first + step, rows))
+
+
+def check_blocks(blocks: Tensor, format: str) -> None:
+    row = describe(format)
+    check_dtype("blocks", blocks, torch.uint8)
+    if blocks.dim() != 2 or blocks.shape[1] % row.block_bytes:
+        raise ValueError(
+            f"blocks must have shape [N, K / {row.block_weights} * {row.block_bytes}], "
+            f"got {list(blocks.shape)}"
+        )
+
+
+def check_is_packed(matrix: PackedMatrix) -> None:
+    if not isinstance(matrix, PackedMatrix):
+        kind = type(matrix).__name__
+        raise TypeError(f"matrix must be a PackedMatrix from packed.pack, got {kind}")
+
+
+def check_size(matrix: PackedMatrix, beside: Tensor | None = None) -> None:
+    """All that can be checked without reading the data."""
+    data, _, outputs = matrix
+    check_dtype("data", data, torch.uint8, beside=beside)
+    if (
+        outputs < 0
+        or data.dim() != 1
+        or data.shape[0] < _HEADER_BYTES
+        or (data.shape[0] - _HEADER_BYTES) % _column_bytes(matrix)
+    ):
+        raise ValueError(
+            f"data must come from {_packer(matrix)} of {outputs} rows, "
+            f"got bytes of shape {list(data.shape)}"
+        )
+
+
+def check_header(matrix: PackedMatrix) -> None:
+    data, format, outputs = matrix
+    if not has_values(data):
+        return
+    numbers = [(1, 4), (outputs, 8), (matrix.in_features, 8)]
+    start = b"PQ2T" + b"".join(n.to_bytes(size, "little", signed=True) for n, size in numbers)
+    name = ("" if format == TERNARY else format).encode().ljust(15, b"\0")
+    expected = torch.tensor([*start, *name], dtype=torch.uint8, device=data.device)
+    if not torch.equal(torch.cat([data[:24], data[25:40]]), expected):  # between them lies a hint
+        kind = "" if format == TERNARY else f" {format}"
+        raise ValueError(
+            f"data must come from {_packer(matrix)}, with the header of layout version 1 for a "
+            f"{outputs} x {matrix.in_features}{kind} matrix, got another"
+        )
+
+
+def dense_rows(matrix: PackedMatrix, rows: Tensor) -> Tensor:
+    """Float32 `[len(rows), K]`, decoded with PyTorch calls on any device."""
+    format, inputs, count = describe(matrix.format), matrix.in_features, rows.shape[0]
+    tiles, bits = _padded(matrix.out_features) // _TILE, sum(format.planes)
+    tile, lane = rows // _TILE, rows % _TILE
+    body, code_bytes = matrix.data[_HEADER_BYTES:], tiles * _TILE * inputs * bits // 8
+
+    lines = body[:code_bytes].reshape(tiles, inputs // _GROUP, bits, _TILE, 4)[tile, :, :, lane]
+    low, *high = (
+        bit_fields(plane, width, 3).flatten(2)
+        for plane, width in zip(lines.split(list(format.planes), 2), format.planes, strict=True)
+    )
+    codes = low | high[0] << format.planes[0] if high else low
+    levels = torch.tensor(format.levels, dtype=torch.float32, device=body.device)[codes.int()]
+
+    blocks, half_bytes = inputs // format.block_weights, 2 * format.halves * _TILE
+    fields = body[code_bytes:].reshape(tiles, blocks, format.scale_bytes * _TILE)
+    pairs = fields[..., :half_bytes].unflatten(2, (format.halves, _TILE, 2))[tile, :, :, lane]
+    halves = (pairs[..., 0].short() | pairs[..., 1].short() << 8).view(torch.float16).float()
+    singles = fields[..., half_bytes:].unflatten(2, (format.bytes, _TILE))[tile, :, :, lane]
+    scales, minimums = format.scales(halves, singles.int())
+
+    spans = scales.shape[-1]
+    weights = levels.view(count, blocks, spans, format.block_weights // spans) * scales[..., None]
+    return (weights if minimums is None else weights + minimums[..., None]).flatten(1)
+
+
+def _packer(matrix: PackedMatrix) -> str:
+    return "pq2.pack" if matrix.format == TERNARY else "packed.pack"
+
+
+def _padded(outputs: int) -> int:
+    return (max(outputs, 1) + _STRIP - 1) // _STRIP * _STRIP
+
+
+def _column_bytes(matrix: PackedMatrix) -> int:
+    return _padded(matrix.out_features) * describe(matrix.format).block_bytes
+
+
+@register_fake("cpuops::pq2_pack")
+@register_fake("cpuops::packed_pack")
+def _fake_pack(blocks: Tensor, format: str = TERNARY) -> Tensor:
+    check_blocks(blocks, format)
+    return blocks.new_empty(_HEADER_BYTES + _padded(blocks.shape[0]) * blocks.shape[1])
+
+
+@register_fake("cpuops::packed_unpack")
+def _fake_unpack(data: Tensor, format: str, out_features: int) -> Tensor:
+    matrix, row = PackedMatrix(data, format, out_features), describe(format)
+    check_size(matrix)
+    return data.new_empty(out_features, matrix.in_features // row.block_weights * row.block_bytes)
+
+
+register_fake("cpuops::pq2_unpack")(lambda data, outputs: _fake_unpack(data, TERNARY, outputs))

@@ -1,0 +1,71 @@
+"""Rounds float weights into Q8_0 and Q4_0 blocks, to the bytes that llama.cpp gives."""
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_choice, check_float
+from .formats import describe
+from .matrix import row_slices
+
+
+def _inverse(scales: Tensor) -> Tensor:
+    """Zero where it would overflow. Such a scale is zero in fp16."""
+    return (1 / scales).nan_to_num(posinf=0, neginf=0)
+
+
+def _q8_0(values: Tensor) -> tuple[Tensor, Tensor]:
+    scales = values.abs().amax(-1, keepdim=True) / values.new_full((1,), 127)
+    steps = values * _inverse(scales)
+    whole = steps.trunc()
+    halves_away_from_zero = whole + (2 * (steps - whole)).trunc()
+    return scales, halves_away_from_zero.to(torch.int8).view(torch.uint8)
+
+
+def _q4_0(values: Tensor) -> tuple[Tensor, Tensor]:
+    # The largest weight takes the level -8, which has no opposite.
+    scales = values.gather(-1, values.abs().argmax(-1, keepdim=True)) / -8
+    codes = (values * _inverse(scales) + 8.5).clamp(max=15).to(torch.uint8)
+    return scales, codes[..., :16] | codes[..., 16:] << 4
+
+
+_QUANTIZERS = {"Q8_0": _q8_0, "Q4_0": _q4_0}
+
+
+def check_quantizable(format: str) -> None:
+    check_choice("format", format, *_QUANTIZERS)
+
+
+def quantize(weight: Tensor, format: str) -> Tensor:
+    """An `[N, K]` matrix as uint8 blocks of `"Q8_0"` or `"Q4_0"`."""
+    check_quantizable(format)
+    blocks = empty_blocks(weight, format)
+    if weight.is_meta or weight.numel() == 0:
+        return blocks.flatten(1)
+    for part in row_slices(*weight.shape):
+        values = weight.detach()[part].float().unflatten(1, (blocks.shape[1], -1))
+        scales, blocks[part, :, 2:] = _QUANTIZERS[format](values)
+        blocks[part, :, :2] = stored_scales(scales, values).view(torch.uint8)
+    return blocks.flatten(1)
+
+
+def empty_blocks(weight: Tensor, format: str) -> Tensor:
+    """Room for `weight`, as `[N, blocks of a row, bytes of a block]`."""
+    row = describe(format)
+    check_float("weight", weight)
+    if weight.dim() != 2 or weight.shape[1] % row.block_weights:
+        raise ValueError(
+            f"weight must have shape [N, K] with K a multiple of {row.block_weights}, "
+            f"got {list(weight.shape)}"
+        )
+    count = weight.shape[1] // row.block_weights
+    return weight.new_empty(weight.shape[0], count, row.block_bytes, dtype=torch.uint8)
+
+
+def stored_scales(scales: Tensor, values: Tensor) -> Tensor:
+    stored = scales.half()
+    if not stored.isfinite().all():
+        raise ValueError(
+            "weight must be finite, with scales that fit fp16 (at most 65504), "
+            f"got a value of {values.abs().max().item():g}"
+        )
+    return stored
