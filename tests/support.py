@@ -28,8 +28,8 @@ def assert_near(result, expected, tolerance=1e-5):
         )
 
 
-def assert_same_bits(result, expected):
-    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+def assert_same_bits(result, expected, equal_nan=False):
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=equal_nan)
 
 
 def assert_gradients_near(function, oracle, *inputs, tolerance=2e-5):

@@ -103,7 +103,7 @@ def test_bfloat16_results_are_the_float32_ones_rounded_to_even(isa):
     gate = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).repeat(4, 1)
     up = torch.stack([gate[0].flip(0), *(torch.full_like(gate[0], c) for c in (1.5, -3, 1.25))])
     expected = cpuops.silu_and_mul(gate.float(), up.float()).bfloat16()
-    assert_same_bits(cpuops.silu_and_mul(gate, up), expected)
+    assert_same_bits(cpuops.silu_and_mul(gate, up), expected, equal_nan=True)
 
 
 @each_gated

@@ -143,7 +143,7 @@ def test_a_nan_stays_in_its_head_and_after_its_token(backend, poisoned):
     inputs[poisoned][1, 5, 2] = math.nan
     out, state = rule(*inputs)
     clean[1, 5:, 2] = clean_state[1, 2] = math.nan
-    assert_same_bits((out, state), (clean, clean_state))
+    assert_same_bits((out, state), (clean, clean_state), equal_nan=True)
 
 
 def test_a_sequence_does_not_feel_its_neighbours(isa):

@@ -53,4 +53,4 @@ def test_a_sequence_feels_neither_threads_nor_neighbours(count):
     for i in range(3):
         span = slice(bounds[i], bounds[i + 1])
         alone = rule("avx512_bf16", [x[:, span] for x in inputs], states[i : i + 1])
-        assert_same_bits((out[:, span], final[i : i + 1]), alone)
+        assert_same_bits((out[:, span], final[i : i + 1]), alone, equal_nan=True)

@@ -62,7 +62,8 @@ def test_wide_ternary_matrices(isa, rows, outputs, stray_code_3):
     with threads(1):
         result = cpuops.pq2_gemm(x, packed, bias)
     assert_near(result[6:], product(x[6:], oracles.pq2_weight(codes, scales)) + bias)
-    assert_same_bits(result, torch.cat([cpuops.pq2_gemm(few, packed, bias) for few in x.split(9)]))
+    in_pieces = torch.cat([cpuops.pq2_gemm(few, packed, bias) for few in x.split(9)])
+    assert_same_bits(result, in_pieces, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [1, 128])

@@ -14,7 +14,8 @@ from tests.misuse.calls import (
     valid_call,
     written_names,
 )
-from tests.misuse.workload import assert_same_bits, large_calls, run_all
+from tests.misuse.workload import large_calls, run_all
+from tests.support import assert_same_bits
 
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 needs_memory = pytest.mark.skipif(MEMORY < 12e9, reason="needs 12 GB of memory")

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.misuse.calls import OP_NAMES, Draw, ops, run_on_copies, valid_call
-from tests.misuse.workload import assert_same_bits, large_calls, run_all
+from tests.misuse.workload import large_calls, run_all
+from tests.support import assert_same_bits
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tests.misuse.calls import run_on_copies
-from tests.misuse.workload import EveryLayer, assert_same_bits, large_calls
+from tests.misuse.workload import EveryLayer, large_calls
+from tests.support import assert_same_bits
 
 
 class Results(Dataset):

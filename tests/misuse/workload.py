@@ -41,10 +41,6 @@ def run_all(calls):
     return [run_on_copies(*call) for call in calls]
 
 
-def assert_same_bits(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 class EveryLayer(nn.Module):
     """Token numbers below 50, `[B, T]`, to `[B, T, 128]`."""
 
