@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 import torch_cpuops as cpuops
 from tests import samples
+from tests.samples.raw import written_names
 from tests.support import (
     OpsCalled,
     assert_near,
@@ -21,9 +22,10 @@ from tests.support import (
 )
 from torch_cpuops import pq2
 
-SMOOTH = {name: sample for name, sample in samples.DIFFERENTIABLE.items() if name != "gemm_int8"}
+SMOOTH = {n: s for n, s in samples.DIFFERENTIABLE.items() if s.chosen.get("activations") != "int8"}
 WIDENED = samples.ALL["widened"]  # its gradients are two more calls of the same op
-WITH_BACKWARD_OP = {name: s for name, s in samples.DIFFERENTIABLE.items() if s is not WIDENED}
+WITH_BACKWARD_OP = {name: sample for name, sample in samples.ALL.items() if sample.entry.backward}
+UNPACKED = {name: sample for name, sample in samples.ALL.items() if not sample.has_packed_weights}
 
 
 @samples.each(samples.ALL)
@@ -54,7 +56,7 @@ def test_float64_keeps_its_precision(sample):
     assert_near(tangent, (first(inputs[0] + step) - first(inputs[0] - step)) / 2, 1e-7)
 
 
-@samples.each({name: s for name, s in samples.ALL.items() if not s.op.startswith("pq2")})
+@samples.each(UNPACKED)
 def test_meta_tensors(sample):
     inputs = sample.inputs(3)
     results = samples.as_tuple(sample.function(*(x.to("meta") for x in inputs)))
@@ -140,11 +142,11 @@ def test_exactly_the_written_tensors_get_a_new_version(sample, mode):
     with mode():
         sample.function(*inputs)
     written = [not torch.equal(x, old) for x, (old, _) in zip(inputs, before, strict=True)]
-    assert sum(written) == (2 if sample.op == "delta_net_step" else 1)
+    assert sum(written) == len(written_names(sample.op))
     assert [x._version > old for x, (_, old) in zip(inputs, before, strict=True)] == written
 
 
-@samples.each({name: s for name, s in samples.ALL.items() if not s.op.startswith("pq2")})
+@samples.each(UNPACKED)
 def test_autocast_changes_nothing_but_the_products(backend, sample):
     inputs = sample.inputs(3)
     with torch.autocast("cpu", dtype=torch.bfloat16):

@@ -2,16 +2,19 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from tests import samples
-from tests.support import OpsCalled, delta_inputs, delta_state, relaid, ternary
-from torch_cpuops import pq2
+from tests.samples.draw import LargeDraw
+from tests.samples.raw import OP_NAMES, map_tensors, ops
+from tests.support import OpsCalled, delta_inputs, delta_state, relaid
+
+RAW_ONLY = [name for name, op in samples.OPS.items() if not op.samples]
 
 
 def calls_of(sample):
+    inputs = sample.inputs(3)
     with OpsCalled() as recorder:
-        samples.run(sample.function, sample.inputs(3), sample.differentiable)
+        samples.run(sample.function, inputs, sample.differentiable)
     return recorder.calls
 
 
@@ -24,11 +27,11 @@ def test_op_and_its_backward(sample, layout):
         def prepare(x, needs_gradients=needs_gradients):
             return layout(x.detach()).requires_grad_(needs_gradients and x.is_floating_point())
 
-        torch.library.opcheck(op, tree_map_only(torch.Tensor, prepare, args))
+        torch.library.opcheck(op, map_tensors(prepare, args))
 
 
 def test_packed_sequences_and_pools():
-    ops, inputs = torch.ops.cpuops, delta_inputs(tokens=5)
+    inputs = delta_inputs(tokens=5)
     bounds, slots = torch.tensor([0, 2, 2, 5]), torch.tensor([3, -1, 0])
     x, weight = torch.randn(1, 6, 5), torch.randn(6, 4)
     pool = {"cu_seqlens": bounds, "state_indices": slots}
@@ -38,15 +41,13 @@ def test_packed_sequences_and_pools():
         torch.library.opcheck(op, tuple(x.requires_grad_() for x in args), {"cu_seqlens": bounds})
 
 
+@pytest.mark.parametrize("name", RAW_ONLY)
 @pytest.mark.parametrize("layout", [torch.clone, relaid], ids=["contiguous", "strided"])
-def test_packing(layout):
-    blocks = ternary(5, 256)[0]
-    torch.library.opcheck(torch.ops.cpuops.pq2_pack, (layout(blocks),))
-    torch.library.opcheck(torch.ops.cpuops.pq2_unpack, (layout(pq2.pack(blocks).data), 5))
+def test_an_op_without_a_sample(name, layout):
+    arguments = samples.valid_call(name, LargeDraw(name, 3, {}))
+    torch.library.opcheck(getattr(ops, name), map_tensors(layout, tuple(arguments.values())))
 
 
 def test_no_op_is_left_out():
     checked = {op.name() for sample in samples.ALL.values() for op, _ in calls_of(sample)}
-    names = torch._C._dispatch_get_all_op_names()
-    public = {name for name in names if name.startswith("cpuops::") and "::_" not in name}
-    assert public - checked == {"cpuops::pq2_pack", "cpuops::pq2_unpack"}
+    assert sorted([*(name.removeprefix("cpuops::") for name in checked), *RAW_ONLY]) == OP_NAMES

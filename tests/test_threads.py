@@ -20,7 +20,7 @@ def jobs_of(call):
 
 
 @samples.each(samples.ALL)
-@pytest.mark.parametrize("tokens", [1, 150])
+@pytest.mark.parametrize("tokens", [1, samples.TOKENS_FOR_FOUR_THREADS])
 def test_same_bits_at_any_thread_count(isa, sample, tokens):
     inputs, results = sample.inputs(tokens), []
     for count in (1, 4, 8):
@@ -52,7 +52,7 @@ def test_same_bits_through_24_layers(isa, heads):
 
 @samples.each(samples.ALL)
 def test_several_threads_really_work(sample):
-    inputs = sample.inputs(150)
+    inputs = sample.inputs(samples.TOKENS_FOR_FOUR_THREADS)
     with threads(4):
         jobs = jobs_of(lambda: samples.run(sample.function, inputs, sample.differentiable))
     assert sum(ran == 4 for _, _, ran in jobs) >= 1 + sample.differentiable

@@ -3,13 +3,10 @@
 import torch
 
 import torch_cpuops as cpuops
-from tests.misuse.calls import as_list, map_tensors, schema_of, written_names
+from tests.samples import OPS
+from tests.samples.raw import as_list, map_tensors, schema_of, written_names
+from tests.samples.ternary_answers import dense
 from torch_cpuops import pq2
-from torch_cpuops.delta_rule.net_step import delta_net_step
-from torch_cpuops.pq2.gemm import gemm
-from torch_cpuops.pq2.packing import check_header, check_size, dense_rows
-from torch_cpuops.pq2.rotation import check_rotation, hadamard
-from torch_cpuops.widened import widened_linear
 
 
 def right_answer(name, arguments):
@@ -31,7 +28,7 @@ def assert_right(name, arguments, results, expected):
             assert result.numel() == 0
             continue
         if name == "pq2_pack":
-            result = _dense(result, len(wanted))
+            result = dense(result, len(wanted))
         if name == "pq2_unpack":
             result = pq2.dequantize(result)
         finite = wanted[wanted.isfinite()].abs()
@@ -51,8 +48,7 @@ def _wide_copy(tensor):
 
 
 def _forward(name, arguments):
-    function = _UNEXPORTED.get(name) or getattr(cpuops, name.removesuffix("_out"))
-    return as_list(function(**arguments))
+    return as_list(OPS[name].function(**arguments))
 
 
 def _gradients(name, arguments):
@@ -71,49 +67,3 @@ def _gradients(name, arguments):
             total = total + (result * grad).sum()
     total.backward()
     return [None if leaf is None else leaf.grad for leaf in leaves]
-
-
-def _dense(data, out_features):
-    packed = pq2.PackedWeight(data, out_features)
-    check_size(packed)
-    check_header(packed)
-    return dense_rows(packed, torch.arange(out_features))
-
-
-def _project(x, data, out_features, bias, **options):
-    return [gemm(x, *layer, **options) for layer in zip(data, out_features, bias, strict=True)]
-
-
-def _embedding(indices, data, num_embeddings, dtype, signs, block_size):
-    table = _dense(data, num_embeddings).double()
-    check_rotation(signs, block_size, table.shape[1])
-    rows = torch.nn.functional.embedding(indices, table)
-    return rows if signs is None else hadamard(rows, block_size) * signs
-
-
-def _mlp(x, activation, beta, linear_beta, activations, **layers):
-    def linear(x, part, outputs, rotation=""):
-        matrix = (layers[f"{part}_data"], layers[outputs], layers[f"{part}_bias"])
-        signs, block_size = layers[f"{rotation}signs"], layers[f"{rotation}block_size"]
-        return gemm(x, *matrix, activations, signs, block_size)
-
-    gate, up = linear(x, "gate", "hidden_features"), linear(x, "up", "hidden_features")
-    if activation == "silu":
-        hidden = cpuops.silu_and_mul(gate, up)
-    elif activation == "situ":
-        hidden = cpuops.situ_glu(gate, up, beta=beta, linear_beta=linear_beta)
-    else:
-        hidden = cpuops.gelu_and_mul(gate, up, approximate=activation.removeprefix("gelu_"))
-    return linear(hidden, "down", "out_features", "down_")
-
-
-_UNEXPORTED = {
-    "widened_linear": widened_linear,
-    "delta_net_step": delta_net_step,
-    "pq2_pack": pq2.dequantize,
-    "pq2_unpack": _dense,
-    "pq2_gemm": gemm,
-    "pq2_project": _project,
-    "pq2_embedding": _embedding,
-    "pq2_mlp": _mlp,
-}

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
-from tests.misuse.calls import OP_NAMES, Draw, ops, schema_of, valid_call
+from tests.samples import valid_call
+from tests.samples.draw import Draw
+from tests.samples.raw import OP_NAMES, ops, schema_of
 
 CALLS = 100_000
 WARM_UP = 1_000

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.misuse.calls import FLOATS
+from tests.samples.draw import FLOATS
 
 DTYPES = (*FLOATS, torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
 INTEGERS = (0, 1, -1, -2, 3, 64, 128, 2**31 - 1, 2**31, 2**32 + 1, 2**63 - 1, -(2**63))

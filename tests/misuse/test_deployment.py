@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_cpuops as cpuops
-from tests.misuse.workload import EveryLayer
+from tests.misuse.every_layer import EveryLayer
 
 RUN_PACKAGE = """
 import sys, torch, torch_cpuops

@@ -5,16 +5,9 @@ import os
 import pytest
 import torch
 
-from tests.misuse.calls import (
-    OP_NAMES,
-    Draw,
-    as_list,
-    ops,
-    run_on_copies,
-    valid_call,
-    written_names,
-)
-from tests.misuse.workload import large_calls, run_all
+from tests.samples import large_calls, valid_call
+from tests.samples.draw import Draw
+from tests.samples.raw import OP_NAMES, as_list, ops, run_all, run_on_copies, written_names
 from tests.support import assert_same_bits
 
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -66,38 +59,32 @@ def repeated(*shape):
     return torch.ones(()).expand(shape)
 
 
-def impossible_calls():
-    """Inputs of one element, whose results or scratch would fill a petabyte."""
-    calls = dict(large_calls())
-    rows, side = 2**40, 2**24
-    x = repeated(rows, 1024)
-
-    def rule(tokens, heads, size):
-        keys = {name: repeated(2, tokens, heads, size) for name in "qkv"}
-        return keys | {name: repeated(2, tokens, heads) for name in ("g", "beta")}
-
-    return {
-        "activation": ("situ_glu", {"x": x}),
-        "norm": ("rms_norm", calls["rms_norm"] | {"x": x}),
-        "gemm": ("pq2_gemm", calls["pq2_gemm"] | {"x": x}),
-        "mlp": ("pq2_mlp", calls["pq2_mlp"] | {"x": x}),
-        "conv in place": (
-            "causal_conv1d_update",
-            calls["causal_conv1d_update"] | {"x": repeated(2, 1024, rows)},
-        ),
-        "rule in place": (
-            "gated_delta_rule_update",
-            calls["gated_delta_rule_update"] | rule(rows, 4, 64),
-        ),
-        "scratch inside the threads": ("gated_delta_rule", rule(1, 1, side)),
-    }
+def rule_inputs(tokens, heads, key_size, value_size):
+    sizes = {"q": [key_size], "k": [key_size], "v": [value_size], "g": [], "beta": []}
+    return {name: repeated(2, tokens, heads, *size) for name, size in sizes.items()}
 
 
-@pytest.mark.parametrize("case", impossible_calls())
+# Inputs of one element, whose results or scratch would fill a petabyte, for the large calls.
+IMPOSSIBLE = {
+    "activation": ("silu_and_mul", {"x": repeated(2**40, 600)}),
+    "norm": ("rms_norm", {"x": repeated(2**40, 300), "gate": None}),
+    "gemm": ("pq2_gemm", {"x": repeated(2**42, 256)}),
+    "mlp": ("pq2_mlp", {"x": repeated(2**42, 256)}),
+    "conv in place": ("causal_conv1d_update", {"x": repeated(2, 300, 2**40)}),
+    "rule in place": ("gated_delta_rule_update", rule_inputs(2**40, 4, 48, 64)),
+    "scratch inside the threads": (
+        "gated_delta_rule",
+        rule_inputs(1, 1, 2**24, 2**24) | {"initial_state": None, "output_final_state": False},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", IMPOSSIBLE)
 def test_a_failed_allocation_raises_and_leaves_all_in_order(case):
     calls = large_calls()
     expected = run_all(calls)
-    name, arguments = impossible_calls()[case]
+    name, changes = IMPOSSIBLE[case]
+    arguments = dict(calls)[name] | changes
     state = arguments.get("state", torch.empty(0))
     before = state.clone()
     with pytest.raises(RuntimeError, match="allocate"):

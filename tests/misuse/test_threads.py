@@ -6,8 +6,9 @@ from threading import Barrier
 import pytest
 import torch
 
-from tests.misuse.calls import OP_NAMES, Draw, ops, run_on_copies, valid_call
-from tests.misuse.workload import large_calls, run_all
+from tests.samples import large_calls, valid_call
+from tests.samples.draw import Draw
+from tests.samples.raw import OP_NAMES, ops, run_all, run_on_copies
 from tests.support import assert_same_bits
 
 

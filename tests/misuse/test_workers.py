@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tests.misuse.calls import run_on_copies
-from tests.misuse.workload import EveryLayer, large_calls
+from tests.misuse.every_layer import EveryLayer
+from tests.samples import large_calls
+from tests.samples.raw import run_on_copies, written_names
 from tests.support import assert_same_bits
 
 
@@ -16,7 +17,7 @@ class Results(Dataset):
         self.model = EveryLayer().requires_grad_(False)
         self.tokens = torch.arange(50).reshape(2, 25)
         # Not those that write: the copy of their state is torch's own parallel region.
-        self.calls = [call for call in large_calls() if "state" not in call[1]]
+        self.calls = [call for call in large_calls() if not written_names(call[0])]
 
     def __len__(self):
         return 2

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from tests.misuse.answers import assert_right, right_answer
-from tests.misuse.calls import OP_NAMES, Draw, as_list, map_tensors, ops, valid_call, written_names
 from tests.misuse.mistakes import describe, has_values, make_mistake, new_layout
+from tests.samples import valid_call
+from tests.samples.draw import Draw
+from tests.samples.raw import OP_NAMES, as_list, map_tensors, ops, written_names
 
 CASES = int(os.environ.get("MISUSE_CASES", 200))
 
@@ -37,7 +39,7 @@ def assert_clear(name, arguments, error):
     else:
         # The C++ checks call each of the MLP's matrices by the names that pq2_gemm has for one.
         names = {*arguments, *(key.rpartition("_")[2] for key in arguments), "block_size"}
-        names |= {"out_features"} if "pq2" in name else set()
+        names |= {"out_features"} if any(key.endswith("data") for key in arguments) else set()
         assert names & set(re.findall(r"\w+", str(error))), f"names no argument: {error!r}"
 
 

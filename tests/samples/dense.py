@@ -1,0 +1,60 @@
+"""The convolution, the norm and the widened product."""
+
+import torch_cpuops as cpuops
+from tests.samples.draw import sequences
+from tests.samples.entry import Op
+from torch_cpuops.widened import widened_linear
+
+
+def _conv(draw):
+    batch, tokens, count, slots, options = sequences(draw)
+    channels, taps = draw.size(1, 6, 37, large=300), draw.option("taps", 4, 1, 2, 5)
+    x = draw.floats(batch, tokens, channels).mT
+    return {
+        "x": x if draw.option("channels_last", True, False) else x.contiguous(),
+        "weight": draw.floats(channels, taps),
+        "bias": draw.maybe("bias", draw.floats(channels)),
+        "activation": draw.option("activation", None, "silu"),
+        "initial_state": draw.maybe("state", draw.floats(count, channels, taps - 1)),
+        "state": draw.floats(slots, channels, draw.option("history", taps, taps - 1)),
+        **options,
+    }
+
+
+def _norm(draw):
+    shape = [*draw.leading_axes(), draw.size(3, 32, 131, large=300)]
+    return {
+        "x": draw.floats(*shape),
+        "weight": draw.floats(shape[-1]),
+        "eps": 1e-3,
+        "zero_centered": draw.switch("zero_centered"),
+        "gate": draw.maybe("gate", draw.floats(*shape)),
+        "gate_activation": draw.option("gate_activation", "silu", "sigmoid"),
+    }
+
+
+def _widened(draw):
+    outputs, inputs = draw.size(1, 17, 70, large=200), draw.size(3, 32, 131, large=300)
+    return {
+        "x": draw.floats(*draw.leading_axes(), inputs),
+        "weight": draw.floats(outputs, inputs),
+        "bias": draw.maybe("bias", draw.floats(outputs)),
+    }
+
+
+OPS = [
+    Op(
+        "causal_conv1d",
+        _conv,
+        cpuops.causal_conv1d,
+        {"conv": {"bias": True, "activation": "silu", "state": True}},
+    ),
+    Op(
+        "causal_conv1d_update",
+        _conv,
+        cpuops.causal_conv1d_update,
+        {"conv_update": {}, "conv_update_contiguous": {"channels_last": False}},
+    ),
+    Op("rms_norm", _norm, cpuops.rms_norm, {"norm": {"gate": True}}),
+    Op("widened_linear", _widened, widened_linear, {"widened": {"bias": True}}, own_backward=True),
+]
