@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import torch_cpuops as cpuops
-from tests.support import using_isa
+from tests.support import BACKENDS, DTYPES, ISAS, using_isa
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,20 +21,20 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=torch.ops.cpuops._supported_isas())
+@pytest.fixture(params=ISAS)
 def isa(request):
     """Runs a test on each instruction set that this CPU has."""
     with using_isa(request.param):
         yield request.param
 
 
-@pytest.fixture(params=[*torch.ops.cpuops._supported_isas(), "composite"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs a test on each instruction set, and on the composite."""
     with cpuops.disabled() if request.param == "composite" else using_isa(request.param):
         yield request.param
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["f32", "bf16", "f16"])
+@pytest.fixture(params=DTYPES.values(), ids=list(DTYPES))
 def dtype(request):
     return request.param

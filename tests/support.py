@@ -15,6 +15,9 @@ from tests import oracles
 from torch_cpuops import pq2
 
 ROOT = Path(__file__).parents[1]
+ISAS = torch.ops.cpuops._supported_isas()
+BACKENDS = [*ISAS, "composite"]
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
 def assert_near(result, expected, tolerance=1e-5):

@@ -8,26 +8,40 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests import oracles
-from tests.support import assert_gradients_near, assert_near, assert_same_bits, draw_layout, relaid
+from tests.pairwise import pairwise
+from tests.support import (
+    BACKENDS,
+    DTYPES,
+    ISAS,
+    assert_gradients_near,
+    assert_near,
+    assert_same_bits,
+    draw_layout,
+    relaid,
+)
 
 APPROXIMATIONS = ["none", "tanh", "quick"]
 
 
 def _both(name, **options):
     pair = partial(getattr(cpuops, name), **options), partial(getattr(oracles, name), **options)
-    return pytest.param(*pair, id="-".join([name, *map(str, options.values())]))
+    return {"-".join([name, *map(str, options.values())]): pair}
 
 
-SIGMOID_GATED = [
-    _both("silu_and_mul"),
-    _both("situ_glu"),
-    _both("situ_glu", beta=0.7, linear_beta=None),
-    _both("situ_glu", beta=1e4, linear_beta=0.01),
-]
-GATED = [*SIGMOID_GATED, *(_both("gelu_and_mul", approximate=a) for a in APPROXIMATIONS)]
+SIGMOID_GATED = {
+    **_both("silu_and_mul"),
+    **_both("situ_glu"),
+    **_both("situ_glu", beta=0.7, linear_beta=None),
+    **_both("situ_glu", beta=1e4, linear_beta=0.01),
+}
+GATED = dict(SIGMOID_GATED)
+for approximation in APPROXIMATIONS:
+    GATED |= _both("gelu_and_mul", approximate=approximation)
 
-each_gated = pytest.mark.parametrize(("function", "oracle"), GATED)
-each_sigmoid_gated = pytest.mark.parametrize(("function", "oracle"), SIGMOID_GATED)
+each_gated = pytest.mark.parametrize(("function", "oracle"), GATED.values(), ids=GATED)
+each_sigmoid_gated = pytest.mark.parametrize(
+    ("function", "oracle"), SIGMOID_GATED.values(), ids=SIGMOID_GATED
+)
 
 
 def every_value(dtype):
@@ -114,9 +128,9 @@ def test_infinite_up_follows_the_composite(isa, function, oracle):
         torch.testing.assert_close(result, function(gate, up), equal_nan=True)
 
 
-@each_gated
-@pytest.mark.parametrize("width", [1, 9, 513, 2049, 3420, 14337])
-def test_calling_forms_at_any_width_and_alignment(backend, dtype, function, oracle, width):
+@pairwise(backend=BACKENDS, dtype=DTYPES, functions=GATED, width=[1, 9, 513, 2049, 3420, 14337])
+def test_calling_forms_at_any_width_and_alignment(backend, dtype, functions, width):
+    function, oracle = functions
     x = (torch.randn(3 * 2 * width + 1) * 30).to(dtype)[1:].view(3, 2 * width)  # past both caps
     gate, up = x[:, :width], x[:, width:]
     result = function(x)
@@ -144,8 +158,9 @@ def test_broadcast_and_scalar_inputs(backend):
     assert_near(cpuops.gelu(gate[0, 0]), oracles.gelu(gate[0, 0]))
 
 
-@pytest.mark.parametrize("function", [cpuops.silu_and_mul, cpuops.situ_glu, cpuops.gelu_and_mul])
-def test_out_is_written_whole_and_nothing_around_it(backend, dtype, function):
+@pairwise(backend=BACKENDS, dtype=DTYPES, name=["silu_and_mul", "situ_glu", "gelu_and_mul"])
+def test_out_is_written_whole_and_nothing_around_it(backend, dtype, name):
+    function = getattr(cpuops, name)
     for width in range(131):
         x = torch.randn(2, 2 * width).to(dtype)
         room = torch.full((4, width + 2), float("nan"), dtype=dtype)
@@ -173,8 +188,9 @@ def test_offsets_past_two_to_the_31():
     assert_same_bits(cpuops.silu_and_mul(x), cpuops.silu_and_mul(x.contiguous()))
 
 
-@each_gated
-def test_gradients(isa, dtype, function, oracle):
+@pairwise(isa=ISAS, dtype=DTYPES, functions=GATED)
+def test_gradients(isa, dtype, functions):
+    function, oracle = functions
     x = (torch.randn(3, 2 * 37) * 5).to(dtype)
     assert_gradients_near(function, lambda x: oracle(x[:, :37], x[:, 37:]), x)
     assert_gradients_near(

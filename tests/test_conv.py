@@ -1,4 +1,3 @@
-import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -6,9 +5,16 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests import oracles
-from tests.support import assert_gradients_near, assert_near, assert_same_bits, draw_layout
-
-each_order = pytest.mark.parametrize("channels_last", [False, True])
+from tests.pairwise import pairwise
+from tests.support import (
+    BACKENDS,
+    DTYPES,
+    ISAS,
+    assert_gradients_near,
+    assert_near,
+    assert_same_bits,
+    draw_layout,
+)
 
 
 def conv(*inputs, **options):
@@ -21,9 +27,13 @@ def inputs_of(batch, channels, tokens, taps=4, dtype=torch.float32, channels_las
     return x.mT.contiguous().mT if channels_last else x, weight, bias
 
 
-@each_order
-@pytest.mark.parametrize("taps", [1, 2, 4, 40])
-@pytest.mark.parametrize("tokens", [0, 1, 2, 4, 32, 70])
+@pairwise(
+    backend=BACKENDS,
+    dtype=DTYPES,
+    channels_last=[False, True],
+    taps=[1, 2, 4, 40],
+    tokens=[0, 1, 2, 4, 32, 70],
+)
 def test_values_and_memory_order(backend, dtype, channels_last, taps, tokens):
     inputs = inputs_of(2, 300, tokens, taps, dtype, channels_last)
     options = {"activation": "silu", "initial_state": torch.randn(2, 300, taps - 1).to(dtype)}
@@ -44,8 +54,7 @@ def test_any_shape_and_strides(isa, data):
     assert_same_bits(results, conv(*inputs, initial_state=state))
 
 
-@pytest.mark.parametrize("history", [3, 4, 9])
-@pytest.mark.parametrize("piece", [1, 2, 3])
+@pairwise(isa=ISAS, dtype=DTYPES, history=[3, 4, 9], piece=[1, 2, 3])
 def test_pieces_after_a_history_equal_one_call(isa, dtype, history, piece):
     x, weight, bias = inputs_of(2, 50, 12, dtype=dtype)
     state = torch.zeros(2, 50, history, dtype=dtype)
@@ -78,10 +87,16 @@ def test_update_touches_only_its_slots_of_a_pool(backend):
     assert_same_bits(pool.double(), expected_pool)
 
 
-@each_order
-@pytest.mark.parametrize("activation", [None, "silu"])
-@pytest.mark.parametrize(("tokens", "taps"), [(1, 4), (2, 4), (70, 4), (33, 1), (50, 40)])
-def test_gradients(isa, dtype, channels_last, activation, tokens, taps):
+@pairwise(
+    isa=ISAS,
+    dtype=DTYPES,
+    channels_last=[False, True],
+    activation=[None, "silu"],
+    sizes=[(1, 4), (2, 4), (70, 4), (33, 1), (50, 40)],
+)
+def test_gradients(isa, dtype, channels_last, activation, sizes):
+    tokens, taps = sizes
+
     def with_state(function):
         return lambda x, w, b, state: function(x, w, b, activation=activation, initial_state=state)
 

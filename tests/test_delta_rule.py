@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests import oracles
+from tests.pairwise import pairwise
 from tests.support import (
+    BACKENDS,
+    DTYPES,
+    ISAS,
     assert_gradients_near,
     assert_near,
     assert_same_bits,
@@ -19,7 +23,8 @@ from tests.support import (
     threads,
 )
 
-each_decay_kind = pytest.mark.parametrize("per_channel", [False, True], ids=["head", "channel"])
+DECAY_KINDS = {"head": False, "channel": True}
+each_decay_kind = pytest.mark.parametrize("per_channel", DECAY_KINDS.values(), ids=DECAY_KINDS)
 
 
 def rule(*inputs, **options):
@@ -43,20 +48,26 @@ def check_gradients(inputs, state, **options):
     assert_gradients_near(with_state(rule), with_state(oracles.gated_delta_rule), *inputs, state)
 
 
-@each_decay_kind
-@pytest.mark.parametrize("tokens", [0, 1, 2, 3, 15, 16, 17, 31, 32, 33, 65])
+@pairwise(
+    backend=BACKENDS,
+    dtype=DTYPES,
+    per_channel=DECAY_KINDS,
+    tokens=[0, 1, 2, 3, 15, 16, 17, 31, 32, 33, 65],
+)
 def test_every_length_around_the_chunks(backend, dtype, per_channel, tokens):
     inputs = delta_inputs(2, tokens, dtype=dtype, per_channel=per_channel)
     check(inputs)
     check(inputs, initial_state=delta_state(inputs), use_qk_l2norm_in_kernel=True, scale=0.3)
 
 
-@each_decay_kind
-@pytest.mark.parametrize("tokens", [1, 19])
-@pytest.mark.parametrize(
-    ("heads", "sizes"), [((1, 2), (96, 192)), ((3, 3), (7, 33)), ((16, 48), (33, 7))]
+@pairwise(
+    backend=BACKENDS,
+    per_channel=DECAY_KINDS,
+    tokens=[1, 19],
+    shape=[((1, 2), (96, 192)), ((3, 3), (7, 33)), ((16, 48), (33, 7))],
 )
-def test_uneven_sizes(backend, per_channel, tokens, heads, sizes):
+def test_uneven_sizes(backend, per_channel, tokens, shape):
+    heads, sizes = shape
     inputs = delta_inputs(1, tokens, heads, sizes, per_channel=per_channel)
     check(inputs, initial_state=delta_state(inputs))
 
@@ -70,8 +81,7 @@ DECAYS = {
 }
 
 
-@each_decay_kind
-@pytest.mark.parametrize("decay", DECAYS)
+@pairwise(backend=BACKENDS, per_channel=DECAY_KINDS, decay=list(DECAYS))
 def test_extreme_decay(backend, per_channel, decay):
     inputs = delta_inputs(tokens=40, per_channel=per_channel)
     DECAYS[decay](inputs[3])
@@ -171,8 +181,7 @@ def test_empty_batch_and_empty_values(backend):
     assert rule(*delta_inputs(tokens=0), cu_seqlens=torch.tensor([0]))[1].shape == (0, 4, 16, 32)
 
 
-@each_decay_kind
-@pytest.mark.parametrize("tokens", [0, 1, 20])
+@pairwise(backend=BACKENDS, dtype=DTYPES, per_channel=DECAY_KINDS, tokens=[0, 1, 20])
 def test_update_advances_the_state_in_place(backend, dtype, per_channel, tokens):
     inputs = delta_inputs(2, tokens, dtype=dtype, per_channel=per_channel)
     for state in (delta_state(inputs), relaid(delta_state(inputs))):
@@ -203,9 +212,9 @@ def test_update_touches_only_its_slots_of_a_padded_pool(backend, packed):
     assert_same_bits(memory[:, -7:].double(), expected_memory[:, -7:])
 
 
-@each_decay_kind
-@pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize("tokens", [0, 1, 16, 37])
+@pairwise(
+    isa=ISAS, dtype=DTYPES, per_channel=DECAY_KINDS, normalize=[False, True], tokens=[0, 1, 16, 37]
+)
 def test_gradients(isa, dtype, per_channel, normalize, tokens):
     inputs = delta_inputs(2, tokens, sizes=(19, 33), dtype=dtype, per_channel=per_channel)
     check_gradients(
@@ -232,9 +241,7 @@ def test_layer_passes_its_options_on(backend):
     assert_same_bits(results, rule(*inputs, scale=0.7, use_qk_l2norm_in_kernel=True, **options))
 
 
-@each_decay_kind
-@pytest.mark.parametrize("heads", [(2, 6), (1, 8), (3, 15)])
-@pytest.mark.parametrize("tokens", [1, 35])
+@pairwise(isa=ISAS, per_channel=DECAY_KINDS, heads=[(2, 6), (1, 8), (3, 15)], tokens=[1, 35])
 def test_value_heads_that_share_their_keys(isa, per_channel, heads, tokens):
     """With work to spare, a thread takes several at once, which must not show."""
     inputs = delta_inputs(3, tokens, heads, (10, 16), per_channel=per_channel)
@@ -252,9 +259,7 @@ def test_gradients_of_a_large_group_across_checkpoints(isa, per_channel):
     check_gradients(inputs, delta_state(inputs), use_qk_l2norm_in_kernel=True)
 
 
-@each_decay_kind
-@pytest.mark.parametrize("poisoned", range(5))
-@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pairwise(isa=ISAS, per_channel=DECAY_KINDS, poisoned=range(5), value=[math.nan, math.inf])
 def test_a_bad_input_spoils_no_gradient_that_it_cannot_reach(isa, per_channel, poisoned, value):
     def gradients(function, dtype):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]

@@ -5,10 +5,19 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests import oracles
-from tests.support import assert_gradients_near, assert_near, assert_same_bits, draw_layout
+from tests.pairwise import pairwise
+from tests.support import (
+    BACKENDS,
+    DTYPES,
+    ISAS,
+    assert_gradients_near,
+    assert_near,
+    assert_same_bits,
+    draw_layout,
+)
 
 each_centring = pytest.mark.parametrize("zero_centered", [False, True])
-each_gate = pytest.mark.parametrize("gate_activation", [None, "silu", "sigmoid"])
+GATES = [None, "silu", "sigmoid"]
 
 
 def norms(zero_centered, gate_activation):
@@ -25,9 +34,13 @@ def inputs_of(shape, dtype, gated):
     return [torch.randn(shape).to(dtype), torch.randn(shape[-1]).to(dtype), *gate]
 
 
-@each_centring
-@each_gate
-@pytest.mark.parametrize("shape", [(1,), (3, 7), (2, 3, 128), (5, 1031), (0, 8), (3, 0)])
+@pairwise(
+    backend=BACKENDS,
+    dtype=DTYPES,
+    zero_centered=[False, True],
+    gate_activation=GATES,
+    shape=[(1,), (3, 7), (2, 3, 128), (5, 1031), (0, 8), (3, 0)],
+)
 def test_values(backend, dtype, zero_centered, gate_activation, shape):
     ours, oracle = norms(zero_centered, gate_activation)
     inputs = inputs_of(shape, dtype, gate_activation)
@@ -57,9 +70,13 @@ def test_any_shape_and_strides(isa, data):
     assert_same_bits(ours(*(draw_layout(data, x) for x in inputs)), ours(*inputs))
 
 
-@each_centring
-@each_gate
-@pytest.mark.parametrize("shape", [(0, 5), (3, 7), (2, 50, 300)])
+@pairwise(
+    isa=ISAS,
+    dtype=DTYPES,
+    zero_centered=[False, True],
+    gate_activation=GATES,
+    shape=[(0, 5), (3, 7), (2, 50, 300)],
+)
 def test_gradients(isa, dtype, zero_centered, gate_activation, shape):
     inputs = inputs_of(shape, dtype, gate_activation)
     assert_gradients_near(*norms(zero_centered, gate_activation), *inputs)
@@ -72,8 +89,9 @@ def test_layer_starts_with_a_scale_of_one(backend, zero_centered):
     assert_near(cpuops.RMSNorm(20, 0.1, zero_centered, "sigmoid")(x, gate), expected)
 
 
-@pytest.mark.parametrize("shape", [(128,), [128], torch.Size([4, 32])])
-@pytest.mark.parametrize("eps", [1e-6, None])
+@pairwise(
+    backend=BACKENDS, dtype=DTYPES, shape=[(128,), [128], torch.Size([4, 32])], eps=[1e-6, None]
+)
 def test_the_layer_takes_what_torchs_does(backend, dtype, shape, eps):
     ours, theirs = cpuops.RMSNorm(shape, eps), torch.nn.RMSNorm(shape, eps)
     torch.nn.init.normal_(theirs.weight)

@@ -7,7 +7,11 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests import oracles
+from tests.pairwise import pairwise
 from tests.support import (
+    BACKENDS,
+    DTYPES,
+    ISAS,
     assert_gradients_near,
     assert_near,
     assert_same_bits,
@@ -19,15 +23,19 @@ from tests.support import (
 )
 from torch_cpuops import pq2
 
-each_precision = pytest.mark.parametrize("activations", ["int8", "float"])
+PRECISIONS = ["int8", "float"]
 
 
 def product(x, weight, activations="int8"):
     return (oracles.int8_activations(x) if activations == "int8" else x.double()) @ weight.T
 
 
-@each_precision
-@pytest.mark.parametrize("shape", [(1, 128), (15, 384), (17, 128), (200, 1152)])
+@pairwise(
+    isa=ISAS,
+    dtype=DTYPES,
+    activations=PRECISIONS,
+    shape=[(1, 128), (15, 384), (17, 128), (200, 1152)],
+)
 def test_every_row_count(isa, dtype, activations, shape):
     blocks, weight = ternary(*shape)
     x, bias = torch.randn(200, shape[1]).to(dtype), torch.randn(shape[0]).to(dtype)
@@ -39,9 +47,9 @@ def test_every_row_count(isa, dtype, activations, shape):
         assert_same_bits(gemm(x[200 - rows :]), whole[200 - rows :])
 
 
-@each_precision
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 151_669), (3, 151_669), (1201, 70)])
-def test_a_whole_vocabulary_and_several_slabs(backend, activations, rows, outputs):
+@pairwise(backend=BACKENDS, activations=PRECISIONS, shape=[(1, 151_669), (3, 151_669), (1201, 70)])
+def test_a_whole_vocabulary_and_several_slabs(backend, activations, shape):
+    rows, outputs = shape
     blocks, weight = ternary(min(outputs, 997), 128)
     picks = torch.arange(outputs) % len(weight)
     x = torch.randn(rows, 128)
@@ -49,9 +57,8 @@ def test_a_whole_vocabulary_and_several_slabs(backend, activations, rows, output
     assert_near(result, product(x, weight, activations)[:, picks])
 
 
-@pytest.mark.parametrize("rows", [29, 32, 128, 129, 250, 577])
-@pytest.mark.parametrize("outputs", [2400, 4700])
-@pytest.mark.parametrize("stray_code_3", [False, True])
+@pairwise(isa=ISAS, rows=[29, 32, 128, 129, 250, 577], outputs=[2400, 4700])
+@pytest.mark.parametrize("stray_code_3", [False, True])  # each half runs another kernel
 def test_wide_ternary_matrices(isa, rows, outputs, stray_code_3):
     """Without a byte dot product these go by table lookup, which must not show."""
     codes, scales = torch.randint(3, (outputs, 256)), torch.randn(outputs, 2)
@@ -87,7 +94,7 @@ def test_the_largest_sums_do_not_saturate(backend, rows, code, sign):
     assert_same_bits(result, (sign * 127 * 256 * (code - 1) * scales[:, 0]).expand(rows, 20))
 
 
-@each_precision
+@pytest.mark.parametrize("activations", PRECISIONS)
 def test_rows_of_any_size_are_each_accurate(backend, activations):
     blocks, weight = ternary(40, 256)
     x = torch.randn(5, 256) * torch.tensor([[0], [1e-30], [1e30], [1], [1]])
@@ -104,9 +111,13 @@ def test_subnormal_activations_stay_finite_and_close(backend):
     assert_near(cpuops.pq2_gemm(x, pq2.pack(blocks)), x.double() @ weight.T, 0.02)
 
 
-@each_precision
-@pytest.mark.parametrize("rows", [1, 2, 8])
-@pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
+@pairwise(
+    backend=BACKENDS,
+    dtype=DTYPES,
+    activations=PRECISIONS,
+    rows=[1, 2, 8],
+    bad=[float("nan"), float("inf"), -float("inf")],
+)
 def test_a_non_finite_input_spoils_its_row_and_no_other(backend, dtype, activations, rows, bad):
     gemm = partial(cpuops.pq2_gemm, packed=pq2.pack(ternary(70, 256)[0]), activations=activations)
     x = torch.randn(rows, 256).to(dtype)
@@ -131,8 +142,7 @@ def test_any_shape_and_strides(isa, data):
     assert_near(result, product(x, weight) + bias)
 
 
-@pytest.mark.parametrize("block_size", [1, 2, 4, 8, 16, 32, 128, 512])
-@pytest.mark.parametrize("rows", [1, 5])
+@pairwise(backend=BACKENDS, block_size=[1, 2, 4, 8, 16, 32, 128, 512], rows=[1, 5])
 def test_rotation(backend, block_size, rows):
     (blocks, weight), x = ternary(30, 1024), torch.randn(rows, 1024)
     rotation = random_rotation(1024, block_size)
@@ -142,10 +152,15 @@ def test_rotation(backend, block_size, rows):
     assert (gemm() - expected).norm() < 0.01 * expected.norm()
 
 
-@each_precision
-@pytest.mark.parametrize("rotated", [False, True])
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (7, 131), (600, 20)])
-def test_gradients_pass_straight_through(backend, dtype, activations, rotated, rows, outputs):
+@pairwise(
+    backend=BACKENDS,
+    dtype=DTYPES,
+    activations=PRECISIONS,
+    rotated=[False, True],
+    shape=[(1, 1), (7, 131), (600, 20)],
+)
+def test_gradients_pass_straight_through(backend, dtype, activations, rotated, shape):
+    rows, outputs = shape
     blocks, weight = ternary(outputs, 256)
     rotation = random_rotation(256) if rotated else None
     dense = oracles.rotation_matrix(64, rotation.signs) @ weight.T if rotated else weight.T

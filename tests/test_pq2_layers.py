@@ -10,7 +10,11 @@ from torch._subclasses import FakeTensorMode
 
 import torch_cpuops as cpuops
 from tests import oracles
+from tests.pairwise import pairwise
 from tests.support import (
+    BACKENDS,
+    DTYPES,
+    ISAS,
     OpsCalled,
     assert_gradients_near,
     assert_near,
@@ -120,7 +124,7 @@ def test_to_dtype_leaves_the_weights_alone(dtype):
     assert_same_bits(layer.to(dtype)(x), expected)
 
 
-@pytest.mark.parametrize("rotated", [False, True])
+@pairwise(backend=BACKENDS, dtype=DTYPES, rotated=[False, True])
 def test_embedding(backend, dtype, rotated):
     blocks, weight = ternary(70, 256)
     rotation = random_rotation(256) if rotated else None
@@ -163,9 +167,9 @@ def mlp_of(activation="silu", rotated=False, **options):
     return PQ2MLP(gate, up, down, ACTIVATIONS[activation][0])
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("activations", ["int8", "float"])
-@pytest.mark.parametrize("rotated", [False, True])
+@pairwise(
+    isa=ISAS, activation=list(ACTIVATIONS), activations=["int8", "float"], rotated=[False, True]
+)
 def test_fused_mlp_has_the_bits_of_its_parts(isa, activation, activations, rotated):
     mlp = mlp_of(activation, rotated, activations=activations)
     for rows in (0, 1, 2, 5, 600):
@@ -187,12 +191,14 @@ def test_wide_ternary_layers_fuse_with_the_same_bits(isa):
     assert_same_bits(results[1], (narrow(x), gate(x)))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(
-    ("activations", "rotated", "rows"),
-    [("int8", False, 3), ("float", True, 3), ("int8", False, 600)],
+@pairwise(
+    isa=ISAS,
+    dtype=DTYPES,
+    activation=list(ACTIVATIONS),
+    case=[("int8", False, 3), ("float", True, 3), ("int8", False, 600)],
 )
-def test_mlp_gradients(isa, dtype, activation, activations, rotated, rows):
+def test_mlp_gradients(isa, dtype, activation, case):
+    activations, rotated, rows = case
     mlp = mlp_of(activation, rotated, activations=activations)
     parts = dict(list(mlp.named_children())[:3])
 

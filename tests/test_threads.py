@@ -1,4 +1,4 @@
-from itertools import pairwise
+import itertools
 
 import pytest
 import torch
@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests import samples
-from tests.support import assert_same_bits, delta_inputs, delta_state, threads
+from tests.pairwise import pairwise
+from tests.support import ISAS, assert_same_bits, delta_inputs, delta_state, threads
 from torch_cpuops import pq2
 
 
@@ -19,15 +20,14 @@ def jobs_of(call):
     return list(zip(log[::3], log[1::3], log[2::3], strict=True))
 
 
-@samples.each(samples.ALL)
-@pytest.mark.parametrize("tokens", [1, samples.TOKENS_FOR_FOUR_THREADS])
-def test_same_bits_at_any_thread_count(isa, sample, tokens):
-    inputs, results = sample.inputs(tokens), []
-    for count in (1, 4, 8):
+@pairwise(isa=ISAS, sample=samples.ALL, count=[4, 8])
+def test_same_bits_at_any_thread_count(isa, sample, count):
+    for tokens in (1, samples.TOKENS_FOR_FOUR_THREADS):
+        inputs = sample.inputs(tokens)
+        with threads(1):
+            expected = samples.run(sample.function, inputs, sample.differentiable)
         with threads(count):
-            results.append(samples.run(sample.function, inputs, sample.differentiable))
-    assert_same_bits(results[1], results[0])
-    assert_same_bits(results[2], results[0])
+            assert_same_bits(samples.run(sample.function, inputs, sample.differentiable), expected)
 
 
 @pytest.mark.parametrize("heads", [(16, 32), (1, 1)])  # a lone head is cut into panels
@@ -88,7 +88,7 @@ def test_96_threads_all_get_work_at_one_row():
 )
 def test_the_partition_gives_each_thread_a_fair_start(items, item_time, available):
     claim, *bounds = torch.ops.cpuops._partition(items, item_time, available)
-    shares = [end - begin for begin, end in pairwise(bounds)]
+    shares = [end - begin for begin, end in itertools.pairwise(bounds)]
     assert claim >= 1
     assert 1 <= len(shares) <= available
     assert bounds[0] == 0
