@@ -5,13 +5,16 @@ export PATH := $(BIN):$(PATH)
 
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test bench build lint format clean
+.PHONY: demo test test-all bench build lint format clean
 
 demo: build
 	$(BIN)/python -m torch_cpuops bench
 
 test: build
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not slow"
+
+test-all: test
+	$(BIN)/python -m pytest -m slow
 
 bench: build
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt

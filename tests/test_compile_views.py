@@ -61,6 +61,7 @@ def raw_call(sample, size):
 
 @samples.each(samples.IN_PLACE)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_random_views_at_changing_sizes(sample, seed):
     draw = random.Random(f"{sample.op} {seed}")
     op, args = raw_call(sample, 4)
@@ -117,6 +118,7 @@ def test_a_slice_of_a_pool_that_is_itself_a_slice(dynamic):
     assert_same_bits(*storage)
 
 
+@pytest.mark.slow
 def test_two_states_in_one_pool():
     def step(pool, x, qkv, z, *weights):
         conv_state = pool[:, :512].unflatten(1, (128, 4))
@@ -136,6 +138,7 @@ def test_two_states_in_one_pool():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("slot", [0, 1, ...])
+@pytest.mark.slow
 def test_a_clone_of_part_of_a_pool(dynamic, slot):
     def write(pool, x):
         own = pool[1:].clone()
@@ -167,6 +170,7 @@ def test_a_pool_that_starts_elsewhere_than_in_the_trace(how, starts):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_a_state_that_is_restored_from_a_pool(dynamic):
     def step(pool, state, *inputs):
         return cpuops.gated_delta_rule_update(*inputs, state.copy_(pool[1])), state

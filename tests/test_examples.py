@@ -12,11 +12,14 @@ def output_of(example):
     return result.stdout
 
 
-@pytest.mark.parametrize("example", ["drop_in_mlp.py", "compile_decode.py"])
+@pytest.mark.parametrize(
+    "example", ["drop_in_mlp.py", pytest.param("compile_decode.py", marks=pytest.mark.slow)]
+)
 def test_examples_match_their_references(example):
     assert float(re.search(r"largest difference: (\S+)", output_of(example))[1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_lora_on_a_packed_model_lowers_the_loss():
     first, *_, last = map(float, re.findall(r"loss (\S+)", output_of("lora_ternary.py")))
     assert last < first / 4
@@ -27,6 +30,7 @@ def test_bad_flags_give_one_line(capsys):
     assert capsys.readouterr().err == "torch-cpuops: --threads must be between 1 and 1024, got 0\n"
 
 
+@pytest.mark.slow
 def test_the_demo_checks_and_times_every_core_op(capsys):
     assert main(["bench"]) == 0
     timed = set(re.findall(r"^(\w+) .*\dx$", capsys.readouterr().out, re.MULTILINE))

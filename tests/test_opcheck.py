@@ -10,6 +10,13 @@ from tests.support import OpsCalled, delta_inputs, delta_state, relaid
 
 RAW_ONLY = [name for name, op in samples.OPS.items() if not op.samples]
 
+# The quick one is strided: there a fake that copies its input's strides shows.
+each_layout = pytest.mark.parametrize(
+    "layout",
+    [relaid, pytest.param(torch.clone, marks=pytest.mark.slow)],
+    ids=["strided", "contiguous"],
+)
+
 
 def calls_of(sample):
     inputs = sample.inputs(3)
@@ -19,7 +26,7 @@ def calls_of(sample):
 
 
 @samples.each(samples.ALL)
-@pytest.mark.parametrize("layout", [torch.clone, relaid], ids=["contiguous", "strided"])
+@each_layout
 def test_op_and_its_backward(sample, layout):
     for op, args in calls_of(sample):
         needs_gradients = sample.differentiable and "backward" not in op.name()
@@ -42,7 +49,7 @@ def test_packed_sequences_and_pools():
 
 
 @pytest.mark.parametrize("name", RAW_ONLY)
-@pytest.mark.parametrize("layout", [torch.clone, relaid], ids=["contiguous", "strided"])
+@each_layout
 def test_an_op_without_a_sample(name, layout):
     arguments = samples.valid_call(name, LargeDraw(name, 3, {}))
     torch.library.opcheck(getattr(ops, name), map_tensors(layout, tuple(arguments.values())))

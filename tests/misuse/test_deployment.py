@@ -19,6 +19,7 @@ torch.save((out, torch.ops.cpuops._log_jobs(False)), sys.argv[3])
 """
 
 
+@pytest.mark.slow
 def test_an_aot_inductor_package_runs_in_another_process(tmp_path):
     model, tokens = EveryLayer().eval(), torch.arange(50).reshape(2, 25)
     package, given, result = (tmp_path / name for name in ("model.pt2", "in.pt", "out.pt"))

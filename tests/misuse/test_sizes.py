@@ -15,6 +15,7 @@ needs_memory = pytest.mark.skipif(MEMORY < 12e9, reason="needs 12 GB of memory")
 
 
 @needs_memory
+@pytest.mark.slow
 def test_a_tensor_of_more_than_2_to_the_31_elements():
     # Only its ends are written, so only the result takes memory.
     x = torch.empty(2**31 + 1001, dtype=torch.bfloat16)

@@ -33,7 +33,7 @@ class Results(Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_worker_gives_the_bits_of_its_parent(method):
     dataset, threads = Results(), torch.get_num_threads()
     try:

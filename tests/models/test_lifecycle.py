@@ -214,7 +214,7 @@ def test_weights_offloaded_by_accelerate(patch_first):
     assert not calls
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_compiles_to_one_graph_that_holds_the_kernels(family):
     stock, patched = stock_and_patched(family)
     torch.compiler.reset()

@@ -106,6 +106,7 @@ def test_calls_that_would_let_attention_cross_a_boundary_are_refused():
         patched(PACKED, attention_mask=causal, **packing)
 
 
+@pytest.mark.slow
 def test_seq_idx_compiles_whole():
     stock, patched = stock_and_patched("qwen3_5")
     seq_idx = torch.arange(3).repeat_interleave(torch.tensor(LENGTHS))[None]

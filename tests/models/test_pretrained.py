@@ -11,6 +11,8 @@ import transformers
 from tests.models.small_models import native_calls
 from torch_cpuops.transformers import patch
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "patch_model.py"
 
 
