@@ -36,7 +36,7 @@ def spread_out(tensor, axis):
 @pytest.mark.parametrize("name", OP_NAMES)
 def test_offsets_beyond_2_to_the_31_elements(name):
     tried = 0
-    for case in range(6):
+    for case in range(12):
         arguments = valid_call(name, Draw(f"{name} offsets {case}"))
         expected = run_on_copies(name, arguments)
         for key, tensor in arguments.items():
