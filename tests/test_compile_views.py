@@ -9,7 +9,7 @@ from torch._inductor.utils import run_and_get_code
 import torch_cpuops as cpuops
 from tests import samples
 from tests.support import OpsCalled, assert_same_bits, delta_inputs, delta_net_inputs
-from torch_cpuops.delta_rule.net_step import delta_net_step
+from torch_cpuops.delta_rule import delta_net_step
 
 pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 

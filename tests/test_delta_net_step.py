@@ -4,7 +4,7 @@ import pytest
 
 from tests import oracles
 from tests.support import assert_near, assert_same_bits, delta_net_inputs, relaid
-from torch_cpuops.delta_rule.net_step import delta_net_step
+from torch_cpuops.delta_rule import delta_net_step
 
 
 def check(inputs):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.support import ROOT, run_python
-from torch_cpuops.cli import main
+from torch_cpuops.commands.cli import main
 
 
 def output_of(example):

@@ -5,7 +5,7 @@ import torch
 
 import torch_cpuops as cpuops
 from tests.support import run_python, using_isa
-from torch_cpuops.cli import main
+from torch_cpuops.commands.cli import main
 
 ops = torch.ops.cpuops
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import torch_cpuops as cpuops
 from tests.support import assert_same_bits, delta_net_inputs
-from torch_cpuops.delta_rule.net_step import delta_net_step
+from torch_cpuops.delta_rule import delta_net_step
 
 
 @settings(max_examples=300)

@@ -7,14 +7,15 @@ from torch import nn
 
 from tests.models.small_models import native_calls
 from tests.support import run_python
-from torch_cpuops.transformers import _linear, patch
+from torch_cpuops.transformers import linear as widening
+from torch_cpuops.transformers import patch
 
 
 @pytest.fixture(autouse=True)
 def cpu_without_half_products(monkeypatch):
-    monkeypatch.setattr(_linear, "_HALF_DTYPES", (torch.bfloat16, torch.float16))
-    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", ())
-    monkeypatch.setattr(_linear, "_FEWEST_MULTIPLIES", 0)
+    monkeypatch.setattr(widening, "_HALF_DTYPES", (torch.bfloat16, torch.float16))
+    monkeypatch.setattr(widening, "_ONEDNN_DTYPES", ())
+    monkeypatch.setattr(widening, "_FEWEST_MULTIPLIES", 0)
 
 
 def patched_linear(dtype, bias=True):
@@ -70,12 +71,12 @@ def test_mistakes_raise_as_before():
 
 def test_fast_dtypes_are_not_touched(monkeypatch):
     assert not patch(nn.Linear(4, 4)).entries
-    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(widening, "_ONEDNN_DTYPES", (torch.bfloat16,))
     assert not patch(nn.Linear(4, 4, dtype=torch.bfloat16)).entries
 
 
 def test_a_fast_dtype_is_widened_just_while_onednn_is_off(monkeypatch):
-    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(widening, "_ONEDNN_DTYPES", (torch.bfloat16,))
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     linear, x = patched_linear(torch.bfloat16), torch.randn(32, 40).bfloat16()
     compiled = torch.compile(linear, backend="aot_eager", fullgraph=True)
@@ -88,7 +89,7 @@ def test_a_fast_dtype_is_widened_just_while_onednn_is_off(monkeypatch):
     assert not calls
 
 
-@pytest.mark.skipif(not _linear._IS_X86, reason="oneDNN's limit names an x86 set")
+@pytest.mark.skipif(not widening._IS_X86, reason="oneDNN's limit names an x86 set")
 def test_bfloat16_is_widened_where_onednn_emulates_it():
     code = (
         "import torch, torch_cpuops\n"
@@ -102,7 +103,7 @@ def test_onednns_claim_counts_only_with_the_instructions(monkeypatch, has_bf16):
     features = {"avx512_f": True, "avx512_vnni": True, "avx512_bf16": has_bf16}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
-    assert (torch.bfloat16 in _linear._find_onednn_dtypes()) == has_bf16
+    assert (torch.bfloat16 in widening._find_onednn_dtypes()) == has_bf16
 
 
 def test_a_dynamic_length_stays_dynamic():

@@ -8,7 +8,8 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 
 from tests.models.small_models import build
-from torch_cpuops.transformers import _linear, patch
+from torch_cpuops.transformers import linear as widening
+from torch_cpuops.transformers import patch
 
 MODULES = {
     "mlp": lambda: build("llama").model.layers[0].mlp,
@@ -27,8 +28,8 @@ LAYOUTS = {
 
 @pytest.fixture(params=MODULES)
 def stock_patched_input(request, monkeypatch):
-    monkeypatch.setattr(_linear, "_HALF_DTYPES", (torch.bfloat16,))
-    monkeypatch.setattr(_linear, "_ONEDNN_DTYPES", ())
+    monkeypatch.setattr(widening, "_HALF_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(widening, "_ONEDNN_DTYPES", ())
     stock = MODULES[request.param]()
     patched = copy.deepcopy(stock)
     assert patch(patched).replaced

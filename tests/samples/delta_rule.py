@@ -3,7 +3,7 @@ import torch
 import torch_cpuops as cpuops
 from tests.samples.draw import sequences
 from tests.samples.entry import Op
-from torch_cpuops.delta_rule.net_step import delta_net_step
+from torch_cpuops.delta_rule import delta_net_step
 
 
 def _heads(draw):

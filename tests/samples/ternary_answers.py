@@ -3,12 +3,12 @@
 from functools import partial
 
 import torch
+from torch_cpuops.pq2.rotation import check_rotation, hadamard
 
 import torch_cpuops as cpuops
 from torch_cpuops import pq2
 from torch_cpuops.pq2.gemm import gemm
 from torch_cpuops.pq2.packing import check_header, check_size, dense_rows
-from torch_cpuops.pq2.rotation import check_rotation, hadamard
 
 
 def dense(data, out_features):
