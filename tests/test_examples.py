@@ -35,3 +35,11 @@ def test_the_demo_checks_and_times_every_core_op(capsys):
     assert main(["bench"]) == 0
     timed = set(re.findall(r"^(\w+) .*\dx$", capsys.readouterr().out, re.MULTILINE))
     assert timed >= {"silu_and_mul", "situ_glu", "gated_delta_rule", "pq2_gemm"}
+
+
+@pytest.mark.slow
+def test_the_demo_succeeds_offline(tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    result = run_python(ROOT / "examples/quantize_model.py", "--optional", **offline)
+    assert result.returncode == 0
+    assert "cannot be downloaded" in result.stderr

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import os
+import runpy
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 CSRC = HERE.parents[1] / "csrc"
 OUTPUT = HERE.parents[1] / "build/check-kernels"
-TARGETS = json.loads((CSRC / "isa/targets.json").read_text())
+FLAGS_FILE = HERE.parents[1] / "torch_cpuops/_core/kernel_flags.py"
+kernel_flags = SimpleNamespace(**runpy.run_path(str(FLAGS_FILE)))  # the package would need torch
 
 COMPILERS = {"x86_64": os.environ.get("CXX", "g++"), "aarch64": "aarch64-linux-gnu-g++"}
-FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-ffp-contract=off", "-fno-math-errno", f"-I{CSRC}"]
-AS_SHIPPED = ["-O3", "-fPIC", "-fvisibility=hidden"]
+FLAGS = [*kernel_flags.KERNELS, f"-I{CSRC}"]  # as shipped; later flags override them
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-ON_AVX2 = [*TARGETS["x86_64"]["avx2"]["flags"].split(), "-Wno-psabi"]
+ON_AVX2 = [
+    *(flag for flag in kernel_flags.targets(CSRC, "x86_64")["avx2"].flags if flag.startswith("-m")),
+    "-Wno-psabi",
+]
 
 # The assembler refuses whatever the oldest CPU that picks a set lacks.
 HASWELL = "generic64+avx2+fma+f16c+bmi+bmi2+lzcnt+popcnt+movbe"
@@ -47,7 +52,8 @@ def run(*command: str | Path) -> str:
 
 
 def is_fresh(output: Path, source: Path) -> bool:
-    shared = [*CSRC.rglob("*.h"), *HERE.rglob("*.h"), CSRC / "isa/targets.json", Path(__file__)]
+    shared = [*CSRC.rglob("*.h"), *HERE.rglob("*.h"), CSRC / "isa/targets.json"]
+    shared += [Path(__file__), FLAGS_FILE]
     newest = max(path.stat().st_mtime for path in [source, *shared])
     return output.exists() and output.stat().st_mtime > newest
 
@@ -58,8 +64,8 @@ class Build:
     sanitized: bool = False  # with all that goes beyond AVX2 on emulated intrinsics
 
     @property
-    def targets(self) -> dict[str, dict]:
-        return {**TARGETS["any"], **TARGETS[self.machine]}
+    def targets(self) -> dict[str, Any]:
+        return kernel_flags.targets(CSRC, self.machine)
 
     @property
     def compiler(self) -> str:
@@ -81,37 +87,40 @@ class Build:
             return list(pool.map(compile_one, sources))
 
     def flags(self, isa: str) -> list[str]:
-        flags = self.targets[isa]["flags"].split()
+        flags = self.targets[isa].flags
         if self.sanitized:
-            flags = [
+            return [
                 *SANITIZERS,
                 "-Og",
                 "-g1",
                 *(self.emulating(isa) if isa in OLDEST_CPU else flags),
             ]
-        elif isa in OLDEST_CPU:
-            external = ["-fno-integrated-as", "-fno-addrsig"] if "clang" in self.compiler else []
-            flags = [*AS_SHIPPED, *flags, *external, f"-Wa,-march={OLDEST_CPU[isa]}"]
-        else:
-            flags = [*AS_SHIPPED, *flags]
-        return [*flags, f"-DCPUOPS_ISA={isa}"]
+        if isa not in OLDEST_CPU:
+            return flags
+        external = ["-fno-integrated-as", "-fno-addrsig"] if "clang" in self.compiler else []
+        return [*flags, *external, f"-Wa,-march={OLDEST_CPU[isa]}"]
 
     def emulating(self, isa: str) -> list[str]:
         """Flags for AVX2, with the set's feature macros defined after the real <immintrin.h>."""
-        added = [flag for flag in self.targets[isa]["flags"].split() if flag not in ON_AVX2]
+        flags = self.targets[isa].flags
+        added = [flag for flag in flags if flag.startswith("-m") and flag not in ON_AVX2]
         macros = "".join(f"#define __{flag.removeprefix('-m').upper()}__ 1\n" for flag in added)
         header = self.folder / f"{isa}-features.h"
         header.parent.mkdir(parents=True, exist_ok=True)
         header.write_text(f"#include <immintrin.h>\n{macros}")
-        return [*ON_AVX2, f"-I{HERE / 'emulated'}", "-include", str(header)]
+        defines = [flag for flag in flags if flag.startswith("-D")]
+        return [*ON_AVX2, *defines, f"-I{HERE / 'emulated'}", "-include", str(header)]
 
     def kernels(self, isa: str) -> list[Path]:
-        patterns = self.targets[isa].get("only", ["*.cpp"])
-        sources = sorted(path for pattern in patterns for path in CSRC.glob(f"kernels/{pattern}"))
+        sources = self.targets[isa].sources
         return self.compile(sources, f"{isa}-sanitized" if self.sanitized else isa, self.flags(isa))
 
     def program(self) -> Path:
-        objects = self.compile([*sorted(HERE.glob("*.cpp")), CSRC / "isa/isa.cpp"], "main", ["-O1"])
+        objects = self.compile(sorted(HERE.glob("*.cpp")), "main", ["-O1"])
+        name, flags = (
+            ("baseline-sanitized", [*SANITIZERS, "-Og"]) if self.sanitized else ("baseline", [])
+        )
+        objects += self.compile(kernel_flags.baseline_sources(CSRC), name, flags)
         objects += [path for isa in self.targets for path in self.kernels(isa)]
         program = self.folder / ("check-sanitized" if self.sanitized else "check")
         run(

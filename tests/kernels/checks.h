@@ -12,6 +12,7 @@ void check_delta_rule(const Isa& isa);
 void check_conv(const Isa& isa);
 void check_norm(const Isa& isa);
 void check_products(const Isa& isa);
-void check_pq2(const Isa& isa);
+void check_linear(const Isa& isa);
+void check_plans(const Isa& isa);
 
 }  // namespace cpuops::test

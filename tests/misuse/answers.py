@@ -4,9 +4,9 @@ import torch
 
 import torch_cpuops as cpuops
 from tests.samples import OPS
+from tests.samples.packed_answers import TERNARY, dense, dequantized
 from tests.samples.raw import as_list, map_tensors, schema_of, written_names
-from tests.samples.ternary_answers import dense
-from torch_cpuops import pq2
+from torch_cpuops.packed import PackedMatrix
 
 
 def right_answer(name, arguments):
@@ -27,10 +27,10 @@ def assert_right(name, arguments, results, expected):
         if wanted is None:
             assert result.numel() == 0
             continue
-        if name == "pq2_pack":
-            result = dense(result, len(wanted))
-        if name == "pq2_unpack":
-            result = pq2.dequantize(result)
+        if name.endswith("_pack"):
+            result = dense(result, len(wanted), arguments.get("format", TERNARY))
+        if name.endswith("_unpack"):
+            result = dequantized(result, arguments.get("format", TERNARY))
         finite = wanted[wanted.isfinite()].abs()
         largest = max(finite.max().item() if finite.numel() else 0, 1)
         torch.testing.assert_close(
@@ -53,8 +53,9 @@ def _forward(name, arguments):
 
 def _gradients(name, arguments):
     upstream = [arguments.pop(key) for key in ("grad", "grad_final_state") if key in arguments]
-    if name == "pq2_gemm_backward":  # it is linear, so the op is not given x
-        inputs = pq2.PackedWeight(arguments["data"], arguments["out_features"]).in_features
+    if "x" not in arguments and "data" in arguments:  # a linear op's backward is not given x
+        format = arguments.get("format", TERNARY)
+        inputs = PackedMatrix(arguments["data"], format, arguments["out_features"]).in_features
         x = torch.zeros(*upstream[0].shape[:-1], inputs, dtype=torch.float64)
         arguments |= {"x": x, "activations": "float"}
     leaves = [arguments[result.name.removeprefix("grad_")] for result in schema_of(name).returns]

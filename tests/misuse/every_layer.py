@@ -3,7 +3,7 @@ from torch import nn
 
 import torch_cpuops as cpuops
 from tests.samples.draw import Draw
-from tests.samples.ternary import ternary_blocks
+from tests.samples.packed import blocks_of
 
 
 class EveryLayer(nn.Module):
@@ -14,10 +14,10 @@ class EveryLayer(nn.Module):
         draw = Draw("model")
 
         def linear(bias=None):
-            blocks = ternary_blocks(draw, 128, 128)
+            blocks = blocks_of(draw, "PQ2_0", 128, 128)
             return cpuops.PQ2Linear.from_blocks(blocks, bias, activations=activations)
 
-        self.embedding = cpuops.PQ2Embedding.from_blocks(ternary_blocks(draw, 50, 128))
+        self.embedding = cpuops.PQ2Embedding.from_blocks(blocks_of(draw, "PQ2_0", 50, 128))
         self.norm = cpuops.RMSNorm(128)
         self.conv = cpuops.CausalConv1d(128, 4, bias=False, activation="silu")
         self.conv.weight.data = draw.floats(128, 4, dtype=torch.float32)

@@ -11,7 +11,7 @@ INTEGERS = (0, 1, -1, -2, 3, 64, 128, 2**31 - 1, 2**31, 2**32 + 1, 2**63 - 1, -(
 NUMBERS = ("scale", "linear_beta")  # optional, and torch would take a tensor's item() for them
 OTHERS = {
     float: (0.0, -1.0, 0.25, math.inf, -math.inf, math.nan, 1e300),
-    str: ("", "silu", "SiLU", "tanh", "sigmoid", "float", "situ", "silu\0", "größe"),
+    str: ("", "silu", "SiLU", "tanh", "sigmoid", "float", "situ", "Q4_0", "silu\0", "größe"),
     torch.dtype: DTYPES,
     int: INTEGERS,
     bool: (False, True),

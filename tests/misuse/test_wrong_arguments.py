@@ -39,6 +39,7 @@ def assert_clear(name, arguments, error):
     else:
         # The C++ checks call each of the MLP's matrices by the names that pq2_gemm has for one.
         names = {*arguments, *(key.rpartition("_")[2] for key in arguments), "block_size"}
+        names |= {"format"} if "formats" in arguments else set()
         names |= {"out_features"} if any(key.endswith("data") for key in arguments) else set()
         assert names & set(re.findall(r"\w+", str(error))), f"names no argument: {error!r}"
 

@@ -1,5 +1,6 @@
 """Real weights generate the same greedy text in float32. Three small models are downloaded."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,3 +58,12 @@ def test_example_prints_text_and_speed_before_and_after():
     assert output.count("tokens/s") == 2
     assert "NewGELUActivation" in output
     assert "The text is the same." in output
+
+
+def test_the_demo_quantizes_a_real_model_that_still_answers():
+    load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags = ["--prompt", "What is the capital of France?", "--tokens", "12"]
+    command = [sys.executable, EXAMPLE.with_name("quantize_model.py"), *flags]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output.count("tokens/s") == output.count("Paris") == 2
+    assert re.search(r"replaced +211 +Linear +Q8_0", output)

@@ -103,9 +103,14 @@ EMULATED __m512 permutex2var(__m512 a, __m512i indices, __m512 b) {
       [&](int i) { return index[i] & 16 ? b[index[i] & 15] : a[index[i] & 15]; });
 }
 
-EMULATED __m512 permutevar(__m512 a, __m512i indices) {
-  const auto index = Lanes<int, 16>(indices);
-  return each<float, 16>([&](int i) { return a[i / 4 * 4 + (index[i] & 3)]; });
+EMULATED __m512i shuffle_bytes(__m512i table, __m512i indices) {
+  const auto from = Lanes<signed char, 64>(table), index = Lanes<signed char, 64>(indices);
+  return __m512i(each<signed char, 64>(
+      [&](int i) { return index[i] < 0 ? 0 : from[i / 16 * 16 + (index[i] & 15)]; }));
+}
+
+EMULATED __m512i broadcast_four(__m128i x) {
+  return __m512i(each<int, 16>([&](int i) { return Lanes<int, 4>(x)[i % 4]; }));
 }
 
 template <class From, class To, class V>
@@ -114,6 +119,7 @@ static auto convert(V x) {
 }
 
 EMULATED __m512i cvtepu16_epi32(__m256i x) { return __m512i(convert<unsigned short, int>(x)); }
+EMULATED __m512i cvtepu8_epi32(__m128i x) { return __m512i(convert<unsigned char, int>(x)); }
 EMULATED __m256i cvtepi32_epi16(__m512i x) { return __m256i(convert<int, short>(x)); }
 EMULATED __m128i cvtepi32_epi8(__m512i x) { return __m128i(convert<int, signed char>(x)); }
 
@@ -146,7 +152,9 @@ EMULATED __m256i cvtps_ph(__m512 x) {
 #define _mm512_reduce_add_ps emulated::reduce_add
 #define _mm512_reduce_max_epi32 emulated::reduce_max
 #define _mm512_permutex2var_ps emulated::permutex2var
-#define _mm512_permutevar_ps emulated::permutevar
+#define _mm512_shuffle_epi8 emulated::shuffle_bytes
+#define _mm512_broadcast_i32x4 emulated::broadcast_four
+#define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
 #define _mm512_cvtepi32_epi16 emulated::cvtepi32_epi16
 #define _mm512_cvtepi32_epi8 emulated::cvtepi32_epi8

@@ -1,0 +1,131 @@
+"""`cpuops.quantize`, against dense models that hold the same rounded weights."""
+
+import copy
+
+import gguf
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import torch_cpuops as cpuops
+from tests.models.small_models import native_calls
+from torch_cpuops import PackedEmbedding, PackedLinear
+
+TOKENS = torch.tensor([[5, 9, 3, 40, 7, 11]])
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "head_dim": 32}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+
+
+def build(model_type, **settings):
+    if model_type.startswith("qwen3_5"):
+        settings |= DELTA | {"layer_types": ["linear_attention", "full_attention"]}
+    settings |= SIZES | {"num_key_value_heads": 1, "pad_token_id": 0, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=50, num_hidden_layers=2, **settings
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def rounded(model, report):
+    """A dense copy whose packed layers' weights have been through the `gguf` package."""
+    model = copy.deepcopy(model)
+    weights = {model.get_submodule(e.name).weight: e.detail for e in report.replaced}
+    for weight, format in weights.items():
+        kind = gguf.GGMLQuantizationType[format]
+        weight.data = torch.from_numpy(
+            gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
+        )
+    return model
+
+
+def use_floats(model):
+    for module in model.modules():
+        if isinstance(module, PackedLinear):
+            module.activations = "float"
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_5_text", "mistral"])
+@torch.no_grad()
+def test_a_language_model(model_type, format):
+    stock = build(model_type, tie_word_embeddings=True)
+    model = copy.deepcopy(stock)
+    report = cpuops.quantize(model, format)
+    assert not report.left
+    assert not any(isinstance(module, nn.Linear | nn.Embedding) for module in model.modules())
+    model.tie_weights()
+    assert model.lm_head.packed_data is model.model.embed_tokens.packed_data
+
+    use_floats(model)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    found, expected = (m.generate(TOKENS, **options) for m in (model, rounded(stock, report)))
+    torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    with native_calls() as calls:
+        model(TOKENS[:, :1], cache=found.cache)
+    projections = {"mistral": 0, "qwen3_5_text": 3}.get(model_type, 2)
+    assert calls["packed_project"] == projections
+    assert calls["packed_mlp"] == (0 if model_type == "mistral" else 2)
+    assert calls["delta_net_step"] == (model_type == "qwen3_5_text")
+
+
+def test_an_mlp_that_is_not_plain_swiglu_is_not_fused():
+    stock = build("llama", hidden_act="relu")
+    model = copy.deepcopy(stock)
+    report = cpuops.quantize(model)
+    use_floats(model)
+    expected = rounded(stock, report)(TOKENS).logits
+    torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_hook_on_an_mlp_is_kept():
+    model, seen = build("llama"), []
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: seen.append(True))
+    cpuops.quantize(model)
+    model(TOKENS)
+    assert seen == [True]
+
+
+def test_any_module_and_what_is_left():
+    shared = nn.Linear(64, 64)
+    model = nn.ModuleDict(
+        {
+            "table": nn.Embedding(10, 64, dtype=torch.bfloat16),
+            "first": shared,
+            "again": shared,
+            "narrow": nn.Linear(50, 4),
+            "bounded": nn.Embedding(10, 64, max_norm=1.0),
+            "spoiled": nn.Linear(64, 4),
+            "kept": nn.Linear(64, 4),
+            "encoder": nn.TransformerEncoderLayer(64, 2, 64, batch_first=True),
+        }
+    ).eval()
+    model["spoiled"].weight.data[0, 0] = float("nan")
+    x = torch.randn(1, 3, 64)
+    with torch.no_grad():
+        expected = model["encoder"](x)
+        report = cpuops.quantize(model, skip=["ke*"])
+        assert torch.equal(model["encoder"](x), expected)
+    assert [entry.name for entry in report.replaced] == ["table", "first", "again"]
+    assert model["first"] is model["again"]
+    assert isinstance(model["table"], PackedEmbedding)
+    assert model["table"](torch.tensor([1])).dtype == torch.bfloat16
+    left = {entry.name: entry.detail for entry in report.left}
+    reasons = {"narrow": "multiple of 32", "bounded": "max_norm", "spoiled": "finite"}
+    for name, reason in (reasons | {"kept": "skipped", "encoder.linear1": "reads its"}).items():
+        assert reason in left[name]
+    assert "left          1  Embedding" in str(report)
+    assert not cpuops.quantize(model, skip="kept").replaced
+
+
+@pytest.mark.parametrize(
+    ("model", "format", "error", "message"),
+    [
+        ({}, "Q8_0", TypeError, "model must be"),
+        (nn.Linear(32, 4), "Q8_0", ValueError, "cannot replace itself"),
+        (nn.Sequential(nn.Linear(256, 4)), "Q4_K", ValueError, "one of 'Q8_0', 'Q4_0'"),
+    ],
+)
+def test_bad_arguments(model, format, error, message):
+    with pytest.raises(error, match=message):
+        cpuops.quantize(model, format)

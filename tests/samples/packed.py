@@ -1,0 +1,162 @@
+"""The packed_* ops, and the pq2_* ops, which are the same without the format."""
+
+from functools import partial
+
+import torch
+
+import torch_cpuops as cpuops
+from tests.blocks import FORMATS, block_size, random_blocks
+from tests.samples import packed_answers as answers
+from tests.samples.entry import Op
+from torch_cpuops import packed, pq2
+
+
+def blocks_of(draw, format, outputs, inputs):
+    blocks = random_blocks(format, outputs, inputs, draw.generator)
+    if format == "PQ2_0" and draw.option("ternary", False, True):
+        codes = blocks.view(outputs, inputs // 128, 34)[..., 2:]
+        codes &= ~((codes & 0x55) << 1)  # turns code 3 into code 1
+    return blocks
+
+
+def _data(draw, format, outputs, inputs):
+    return packed.pack(blocks_of(draw, format, outputs, inputs), format).data
+
+
+def _inputs(draw, *formats, large=256):
+    step = max(block_size(format)[0] for format in formats)
+    return draw.size(step, 5 * step if step == 32 else 256, large=large)
+
+
+def _rotation(draw, features, prefix=""):
+    signs = draw.maybe(f"{prefix}rotated", (2 * draw.below(2, features) - 1).to(torch.int8))
+    sizes = [size for size in (32, 1, 128) if features % size == 0]
+    block_size = 0 if signs is None else draw.option("block_size", *sizes)
+    return {f"{prefix}signs": signs, f"{prefix}block_size": block_size}
+
+
+def _matrices(draw, formats):
+    """One matrix's arguments, and `pair`: those that differ for two matrices on one input."""
+    format, other = (draw.option(name, *formats) for name in ("format", "other_format"))
+    outputs, inputs = draw.size(1, 17, 70, large=200), _inputs(draw, format, other)
+    indices = draw.below(outputs, *draw.leading_axes()) if outputs else draw.below(1, 0)
+    blocks, more = blocks_of(draw, format, outputs, inputs), draw.size(5, large=384)
+    one = {
+        "x": draw.floats(*draw.leading_axes(), inputs),
+        "blocks": blocks,
+        "data": packed.pack(blocks, format).data,
+        "format": format,
+        "out_features": outputs,
+        "bias": draw.maybe("bias", draw.floats(outputs)),
+        "activations": draw.option("activations", "float", "int8"),
+        "indices": draw.integers(indices),
+        "num_embeddings": outputs,
+        "dtype": draw.dtype(),
+        **_rotation(draw, inputs),
+    }
+    pair = {
+        "data": [one["data"], _data(draw, other, more, inputs)],
+        "formats": [format, other],
+        "out_features": [outputs, more],
+        "bias": [one["bias"], draw.maybe("bias", draw.floats(more))],
+    }
+    return one, one | pair
+
+
+def _mlp(draw, formats):
+    gate, up, down = (draw.option(f"{part}_format", *formats) for part in ("gate", "up", "down"))
+    inputs, hidden = _inputs(draw, gate, up), _inputs(draw, down, large=512)
+    outputs = draw.size(9, 70, large=130)
+    curves = "situ", "silu", "gelu_none", "gelu_tanh", "gelu_quick"
+    arguments = {
+        "x": draw.floats(*draw.leading_axes(), inputs),
+        "hidden_features": hidden,
+        "out_features": outputs,
+        "activation": draw.option("activation", *curves),
+        "beta": 4.0,
+        "linear_beta": draw.option("linear_beta", 25.0, None),
+        "activations": draw.option("activations", "float", "int8"),
+        **_rotation(draw, inputs),
+        **_rotation(draw, hidden, "down_"),
+    }
+    parts = {
+        "gate": (gate, hidden, inputs),
+        "up": (up, hidden, inputs),
+        "down": (down, outputs, hidden),
+    }
+    for part, (format, *shape) in parts.items():
+        arguments[f"{part}_format"] = format
+        arguments[f"{part}_data"] = _data(draw, format, *shape)
+        arguments[f"{part}_bias"] = draw.maybe("bias", draw.floats(shape[0]))
+    return arguments
+
+
+def _as_rotation(signs, block_size):
+    return None if signs is None else packed.Rotation(block_size, signs)
+
+
+def _function(data, out_features, signs, block_size, format=None, **options):
+    options["rotation"] = _as_rotation(signs, block_size)
+    if format is None:
+        return partial(cpuops.pq2_gemm, packed=pq2.PackedWeight(data, out_features), **options)
+    matrix = packed.PackedMatrix(data, format, out_features)
+    return partial(cpuops.packed_linear, matrix=matrix, **options)
+
+
+def _layer(data, format, out_features, bias, activations, signs, block_size):
+    options = {"activations": activations, "rotation": _as_rotation(signs, block_size)}
+    kind = cpuops.PQ2Linear if format == "PQ2_0" else cpuops.PackedLinear
+    return kind.from_matrix(packed.PackedMatrix(data, format, out_features), bias, **options)
+
+
+def _project(**arguments):
+    return partial(packed.project, layers=answers.projections(_layer, **arguments))
+
+
+def _embedding(data, num_embeddings, dtype, signs, block_size, format="PQ2_0"):
+    matrix = packed.PackedMatrix(data, format, num_embeddings)
+    kind = cpuops.PQ2Embedding if format == "PQ2_0" else cpuops.PackedEmbedding
+    layer = kind.from_matrix(matrix, dtype, rotation=_as_rotation(signs, block_size))
+    return lambda indices: layer(indices)
+
+
+def _situ_mlp(beta, linear_beta, **arguments):
+    kind = cpuops.PackedMLP if "gate_format" in arguments else cpuops.PQ2MLP
+    return kind(*answers.mlp_parts(_layer, arguments), cpuops.SituGLU(beta, linear_beta))
+
+
+def _family(prefix, product, formats, linears, projects, embeddings, mlps):
+    one, two = (lambda draw, i=i: _matrices(draw, formats)[i] for i in range(2))
+    return [
+        Op(f"{prefix}_pack", one, answers.dequantized),
+        Op(f"{prefix}_unpack", one, answers.dense),
+        Op(f"{prefix}_{product}", one, answers.linear, linears, _function),
+        Op(f"{prefix}_project", two, answers.project, projects, _project),
+        Op(f"{prefix}_embedding", one, answers.embedding, embeddings, _embedding),
+        Op(f"{prefix}_mlp", partial(_mlp, formats=formats), answers.mlp, mlps, _situ_mlp),
+    ]
+
+
+_INT8 = {"activations": "int8"}
+_MIXED = {"gate_format": "Q4_K", "up_format": "PQ2_0", "down_format": "Q6_K"}
+
+OPS = [
+    *_family(
+        "pq2",
+        "gemm",
+        ["PQ2_0"],
+        {"gemm": {"bias": True, "rotated": True}, "gemm_int8": _INT8 | {"ternary": True}},
+        {"project": {}},
+        {"embedding": {"rotated": True}},
+        {"mlp": {}, "mlp_int8": _INT8 | {"ternary": True}},
+    ),
+    *_family(
+        "packed",
+        "linear",
+        FORMATS[::-1],
+        {"packed": {"format": "Q5_K", "bias": True}, "packed_int8": _INT8 | {"format": "Q8_0"}},
+        {"packed_project": {"format": "Q4_0", "other_format": "IQ4_XS"}},
+        {"packed_embedding": {"format": "Q3_K"}},
+        {"packed_mlp": _MIXED},
+    ),
+]

@@ -1,0 +1,76 @@
+"""The packed ops in terms of their composites, with the raw ops' arguments."""
+
+from functools import partial
+
+import torch
+
+import torch_cpuops as cpuops
+from tests.blocks import block_size, weights_of
+from torch_cpuops.packed import PackedMatrix, composite
+from torch_cpuops.packed.matrix import check_blocks, check_header, check_size, dense_rows
+from torch_cpuops.packed.rotation import check_rotation, hadamard
+
+TERNARY = "PQ2_0"
+
+
+def dequantized(blocks, format=TERNARY):
+    check_blocks(blocks, format)
+    weights, size = block_size(format)
+    if blocks.numel() == 0:
+        return torch.zeros(len(blocks), blocks.shape[1] // size * weights)
+    return weights_of(blocks, format).float()
+
+
+def dense(data, out_features, format=TERNARY):
+    matrix = PackedMatrix(data, format, out_features)
+    check_size(matrix)
+    check_header(matrix)
+    return dense_rows(matrix, torch.arange(out_features))
+
+
+def linear(x, data, out_features, format=TERNARY, **options):
+    return composite.linear(x, PackedMatrix(data, format, out_features), **options)
+
+
+def projections(make, data, out_features, bias, formats=None, **options):
+    """`make` of the arguments that `packed_linear` takes for each layer."""
+    layers = zip(data, formats or [TERNARY] * len(data), out_features, bias, strict=True)
+    return [make(data=d, format=f, out_features=n, bias=b, **options) for d, f, n, b in layers]
+
+
+def project(x, **arguments):
+    return projections(partial(linear, x), **arguments)
+
+
+def embedding(indices, data, num_embeddings, dtype, signs, block_size, format=TERNARY):
+    table = dense(data, num_embeddings, format).double()
+    check_rotation(signs, block_size, table.shape[1])
+    rows = torch.nn.functional.embedding(indices, table)
+    return rows if signs is None else hadamard(rows, block_size) * signs
+
+
+def mlp_parts(make, arguments):
+    """The gate, up and down layers: `make` of the arguments that `packed_linear` takes for each."""
+
+    def part(name, outputs, prefix=""):
+        return make(
+            data=arguments[f"{name}_data"],
+            format=arguments.get(f"{name}_format", TERNARY),
+            out_features=arguments[outputs],
+            bias=arguments[f"{name}_bias"],
+            activations=arguments["activations"],
+            signs=arguments[f"{prefix}signs"],
+            block_size=arguments[f"{prefix}block_size"],
+        )
+
+    hidden = [part(name, "hidden_features") for name in ("gate", "up")]
+    return *hidden, part("down", "out_features", "down_")
+
+
+def mlp(x, activation, beta, linear_beta, **arguments):
+    gate, up, down = mlp_parts(lambda **layer: partial(linear, **layer), arguments)
+    if activation == "silu":
+        return down(cpuops.silu_and_mul(gate(x), up(x)))
+    if activation == "situ":
+        return down(cpuops.situ_glu(gate(x), up(x), beta=beta, linear_beta=linear_beta))
+    return down(cpuops.gelu_and_mul(gate(x), up(x), approximate=activation.removeprefix("gelu_")))
