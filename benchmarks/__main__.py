@@ -13,7 +13,18 @@ import torch
 
 from torch_cpuops.commands.timing import race
 
-from . import activations, backward, chart, delta_rule, gemm, limits, machine, results, scaling
+from . import (
+    activations,
+    backward,
+    chart,
+    delta_rule,
+    formats,
+    gemm,
+    limits,
+    machine,
+    results,
+    scaling,
+)
 from .report import Row, print_table
 
 
@@ -34,6 +45,8 @@ TABLES = {
     "gemm_cliffs": gemm.cliffs,
     "gemm_streaming": gemm.streaming,
     "mlp": gemm.mlp,
+    "packed": formats.beside_peers,
+    "formats": formats.each_format,
     "sets": scaling.instruction_sets,
     "tiny": scaling.tiny,
     "threads": scaling.threads,

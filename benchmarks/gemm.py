@@ -21,7 +21,7 @@ SHAPES = ((17408, 5120), (5120, 17408), (6144, 2048), (2560, 9728))
 
 def _beside_peer(outputs: int, inputs: int, row_counts: tuple[int, ...]) -> Iterator[Row]:
     blocks = workloads.ternary_blocks(outputs, inputs)
-    packed, peer, peak = pq2.pack(blocks), peers.matmul_2bit(blocks), limits.int8()
+    packed, peer, peak = pq2.pack(blocks), peers.matmul_nbits(blocks, "PQ2_0"), limits.int8()
     for rows in row_counts:
         x = torch.randn(rows, inputs)
         ours, theirs = partial(cpuops.pq2_gemm, x, packed), partial(peer, x.numpy())

@@ -25,7 +25,7 @@ class Shape:
     kv_heads: int
     value_heads: int
     tied: bool
-    rotation_block: int
+    rotation_block: int | None
 
 
 SHAPES = {
@@ -41,7 +41,7 @@ def write_model(path: Path, shape: Shape, block_type: str) -> None:
     writer = gguf.GGUFWriter(path, "qwen35")
     for key, value in {
         **_model_keys(shape),
-        **_rotation_keys(shape, matrices),
+        **(_rotation_keys(shape, matrices) if shape.rotation_block else {}),
         **_tokenizer_keys(),
     }.items():
         kind = (

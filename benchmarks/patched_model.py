@@ -6,9 +6,6 @@ python benchmarks/patched_model.py --models all --layers 2 --tokens 128 --dtype 
 
 import argparse
 import copy
-import math
-import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +13,7 @@ import torch
 import transformers
 
 import torch_cpuops as cpuops
+from torch_cpuops.commands.timing import race
 from torch_cpuops.transformers import patch, unpatch
 
 VOCABULARY = 32_000
@@ -119,19 +117,6 @@ def variants(stock: Any) -> dict[str, Any]:
     return models
 
 
-def race(
-    contenders: dict[str, Callable[[], Any]], repeats: int
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """Takes turns, so that drift hits all alike. Returns best milliseconds and last results."""
-    best, results = dict.fromkeys(contenders, math.inf), {}
-    for _ in range(repeats):
-        for name, work in contenders.items():
-            start = time.perf_counter()
-            results[name] = work()
-            best[name] = min(best[name], 1e3 * (time.perf_counter() - start))
-    return best, results
-
-
 def prefill(model: Any, prompt: torch.Tensor) -> Any:
     if model.config.is_encoder_decoder:
         return model(prompt, decoder_input_ids=prompt[:, :1])
@@ -149,20 +134,18 @@ def decode(model: Any, prefilled: Any, token: torch.Tensor) -> Any:
 def compare(model_type: str, args: argparse.Namespace) -> None:
     models = variants(build(model_type, args.layers, getattr(torch, args.dtype)))
     prompt = torch.randint(3, VOCABULARY, (1, args.tokens))
-    for model in models.values():
-        prefill(model, prompt[:, :8])  # warms up
+    outputs = {name: prefill(model, prompt) for name, model in models.items()}
     prefills = {name: partial(prefill, model, prompt) for name, model in models.items()}
-    prefill_ms, outputs = race(prefills, args.repeats)
     decodes = {
         name: partial(decode, model, outputs[name], prompt[:, :1]) for name, model in models.items()
     }
-    decode_ms, outputs = race(decodes, args.steps)
+    logits = {name: step().logits.float() for name, step in decodes.items()}
+    races = race(prefills, args.repeats), race(decodes, args.steps, turn=0)
 
-    reference = outputs["stock"].logits.float()
     for name in models:
-        error = (outputs[name].logits - reference).norm() / reference.norm()
+        error = (logits[name] - logits["stock"]).norm() / logits["stock"].norm()
         times = (
-            f"{ms[name]:10.1f} {ms['stock'] / ms[name]:6.2f}x" for ms in (prefill_ms, decode_ms)
+            f"{1e3 * t[name].best:10.1f} {t['stock'].best / t[name].best:6.2f}x" for t in races
         )
         print(f"{model_type:17} {name:14}", *times, f"{error:12.1e}", flush=True)
 

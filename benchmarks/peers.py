@@ -1,4 +1,4 @@
-"""ONNX Runtime doing the same work as two of our ops, at torch's thread count."""
+"""ONNX Runtime and PyTorch doing the same work as our ops, at torch's thread count."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,8 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
+
+from torch_cpuops import packed
 
 NAME = "ONNX Runtime"
 
@@ -29,21 +31,39 @@ def _session(
     )
 
 
-def matmul_2bit(blocks: Tensor) -> Callable[[np.ndarray], np.ndarray]:
-    """`MatMulNBits` with int8 activations. It takes PQ2_0's codes and scales as they are."""
-    raw = blocks.unflatten(1, (-1, 34))
-    outputs, count, _ = raw.shape
-    constants = {
-        "codes": raw[..., 2:].contiguous().numpy(),
-        "scales": raw[..., :2].contiguous().view(torch.float16).float().squeeze(-1).numpy(),
-        "zero_points": np.full((outputs, (count + 3) // 4), 0x55, np.uint8),
-    }
-    sizes = {"K": count * 128, "N": outputs, "bits": 2, "block_size": 128, "accuracy_level": 4}
+def _codes_and_scales(blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    """Unsigned codes, each in a byte, of a format whose block is a scale and then its codes."""
+    raw = blocks.unflatten(1, (-1, packed.describe(format).block_bytes))
+    scales, codes = raw[..., :2].contiguous().view(torch.float16)[..., 0].float(), raw[..., 2:]
+    if format == "Q4_0":
+        return torch.cat([codes & 15, codes >> 4], dim=-1), scales
+    if format == "Q8_0":
+        return codes ^ 128, scales
+    return torch.stack([codes >> shift & 3 for shift in (0, 2, 4, 6)], dim=-1).flatten(2), scales
+
+
+def matmul_nbits(blocks: Tensor, format: str) -> Callable[[np.ndarray], np.ndarray]:
+    """`MatMulNBits` with int8 activations, on the same PQ2_0, Q4_0 or Q8_0 weights."""
+    codes, scales = _codes_and_scales(blocks, format)
+    (outputs, count, size), bits = codes.shape, {"PQ2_0": 2, "Q4_0": 4, "Q8_0": 8}[format]
+    in_bytes = sum(codes[..., i :: 8 // bits] << i * bits for i in range(8 // bits))
+    constants = {"codes": in_bytes.numpy(), "scales": scales.numpy()}
+    if format == "PQ2_0":  # The others' zero points are the default.
+        constants["zero_points"] = np.full((outputs, (count + 3) // 4), 0x55, np.uint8)
+    sizes = {"K": count * size, "N": outputs, "bits": bits, "block_size": size, "accuracy_level": 4}
     node = helper.make_node(
         "MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes
     )
     session = _session(node, ["x"], constants)
     return lambda x: session.run(None, {"x": x})[0]
+
+
+def torch_int4(blocks: Tensor) -> Callable[[Tensor], Tensor]:
+    """PyTorch's packed product on the same Q4_0 weights, in bfloat16, as torchao calls it."""
+    codes, scales = _codes_and_scales(blocks, "Q4_0")
+    weight = torch._convert_weight_to_int4pack_for_cpu(codes.flatten(1).int(), 1)
+    scales_and_zeros = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).bfloat16()
+    return lambda x: torch._weight_int4pack_mm_for_cpu(x, weight, 32, scales_and_zeros)
 
 
 def linear_attention(

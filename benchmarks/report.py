@@ -30,5 +30,9 @@ def print_table(rows: Iterable[Row]) -> list[Row]:
         if not kept:
             print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
         print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
-        kept.append({k: v._asdict() if isinstance(v, Timing) else v for k, v in row.items()})
+        kept.append({k: _plain(v) for k, v in row.items()})
     return kept
+
+
+def _plain(value: Any) -> Any:
+    return {"median": value.median, "spread": value.spread} if isinstance(value, Timing) else value

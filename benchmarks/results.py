@@ -107,6 +107,8 @@ SUMMARY: dict[str, Cell] = {
     "share of the read bandwidth, 1 row from memory": _figures(
         "gemm_streaming", "of read bandwidth"
     ),
+    "**`packed_linear`**, Q4_0, 1 to 512 rows": _figures("packed", format="Q4_0"),
+    "Q8_0, 1 to 512 rows": _figures("packed", format="Q8_0"),
 }
 
 
@@ -125,9 +127,22 @@ def _sets(classes: list[Results]) -> list[list[str]]:
     ]
 
 
+def _formats(classes: list[Results]) -> list[list[str]]:
+    measured = {r["machine"]["class"]: rows for r in classes if (rows := rows_of(r, "formats"))}
+    columns = {"of read bandwidth": "1 row, of read bandwidth", "of int8 peak": "256 rows, of peak"}
+    heading = ["", *(f"{name}: {label}" for name in measured for label in columns.values())]
+    return [
+        heading,
+        *(
+            [rows[0]["format"], *(f"{row[column]:.0%}" for row in rows for column in columns)]
+            for rows in zip(*measured.values(), strict=True)
+        ),
+    ]
+
+
 def page_with_tables(classes: list[Results]) -> str:
     page = PAGE.read_text(encoding="utf-8")
-    for name, make in {"summary": _summary, "sets": _sets}.items():
+    for name, make in {"summary": _summary, "formats": _formats, "sets": _sets}.items():
         heading, *body = make(classes)
         lines = (f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *body))
         start = page.index(mark := f"<!-- make bench: {name} -->") + len(mark)

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 import transformers
-from patched_model import VOCABULARY, build, print_setup, race
+from patched_model import VOCABULARY, build, print_setup
 
+from torch_cpuops.commands.timing import race
 from torch_cpuops.transformers import patch
 
 CONTENDERS = {
@@ -68,10 +69,11 @@ def main() -> None:
     )
     dtype = getattr(torch, args.dtype)
     steps = {name: trainer(prepare(name, args.layers, dtype), batch) for name in args.contenders}
-    times, losses = race(steps, args.repeats)
-    for name, ms in times.items():
-        speedup = times[args.contenders[0]] / ms
-        print(f"{name:8} {ms / 1e3:8.2f} s {speedup:7.2f}x   last loss {losses[name]:.4f}")
+    losses = {name: step() for name, step in steps.items()}
+    times = race(steps, args.repeats)
+    for name, time in times.items():
+        speedup = times[args.contenders[0]].best / time.best
+        print(f"{name:8} {time.best:8.2f} s {speedup:7.2f}x   loss {losses[name]:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,50 @@
+"""Makes the files that gguf_model.py measures, with llama.cpp's own quantizer where it has one."""
+
+import ctypes
+import dataclasses
+from pathlib import Path
+
+from gguf_random_model import BLOCK_TYPES, SHAPES, write_model
+
+REAL = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+MODELS = [*SHAPES, *REAL]
+QUANTIZED = ["Q8_0", "Q4_0", "Q4_K_M"]
+TYPES = [*BLOCK_TYPES, *QUANTIZED]
+
+
+def file_of(folder: Path, model: str, kind: str) -> Path:
+    """Random weights of a shape, or a real model's. A file that is there already is kept."""
+    path = folder / f"{model}-{kind}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _write(path.with_suffix(".part"), model, kind)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def _write(path: Path, model: str, kind: str) -> None:
+    if kind in QUANTIZED:
+        _quantize(file_of(path.parent, model, "source"), path, kind)
+    elif model in REAL:
+        from convert_llama import convert
+
+        if kind != "source":
+            raise ValueError(f"{model} is not ternary: its types are {', '.join(QUANTIZED)}")
+        convert(REAL[model], path, "F16")
+    elif kind == "source":  # Qwen3.5 itself has Bonsai-2's shape without its rotation.
+        write_model(path, dataclasses.replace(SHAPES[model], rotation_block=None), "TQ2_0")
+    else:
+        write_model(path, SHAPES[model], kind)
+
+
+def _quantize(source: Path, path: Path, kind: str) -> None:
+    import llama_cpp
+
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options.allow_requantize = True
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not quantize {source}")
