@@ -79,6 +79,13 @@ CPUOPS_INLINE V in_register(V x) {
   return x;
 }
 
+// Makes the compiler forget what it has loaded through a pointer, and load that again.
+template <class T>
+CPUOPS_INLINE T* unknown(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 CPUOPS_INLINE Vec splat(float value) { return value - Vec{}; }
 CPUOPS_INLINE VecU splat_bits(uint32_t value) { return value + VecU{}; }
 CPUOPS_INLINE Vec to_float(VecI value) { return __builtin_convertvector(value, Vec); }

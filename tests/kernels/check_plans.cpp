@@ -34,7 +34,7 @@ void check_destinations(const Isa& isa, Precision precision, int64_t rows) {
         {&layers.emplace_back(layer_of(weights)), {first, last}, results.back()});
   }
   start_case("a product of %ld rows, precision %d", rows, int(precision));
-  const Product product(isa, precision, destinations);
+  const linear::Product product(isa, precision, destinations);
   for (int run = 0; run < 2; ++run) {
     const Tensor x(any(DType::kFloat32), rows, 256, exact_in_int8);
     product.run(Operand(isa, x, rows, 256, precision, {}));

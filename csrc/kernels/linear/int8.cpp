@@ -53,15 +53,15 @@ struct KeptCodes {
 // Rows are cut into `tiles` of nearly equal height, since a low tile waits on its own sums.
 template <Coding C, int Width, int Height = kHeight>
 __attribute__((noinline)) void multiply_panel(const QuantizedBlock* rows, int64_t count,
-                                              int64_t tiles, int groups, const Panel<Width>& panel,
+                                              int64_t tiles, const Panel<Width>& panel,
                                               float* sums) {
   for (; count > tiles * (Height - 1); count -= Height, --tiles) {
-    multiply_block<C, Height>(rows, groups, KeptCodes<C, Width>{panel.codes}, panel, sums);
+    multiply_block<C, Height>(rows, KeptCodes<C, Width>{panel.codes}, panel, sums);
     rows += Height;
     sums += Height * kStrip;
   }
   if constexpr (Height > 1) {
-    if (count > 0) multiply_panel<C, Width, Height - 1>(rows, count, tiles, groups, panel, sums);
+    if (count > 0) multiply_panel<C, Width, Height - 1>(rows, count, tiles, panel, sums);
   }
 }
 
@@ -93,14 +93,14 @@ __attribute__((noinline)) void multiply_columns(Inputs<QuantizedBlock> inputs,
       });
     }
     const QuantizedBlock* const rows = inputs.data + block * inputs.block_stride;
-    const int groups = groups_in<F>(weights, block);
+    panel.groups = groups_in<F>(weights, block);
     const PackedCodes<F, Width, HasMoreRows> packed{
         codes, weights.tile_code_bytes, kAhead * kCodeBytes + skipped * weights.tile_code_bytes,
         panel.codes};
-    multiply_block<F::kCoding, Height>(rows, groups, packed, panel, sums);
+    multiply_block<F::kCoding, Height>(rows, packed, panel, sums);
     if constexpr (HasMoreRows) {
       multiply_panel<F::kCoding, Width>(rows + Height, more_rows, ceil_div(more_rows, kHeight),
-                                        groups, panel, sums + Height * kStrip);
+                                        panel, sums + Height * kStrip);
     }
   }
 }

@@ -31,6 +31,7 @@ struct Dots {
 // One block of Width vectors of outputs, decoded.
 template <int Width>
 struct Panel {
+  int groups;
   Vec scales[kBlock / kLeastSpan][Width], minimums[kBlock / kLeastSpan][Width];
   VecU codes[kGroups * kGroupSteps * 2][Width];
 };
@@ -38,9 +39,11 @@ struct Panel {
 // Minus the sum of a span's activations, as a `dot_seed`.
 template <Coding C>
 CPUOPS_INLINE VecU seed_of(const QuantizedBlock& row, int group, int half) {
-  if constexpr (C.span >= kGroup) return splat_bits(row.seeds[group]);
-  const VecU first = splat_bits(row.half_seeds[group]);
-  return half == 0 ? first : splat_bits(row.seeds[group]) - first;
+  // Held as vectors, or the compiler does their arithmetic on scalars and broadcasts from those.
+  const auto held = [](uint32_t seed) { return in_register(splat_bits(seed)); };
+  if constexpr (C.span >= kGroup) return held(row.seeds[group]);
+  const VecU first = held(row.half_seeds[group]);
+  return half == 0 ? first : held(row.seeds[group]) - first;
 }
 
 // totals = Σ (code − offset)·activation over a span.
@@ -52,6 +55,7 @@ CPUOPS_INLINE void dot_span(const QuantizedBlock* rows, int group, int half, con
   for (int run = 0; run < D::kRuns; ++run) {
     const int digit = run * D::kRunSteps / D::kSteps;
     const int first_step = half * D::kSteps + run * D::kRunSteps % D::kSteps;
+    if (digit > 0) rows = unknown(rows);  // or the first pass spills its broadcasts for this one
     VecU dots[Height][Width];
     CPUOPS_UNROLL
     for (int r = 0; r < Height; ++r) {
@@ -85,15 +89,16 @@ CPUOPS_INLINE void dot_span(const QuantizedBlock* rows, int group, int half, con
   }
 }
 
-// sums[Height, Width vectors] += `groups` groups of `rows` times those of the weights.
+// sums[Height, Width vectors] += one block of `rows` times one block of weights.
 template <Coding C, int Height, int Width, class Codes>
-CPUOPS_INLINE void multiply_block(const QuantizedBlock* rows, int groups, Codes codes,
+CPUOPS_INLINE void multiply_block(const QuantizedBlock* rows, Codes codes,
                                   const Panel<Width>& panel, float* sums) {
   constexpr int kHalves = kGroupSteps / Dots<C>::kSteps;
   // A scale that covers the whole block is applied once, at its end.
   constexpr bool kScalesLast = C.span == kBlock;
+  const int groups = kScalesLast ? kGroups : panel.groups;
   Vec block_sums[Height][Width] = {};
-  _Pragma("GCC unroll 1") for (int group = 0; group < (kScalesLast ? kGroups : groups); ++group) {
+  _Pragma("GCC unroll 1") for (int group = 0; group < groups; ++group) {
     CPUOPS_UNROLL
     for (int half = 0; half < kHalves; ++half) {
       VecI totals[Height][Width];

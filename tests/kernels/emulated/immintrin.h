@@ -161,5 +161,5 @@ EMULATED __m256i cvtps_ph(__m512 x) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated::cvtps_ph<rounding>(x)
 
-// The kernels' only assembly is empty, and pins a vector to a register that AVX2 lacks.
+// The kernels' only assembly is empty, and may pin a vector to a register that AVX2 lacks.
 #define asm(...)
