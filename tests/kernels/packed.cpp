@@ -108,7 +108,7 @@ void put_any_half(uint8_t* to) {
   std::memcpy(to, &bits, 2);
 }
 
-int64_t row_bytes(const Format& format, int64_t inputs) {
+int64_t row_bytes(const linear::Format& format, int64_t inputs) {
   return inputs / format.block_weights * format.block_bytes;
 }
 
@@ -119,7 +119,7 @@ Packed::Packed(const Isa& isa, int index, int64_t outputs, int64_t inputs, const
       outputs(outputs),
       inputs(inputs),
       data_(padded_outputs(outputs) * row_bytes(isa.formats.rows[index], inputs)) {
-  const Format& format = isa.formats.rows[index];
+  const linear::Format& format = isa.formats.rows[index];
   const Reference& reference = kReferences.at(name);
   const int64_t stride = row_bytes(format, inputs), size = outputs * stride;
   const Guarded file(size), again(size);
