@@ -127,12 +127,14 @@ void check_strips(const Isa& isa, const Packed& shallow, const Packed& deep) {
   }
 }
 
-// Each output repeats a byte that stands for some format's extreme codes.
+// Each output repeats a byte that stands for some format's extreme codes. They start inside a
+// strip, so only the integer sums are checked.
 void check_largest_sums(const Isa& isa, int format, int64_t inputs) {
   constexpr uint8_t kBytes[] = {0x00, 0xff, 0x80, 0x7f, 0x77, 0x88, 0xaa, 0x55};
-  const Packed weights(isa, format, 8, inputs, [&](int64_t n, int64_t) { return kBytes[n]; });
+  const Packed weights(isa, format, 2 * kTile, inputs,
+                       [&](int64_t n, int64_t) { return kBytes[n % 8]; });
   for (int64_t rows : {2, 10}) {
-    check_multiply(isa, "largest sums", weights, rows, {0, 8},
+    check_multiply(isa, "largest sums", weights, rows, {kTile, 8},
                    [](int64_t r, int64_t k) { return (r + (r > 5 ? k / 2 : 0)) % 2 ? 1 : -1; });
   }
 }
