@@ -23,7 +23,14 @@ from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
 from .gguf import load_gguf, load_gguf_tokenizer
 from .norm import RMSNorm, rms_norm
-from .packed import PackedEmbedding, PackedLinear, PackedMLP, packed_linear
+from .packed import (
+    PackedEmbedding,
+    PackedExperts,
+    PackedLinear,
+    PackedMLP,
+    packed_experts,
+    packed_linear,
+)
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm
 from .transformers import patch, quantize, unpatch
 
@@ -37,6 +44,7 @@ __all__ = [
     "PQ2Embedding",
     "PQ2Linear",
     "PackedEmbedding",
+    "PackedExperts",
     "PackedLinear",
     "PackedMLP",
     "RMSNorm",
@@ -53,6 +61,7 @@ __all__ = [
     "load_gguf",
     "load_gguf_tokenizer",
     "packed",
+    "packed_experts",
     "packed_linear",
     "patch",
     "pq2",

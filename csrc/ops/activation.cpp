@@ -165,11 +165,18 @@ float checked_cap(const char* name, double cap) {
   return cap;
 }
 
-}  // namespace
-
 Activation situ_activation(double beta, std::optional<double> linear_beta) {
   return {ActivationKind::kSitu, checked_cap("beta", beta),
           linear_beta ? checked_cap("linear_beta", *linear_beta) : 0};
+}
+
+}  // namespace
+
+Activation fused_activation(std::string_view name, double beta, std::optional<double> linear_beta) {
+  const auto kind = ActivationKind(
+      check_choice("activation", name, {"silu", "situ", "gelu_none", "gelu_tanh", "gelu_quick"}));
+  return kind == ActivationKind::kSitu ? situ_activation(beta, linear_beta)
+                                       : Activation{kind, 0, 0};
 }
 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {

@@ -6,6 +6,6 @@
 
 namespace cpuops {
 
-Activation situ_activation(double beta, std::optional<double> linear_beta);
+Activation fused_activation(std::string_view name, double beta, std::optional<double> linear_beta);
 
 }  // namespace cpuops

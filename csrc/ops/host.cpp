@@ -20,6 +20,12 @@ std::atomic<bool> is_forked_child = false;
 [[maybe_unused]] const int fork_hook =
     pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
+Partition checked_partition(int64_t items, double item_time, int64_t threads) {
+  TORCH_CHECK_VALUE(items >= 0 && item_time > 0 && threads > 0 && threads <= 65536,
+                    "expected items >= 0, item_time > 0 and 1 to 65536 threads");
+  return Partition::of(items, item_time, threads);
+}
+
 }  // namespace
 
 int64_t host::threads() {
@@ -56,12 +62,29 @@ TORCH_LIBRARY_FRAGMENT(cpuops, m) {
   // Returns the claim size, then the boundaries of the threads' own ranges.
   m.def("_partition(int items, float item_time, int threads) -> int[]",
         [](int64_t items, double item_time, int64_t threads) {
-          TORCH_CHECK_VALUE(items >= 0 && item_time > 0 && threads > 0 && threads <= 65536,
-                            "expected items >= 0, item_time > 0 and 1 to 65536 threads");
-          const Partition partition = Partition::of(items, item_time, threads);
+          const Partition partition = checked_partition(items, item_time, threads);
           std::vector<int64_t> result = {partition.claim, 0};
           for (int64_t t = 0; t < partition.threads; ++t)
             result.push_back(partition.own_range(t).end);
+          return result;
+        });
+  // For runs of unequal items, returns the threads, then the boundaries of their own ranges and
+  // of the pieces that are left to claim.
+  m.def("_weighed_partition(int[] counts, float[] item_times, int threads) -> int[]",
+        [](at::IntArrayRef counts, at::ArrayRef<double> item_times, int64_t threads) {
+          Weighing weighing;
+          for (size_t i = 0; i < counts.size(); ++i) {
+            checked_partition(counts[i], item_times.at(i), threads);
+            weighing.add(counts[i], item_times[i]);
+          }
+          const Partition partition =
+              checked_partition(weighing.items(), weighing.mean_time(), threads);
+          std::vector<int64_t> result = {partition.threads};
+          for (int64_t t = 0; t < partition.threads; ++t)
+            result.push_back(weighing.item_at(partition.own_range(t).begin));
+          for (int64_t slice = partition.owned; slice < partition.items; slice += partition.claim)
+            result.push_back(weighing.item_at(slice));
+          result.push_back(partition.items);
           return result;
         });
 }

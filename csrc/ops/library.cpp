@@ -64,6 +64,10 @@ TORCH_LIBRARY(cpuops, m) {
   def("packed_embedding(Tensor indices, Tensor data, str format, int num_embeddings, "
       "ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor");
   def("packed_mlp(" CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS ") -> Tensor");
+#define CPUOPS_ROUTING                                                      \
+  "int hidden_features, int out_features, Tensor indices, Tensor weights, " \
+  "str activation='silu', float beta=4.0, float? linear_beta=25.0, str activations='int8'"
+  def("packed_experts(" CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_ROUTING ") -> Tensor");
 
   // Their names matter: see Note [Backward ops are found by name].
   def("silu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped) "
@@ -93,4 +97,6 @@ TORCH_LIBRARY(cpuops, m) {
       "Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)");
   def("packed_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS
       ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
+  def("packed_experts_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_ROUTING
+      ") -> (Tensor grad_x, Tensor grad_weights)");
 }

@@ -14,7 +14,7 @@ namespace {
 void project_into(const Tensor& x, std::span<const CheckedLayer> layers,
                   std::string_view activations, const OptionalTensor& signs, int64_t block_size,
                   Tensor* results) {
-  for (const CheckedLayer& layer : layers) layer.check_input(x);
+  for (const CheckedLayer& layer : layers) check_inputs(x, layer.inputs());
   const Precision precision = checked_precision(activations);
   const CheckedRotation rotation(signs, block_size, x.size(-1));
   for (size_t i = 0; i < layers.size(); ++i)
@@ -90,13 +90,8 @@ Tensor packed_embedding(const Tensor& indices, const Tensor& data, std::string_v
   const CheckedRotation rotation(signs, block_size, table.inputs());
   check_integer("indices", indices);
   check_float_dtype("dtype", dtype);
-  const Tensor rows =
-      indices.to(at::kLong, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  const Tensor rows = checked_indices(indices, num_embeddings);
   const std::span<const int64_t> wanted(rows.const_data_ptr<int64_t>(), rows.numel());
-  for (const int64_t row : wanted) {
-    TORCH_CHECK_INDEX(row >= 0 && row < num_embeddings, "indices must be from 0 to ",
-                      num_embeddings - 1, ", got ", row);
-  }
 
   at::DimVector sizes(indices.sizes());
   sizes.push_back(table.inputs());

@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "ops/active_isa.h"
 #include "ops/tensors.h"
@@ -84,54 +85,94 @@ Tensor pq2_unpack(const Tensor& data, int64_t outputs) {
   return unpack_blocks(data, kTernaryName, outputs);
 }
 
-}  // namespace
-
-CheckedLayer::CheckedLayer(const Tensor& data, std::string_view name, int64_t expected_outputs,
-                           const OptionalTensor& bias_vector) {
+// The matrix in `size` bytes at `start`. `sizes` are the tensor's, for the message.
+Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std::string_view name,
+                    int64_t outputs) {
   const Isa& isa = active_isa();
   const int index = checked_format(name);
   const Format& format = isa.formats.rows[index];
-  check_dtype("data", data, at::kByte);
   Header header = {};
-  if (data.dim() == 1 && data.numel() >= int64_t(sizeof header)) {
-    storage_ = data.contiguous();
-    std::memcpy(&header, storage_.const_data_ptr(), sizeof header);
-  }
+  if (size >= int64_t(sizeof header)) std::memcpy(&header, start, sizeof header);
   TORCH_CHECK_VALUE(std::memcmp(header.magic, kMagic, sizeof kMagic) == 0, "data must come from ",
-                    index == kTernary ? "pq2" : "packed", ".pack, got bytes of shape ",
-                    data.sizes(), " without its header");
+                    index == kTernary ? "pq2" : "packed", ".pack, got bytes of shape ", sizes,
+                    " without its header");
   TORCH_CHECK_VALUE(header.version == kLayoutVersion, "data must have layout version ",
                     kLayoutVersion, ", got ", header.version);
   TORCH_CHECK_VALUE(header.format_name() == name, "data must hold the format ", name,
                     ", got another");
-  TORCH_CHECK_VALUE(header.outputs == expected_outputs, "out_features must be the ", header.outputs,
-                    " that data holds, got ", expected_outputs);
+  TORCH_CHECK_VALUE(header.outputs == outputs, "out_features must be the ", header.outputs,
+                    " that data holds, got ", outputs);
 
   // Divisions only: the header's numbers may be anything, and products of them could overflow.
-  outputs = header.outputs;
-  const int64_t body = data.numel() - sizeof header, inputs = header.inputs;
+  const int64_t body = size - sizeof header, inputs = header.inputs;
   const bool is_sane =
       outputs >= 0 && outputs < (int64_t(1) << 48) && inputs % format.block_weights == 0;
   const int64_t column_bytes = is_sane ? padded_outputs(outputs) * format.block_bytes : 1;
   TORCH_CHECK_VALUE(
       is_sane && body % column_bytes == 0 && body / column_bytes == inputs / format.block_weights,
-      "data must be a whole ", outputs, " x ", inputs, " matrix, as its header says, got ",
-      data.numel(), " bytes");
-  auto* const start = const_cast<uint8_t*>(storage_.const_data_ptr<uint8_t>());
-  weights = weights_at(isa, start + sizeof header, index, outputs, inputs);
-  is_ternary = header.is_ternary && index == kTernary;
+      "data must be a whole ", outputs, " x ", inputs, " matrix, as its header says, got ", size,
+      " bytes");
+  auto* const bytes = static_cast<uint8_t*>(const_cast<void*>(start));
+  return {weights_at(isa, bytes + sizeof header, index, outputs, inputs), outputs,
+          header.is_ternary && index == kTernary};
+}
 
+Tensor checked_stack(const char* name, const Tensor& data) {
+  check_dtype(name, data, at::kByte);
+  TORCH_CHECK_VALUE(data.dim() == 2 && data.size(0) > 0, name,
+                    " must come from packed.pack of at least one expert, got bytes of shape ",
+                    data.sizes());
+  return data.stride(1) == 1 ? data : data.contiguous();
+}
+
+}  // namespace
+
+CheckedLayer::CheckedLayer(const Tensor& data, std::string_view format, int64_t outputs,
+                           const OptionalTensor& bias_vector) {
+  check_dtype("data", data, at::kByte);
+  if (data.dim() == 1) storage_ = data.contiguous();
+  Layer::operator=(data.dim() == 1 ? checked_layer(storage_.const_data_ptr(), data.numel(),
+                                                   data.sizes(), format, outputs)
+                                   : checked_layer(nullptr, 0, data.sizes(), format, outputs));
   if (!bias_vector) return;
   check_float("bias", *bias_vector);
   check_shape("bias", *bias_vector, {outputs}, "[N]");
   bias = row_of(*bias_vector);
 }
 
-void CheckedLayer::check_input(const Tensor& x) const {
+CheckedStack::CheckedStack(const char* name, const Tensor& data, std::string_view format,
+                           int64_t outputs)
+    : storage_(checked_stack(name, data)),
+      format_(format),
+      first(checked_layer(storage_.const_data_ptr(), data.size(1), data.sizes(), format, outputs)) {
+}
+
+Layer CheckedStack::operator[](int64_t expert) const {
+  const uint8_t* const start = storage_.const_data_ptr<uint8_t>() + expert * storage_.stride(0);
+  return checked_layer(start, storage_.size(1), storage_.sizes(), format_, first.outputs);
+}
+
+void check_inputs(const Tensor& x, int64_t inputs) {
   check_float("x", x);
   check_has_last_axis("x", x);
-  TORCH_CHECK_VALUE(x.size(-1) == inputs(), "x must have the weight's ", inputs(),
+  TORCH_CHECK_VALUE(x.size(-1) == inputs, "x must have the weight's ", inputs,
                     " features in its last axis, got ", x.sizes());
+}
+
+void check_down_inputs(const Layer& down, int64_t hidden_features) {
+  TORCH_CHECK_VALUE(down.inputs() == hidden_features,
+                    "down_data must take hidden_features = ", hidden_features, " inputs, got ",
+                    down.inputs());
+}
+
+Tensor checked_indices(const Tensor& indices, int64_t limit) {
+  Tensor copy =
+      indices.to(at::kLong, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  for (const int64_t index : std::span(copy.const_data_ptr<int64_t>(), copy.numel())) {
+    TORCH_CHECK_INDEX(index >= 0 && index < limit, "indices must be from 0 to ", limit - 1,
+                      ", got ", index);
+  }
+  return copy;
 }
 
 CheckedRotation::CheckedRotation(const OptionalTensor& signs, int64_t size, int64_t features) {
@@ -146,6 +187,11 @@ CheckedRotation::CheckedRotation(const OptionalTensor& signs, int64_t size, int6
                     size);
   storage_ = signs->contiguous();
   Rotation::operator=({storage_.const_data_ptr<int8_t>(), size, features});
+}
+
+TORCH_LIBRARY_FRAGMENT(cpuops, m) {
+  m.def("_empty_bytes(int[] sizes) -> Tensor",
+        [](at::IntArrayRef sizes) { return new_tensor(sizes, at::kByte); });
 }
 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {

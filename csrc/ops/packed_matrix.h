@@ -9,15 +9,32 @@ namespace cpuops::linear {
 // The pq2_* ops are the packed_* ops with this format.
 constexpr std::string_view kTernaryName = "PQ2_0";
 
+// Short names, for the long lists of arguments.
+using Required = const Tensor&;
+using Optional = const OptionalTensor&;
+using Name = std::string_view;
+
 struct CheckedLayer : Layer {
   // Checks the header of `data` against its size, `format` and `outputs`.
   CheckedLayer(const Tensor& data, std::string_view format, int64_t outputs,
                const OptionalTensor& bias = {});
 
-  void check_input(const Tensor& x) const;
-
  private:
   Tensor storage_;
+};
+
+// [experts, bytes], with a packed matrix in each row. Each is checked when it is asked for.
+class CheckedStack {
+  const Tensor storage_;
+  const std::string_view format_;
+
+ public:
+  CheckedStack(const char* name, const Tensor& data, std::string_view format, int64_t outputs);
+
+  int64_t count() const { return storage_.size(0); }
+  Layer operator[](int64_t expert) const;
+
+  const Layer first;
 };
 
 struct CheckedRotation : Rotation {
@@ -26,6 +43,12 @@ struct CheckedRotation : Rotation {
  private:
   Tensor storage_;
 };
+
+void check_inputs(const Tensor& x, int64_t inputs);
+void check_down_inputs(const Layer& down, int64_t hidden_features);
+
+// A contiguous int64 copy, so that nobody can change it once it has been checked.
+Tensor checked_indices(const Tensor& indices, int64_t limit);
 
 inline Precision checked_precision(std::string_view activations) {
   return Precision(check_choice("activations", activations, {"int8", "float"}));

@@ -9,14 +9,6 @@
 namespace cpuops::linear {
 namespace {
 
-Activation checked_activation(std::string_view name, double beta,
-                              std::optional<double> linear_beta) {
-  const auto kind = ActivationKind(
-      check_choice("activation", name, {"silu", "situ", "gelu_none", "gelu_tanh", "gelu_quick"}));
-  return kind == ActivationKind::kSitu ? situ_activation(beta, linear_beta)
-                                       : Activation{kind, 0, 0};
-}
-
 using MlpResults = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 // The checked arguments of one call.
@@ -37,19 +29,15 @@ class CheckedMlp {
         down_(down_data, down_format, out_features, down_bias),
         rotation_(signs, block_size, gate_.inputs()),
         down_rotation_(down_signs, down_block_size, down_.inputs()),
-        plan_{active_isa(),
-              gate_,
-              up_,
-              down_,
-              checked_activation(activation, beta, linear_beta),
+        plan_{{gate_, up_, down_},
+              active_isa(),
+              fused_activation(activation, beta, linear_beta),
               checked_precision(activations),
               rotation_,
               down_rotation_} {
-    gate_.check_input(x);
-    up_.check_input(x);
-    TORCH_CHECK_VALUE(down_.inputs() == hidden_features,
-                      "down_data must take hidden_features = ", hidden_features, " inputs, got ",
-                      down_.inputs());
+    check_inputs(x, gate_.inputs());
+    check_inputs(x, up_.inputs());
+    check_down_inputs(down_, hidden_features);
   }
 
   Tensor forward() const {
@@ -78,10 +66,6 @@ class CheckedMlp {
   const CheckedRotation rotation_, down_rotation_;
   const Mlp plan_;
 };
-
-using Required = const Tensor&;
-using Optional = const OptionalTensor&;
-using Name = std::string_view;
 
 // The ops hand their long list of arguments straight to the constructor.
 template <class... Rest>

@@ -1,8 +1,7 @@
-// down(activation(gate(x), up(x))) in two parallel regions. The hidden values stay in float32 until
-// they are quantized for the down projection.
+// A gated MLP on any number of rows, forward and backward.
 #pragma once
 
-#include "plans/layer.h"
+#include "plans/gated.h"
 
 namespace cpuops::linear {
 
@@ -11,9 +10,8 @@ struct MlpGradients {
   Matrix x, gate_bias, up_bias, down_bias;
 };
 
-struct Mlp {
+struct Mlp : GatedLayers {
   const Isa& isa;
-  Layer gate, up, down;
   Activation activation;
   Precision precision;
   Rotation rotation, down_rotation;

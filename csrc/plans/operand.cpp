@@ -22,7 +22,7 @@ Operand::Operand(const Isa& isa, Matrix x, int64_t rows, int64_t features, Preci
                  Rotation rotation)
     : isa(isa), rows(rows), features(features), precision(precision), x_(x), rotation_(rotation) {
   if (rows <= kUnsharedRows) return;
-  shared_ = Buffer(prepared_floats());
+  shared_ = Buffer(prepared_floats(rows));
   parallel(rows, features * (rotation ? 1.0 : 0.5), [&](Work& work) {
     float* const widened = thread_scratch(features);
     work.for_each([&](int64_t row) { prepare_row(row, shared_.data(), widened); });
@@ -34,12 +34,12 @@ Operand::Operand(const Isa& isa, int64_t rows, int64_t features)
       rows(rows),
       features(features),
       precision(Precision::kInt8),
-      shared_(prepared_floats()) {}
+      shared_(prepared_floats(rows)) {}
 
-int64_t Operand::prepared_floats() const {
+int64_t Operand::prepared_floats(int64_t count) const {
   const int64_t block_bytes =
       precision == Precision::kInt8 ? sizeof(QuantizedBlock) : sizeof(FloatBlock);
-  return round_up(rows * ceil_div(features, kBlock) * block_bytes / sizeof(float), kLineFloats);
+  return round_up(count * ceil_div(features, kBlock) * block_bytes / sizeof(float), kLineFloats);
 }
 
 void Operand::prepare_row(int64_t row, float* blocks, float* widened) const {
@@ -56,11 +56,10 @@ void Operand::prepare_row(int64_t row, float* blocks, float* widened) const {
   }
 }
 
-void Operand::quantize(int64_t row, int64_t first_feature, const float* strip) const {
+void Operand::quantize(int64_t row, Range strip, const float* values) const {
   auto* const blocks = reinterpret_cast<QuantizedBlock*>(shared_.data());
-  isa.linear_int8.quantize(strip, first_feature % kBlock / kGroup,
-                           std::min(kStrip, features - first_feature) / kGroup,
-                           blocks + first_feature / kBlock * rows + row);
+  isa.linear_int8.quantize(values, strip.begin % kBlock / kGroup, strip.size() / kGroup,
+                           blocks + strip.begin / kBlock * rows + row);
 }
 
 Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64_t rows,
@@ -79,33 +78,53 @@ Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64
 }
 
 void Room::fit(const Isa& isa, const Tiling& tiling) {
+  rows = std::max(rows, tiling.rows);
   result = std::max(result, tiling.rows * round_up(tiling.outputs, kStrip));
   // The dot products take over the items that are too small for lookup.
   scratch = std::max({scratch, tiling.tiles->scratch_floats,
                       isa.linear_int8.products[kTernary].tiles.scratch_floats});
 }
 
-Multiplier::Multiplier(const Operand& operand, Room room, int results)
-    : operand_(operand), result_floats_(room.result) {
+Multiplier::Multiplier(const Operand& operand, Room room, int results, const int64_t* sources)
+    : operand_(operand), sources_(sources), result_floats_(room.result) {
   float* const shared = operand.shared_.data();
-  const int64_t own_floats = shared ? 0 : operand.prepared_floats() + operand.features;
-  float* const own = thread_scratch(own_floats + results * room.result + room.scratch);
-  results_ = own + own_floats;
-  scratch_ = results_ + results * room.result;
+  const int64_t prepared = operand.prepared_floats(operand.rows);
+  const int64_t own_floats = shared ? 0 : prepared + operand.features;
+  const int64_t gathered_floats = sources ? operand.prepared_floats(room.rows) : 0;
+  float* const own =
+      thread_scratch(own_floats + gathered_floats + results * room.result + room.scratch);
   blocks_ = shared ? shared : own;
+  gathered_ = own + own_floats;
+  results_ = gathered_ + gathered_floats;
+  scratch_ = results_ + results * room.result;
   if (shared || operand.features == 0) return;
-  for (int64_t row = 0; row < operand.rows; ++row)
-    operand.prepare_row(row, own, own + operand.prepared_floats());
+  for (int64_t row = 0; row < operand.rows; ++row) operand.prepare_row(row, own, own + prepared);
+}
+
+// Scattered rows are copied side by side, once for all the items in a row that use them.
+template <class Block>
+Inputs<Block> Multiplier::inputs_of(Range rows) {
+  const Block* const all = reinterpret_cast<const Block*>(blocks_);
+  if (!sources_) return {all + rows.begin, rows.size(), operand_.rows};
+  Block* const gathered = reinterpret_cast<Block*>(gathered_);
+  if (rows != gathered_rows_) {
+    Block* to = gathered;
+    for (int64_t block = 0; block < ceil_div(operand_.features, kBlock); ++block) {
+      for (int64_t r = rows.begin; r < rows.end; ++r)
+        *to++ = all[block * operand_.rows + sources_[r]];
+    }
+    gathered_rows_ = rows;
+  }
+  return {gathered, rows.size(), rows.size()};
 }
 
 float* Multiplier::multiply(const Layer& layer, const Tiling& tiling, Range rows, Range outputs,
-                            int result) const {
+                            int result) {
   const Isa& isa = operand_.isa;
   float* const sums = results_ + result * result_floats_;
   const int64_t height = rows.size(), width = outputs.size();
   const auto run = [&]<class Block>(const PackedProduct<Block>& product) {
-    const Inputs<Block> inputs = {static_cast<const Block*>(blocks_) + rows.begin, height,
-                                  operand_.rows};
+    const Inputs<Block> inputs = inputs_of<Block>(rows);
     const int64_t step = product.tiles.most_outputs;
     for (int64_t n = 0; n < width; n += step) {
       product.multiply(inputs, layer.weights, outputs.begin + n, std::min(step, width - n),

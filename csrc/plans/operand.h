@@ -27,8 +27,8 @@ class Operand {
   // Room for int8 activations that the caller fills in, through `quantize`.
   Operand(const Isa& isa, int64_t rows, int64_t features);
 
-  // Takes a strip of features, or what the row has left.
-  void quantize(int64_t row, int64_t first_feature, const float* strip) const;
+  // Takes whole groups of features, within one strip.
+  void quantize(int64_t row, Range strip, const float* values) const;
 
   const Isa& isa;
   const int64_t rows, features;
@@ -37,7 +37,7 @@ class Operand {
  private:
   friend class Multiplier;
 
-  int64_t prepared_floats() const;
+  int64_t prepared_floats(int64_t rows) const;
   void prepare_row(int64_t row, float* blocks, float* widened) const;
 
   Matrix x_ = {};
@@ -49,26 +49,32 @@ class Operand {
 Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64_t rows,
                   int64_t all_outputs);
 
-// The floats that a thread needs for one result and for the kernels' scratch.
+// The most that a thread's items need: rows, and floats for one result and for the kernels'
+// scratch.
 struct Room {
-  int64_t result = 0, scratch = 0;
+  int64_t rows = 0, result = 0, scratch = 0;
 
   void fit(const Isa& isa, const Tiling& tiling);
 };
 
 class Multiplier {
  public:
-  Multiplier(const Operand& operand, Room room, int results);
+  // With `sources`, row r means row sources[r] of the operand.
+  Multiplier(const Operand& operand, Room room, int results, const int64_t* sources = nullptr);
 
   // Computes an item of x·weightᵀ + bias, as one [rows, kStrip] for each strip of its outputs.
   float* multiply(const Layer& layer, const Tiling& tiling, Range rows, Range outputs,
-                  int result = 0) const;
+                  int result = 0);
 
  private:
+  template <class Block>
+  Inputs<Block> inputs_of(Range rows);
+
   const Operand& operand_;
+  const int64_t* const sources_;
   const int64_t result_floats_;
-  const void* blocks_;
-  float *results_, *scratch_;
+  float *blocks_, *gathered_, *results_, *scratch_;
+  Range gathered_rows_ = {};
 };
 
 }  // namespace cpuops::linear

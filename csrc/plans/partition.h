@@ -15,6 +15,8 @@ struct Range {
   int64_t begin, end;
 
   int64_t size() const { return end - begin; }
+  Range after(int64_t offset) const { return {begin + offset, end + offset}; }
+  bool operator==(const Range&) const = default;
 };
 
 struct Partition {

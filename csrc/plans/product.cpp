@@ -5,48 +5,27 @@
 namespace cpuops::linear {
 
 Product::Product(const Isa& isa, Precision precision, std::span<const Destination> destinations)
-    : isa_(isa) {
+    : destinations_(destinations.begin(), destinations.end()) {
   int64_t all_outputs = 0;
   for (const Destination& to : destinations) all_outputs += to.layer->outputs;
-  parts_.reserve(destinations.size());
-  for (const Destination& to : destinations) {
-    if (to.rows.size() == 0) continue;
-    const Tiling tiling = tiling_for(isa, precision, *to.layer, to.rows.size(), all_outputs);
-    const int64_t columns = ceil_div(to.layer->outputs, tiling.outputs);
-    const int64_t items = tiling.row_batches() * columns;
-    parts_.push_back({to, tiling, columns, {items_, items_ + items}});
-    items_ += items;
-    time_ += items * tiling.item_time(to.layer->inputs());
-    room_.fit(isa, tiling);
-  }
+  for (const Destination& to : destinations)
+    items_.add(isa, tiling_for(isa, precision, *to.layer, to.rows.size(), all_outputs), *to.layer);
 }
 
 void Product::run(const Operand& x) const {
-  if (items_ == 0) return;
-  parallel(items_, time_ / items_, [&](Work& work) {
-    const Multiplier multiplier(x, room_, 1);
-    for (Range items; work.next(items);) {
-      while (items.size() > 0) items.begin += run_some(multiplier, items);
-    }
+  parallel(items_.weighing, [&](Work& work) {
+    Multiplier multiplier(x, items_.room, 1);
+    items_.for_each(work, [&](const Items::Item& item) {
+      const Destination& to = destinations_[item.part];
+      const auto [first, last] = item.outputs;
+      const float* const sums =
+          multiplier.multiply(*to.layer, item.tiling, item.rows.after(to.rows.begin), item.outputs);
+      for (int64_t n = first; n < last; n += kStrip) {
+        x.isa.tile.store(sums + (n - first) * item.rows.size(), kStrip, item.rows.size(),
+                         std::min(kStrip, last - n), to.out.from(item.rows.begin, n));
+      }
+    });
   });
-}
-
-int64_t Product::run_some(const Multiplier& multiplier, Range items) const {
-  const Part& part = *std::partition_point(
-      parts_.begin(), parts_.end(), [&](const Part& p) { return p.items.end <= items.begin; });
-  // Outputs vary fastest, so that a batch of rows stays in the cache while the weights pass it.
-  const int64_t item = items.begin - part.items.begin, width = part.tiling.outputs;
-  const Range batch = part.tiling.row_batch(item / part.columns);
-  const int64_t first = item % part.columns * width;
-  const int64_t last = std::min(
-      {first + items.size() * width, round_up(first + width, kStrip), part.layer->outputs});
-  const Range rows = {part.rows.begin + batch.begin, part.rows.begin + batch.end};
-  const float* const sums = multiplier.multiply(*part.layer, part.tiling, rows, {first, last});
-  for (int64_t n = first; n < last; n += kStrip) {
-    isa_.tile.store(sums + (n - first) * rows.size(), kStrip, rows.size(),
-                    std::min(kStrip, last - n), part.out.from(batch.begin, n));
-  }
-  return ceil_div(last - first, width);
 }
 
 void multiply_transposed(const Isa& isa, std::span<const Destination> sources, Rotation rotation,

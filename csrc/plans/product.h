@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "plans/operand.h"
+#include "plans/items.h"
 
 namespace cpuops::linear {
 
@@ -24,20 +24,8 @@ class Product {
   void run(const Operand& x) const;
 
  private:
-  struct Part : Destination {
-    Tiling tiling;
-    int64_t columns;
-    Range items;
-  };
-
-  // Runs the first of `items` and any neighbours in its strip. Returns how many that was.
-  int64_t run_some(const Multiplier& multiplier, Range items) const;
-
-  const Isa& isa_;
-  std::vector<Part> parts_;
-  int64_t items_ = 0;
-  double time_ = 0;
-  Room room_;
+  std::vector<Destination> destinations_;
+  Items items_;
 };
 
 // grad_x = Σ grad·weight over the sources, taken back through the rotation. Each source's `out` is

@@ -16,9 +16,8 @@ struct JobLog {
 };
 thread_local JobLog job_log;
 
-}  // namespace
-
-void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread) {
+void run_job(int64_t items, double item_time, const Weighing* weighing,
+             FunctionRef<void(Work&)> per_thread) {
   if (items == 0) return;
   Partition partition = Partition::of(items, item_time, host::threads());
   if (fixed_split) partition.owned = items;
@@ -31,7 +30,7 @@ void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thre
   const auto run = [&](int64_t first, int64_t last) {
     for (int64_t thread = first; thread < last; ++thread) {
       if (!runners.empty()) runners[thread] = pthread_self();
-      Work work(partition, thread, unclaimed.value);
+      Work work(partition, weighing, thread, unclaimed.value);
       per_thread(work);
     }
   };
@@ -40,6 +39,16 @@ void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thre
   if (runners.empty()) return;
   const int64_t distinct = std::set(runners.begin(), runners.end()).size();
   job_log.rows.insert(job_log.rows.end(), {items, partition.threads, distinct});
+}
+
+}  // namespace
+
+void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread) {
+  run_job(items, item_time, nullptr, per_thread);
+}
+
+void parallel(const Weighing& weighing, FunctionRef<void(Work&)> per_thread) {
+  if (weighing.items() > 0) run_job(weighing.items(), weighing.mean_time(), &weighing, per_thread);
 }
 
 void use_fixed_split(bool fixed) { fixed_split = fixed; }

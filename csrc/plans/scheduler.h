@@ -7,25 +7,27 @@
 
 #include "plans/memory.h"
 #include "plans/partition.h"
+#include "plans/weighing.h"
 
 namespace cpuops {
 
 // One thread's share of a job.
 class Work {
  public:
-  Work(const Partition& partition, int64_t thread, std::atomic<int64_t>& unclaimed)
-      : partition_(partition), own_(partition.own_range(thread)), unclaimed_(unclaimed) {}
+  // Without a `weighing` the items are equal.
+  Work(const Partition& partition, const Weighing* weighing, int64_t thread,
+       std::atomic<int64_t>& unclaimed)
+      : partition_(partition),
+        weighing_(weighing),
+        own_(partition.own_range(thread)),
+        unclaimed_(unclaimed) {}
 
   bool next(Range& range) {
-    if (own_.begin < own_.end) {
-      range = own_;
-      own_ = {};
-      return true;
+    while (next_slices(range)) {
+      if (weighing_) range = {weighing_->item_at(range.begin), weighing_->item_at(range.end)};
+      if (range.size() > 0) return true;
     }
-    if (partition_.owned == partition_.items) return false;
-    range.begin = unclaimed_.fetch_add(partition_.claim, std::memory_order_relaxed);
-    range.end = std::min(range.begin + partition_.claim, partition_.items);
-    return range.begin < range.end;
+    return false;
   }
 
   template <class Body>
@@ -36,13 +38,27 @@ class Work {
   }
 
  private:
+  bool next_slices(Range& range) {
+    if (own_.size() > 0) {
+      range = own_;
+      own_ = {};
+      return true;
+    }
+    if (partition_.owned == partition_.items) return false;
+    range.begin = unclaimed_.fetch_add(partition_.claim, std::memory_order_relaxed);
+    range.end = std::min(range.begin + partition_.claim, partition_.items);
+    return range.size() > 0;
+  }
+
   const Partition& partition_;
+  const Weighing* const weighing_;
   Range own_;
   std::atomic<int64_t>& unclaimed_;
 };
 
 // Calls `per_thread` once on each thread that takes part. `item_time` is in rough nanoseconds.
 void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread);
+void parallel(const Weighing& weighing, FunctionRef<void(Work&)> per_thread);
 
 // For benchmarks: never share work through the counter.
 void use_fixed_split(bool fixed);

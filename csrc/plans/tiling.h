@@ -17,6 +17,7 @@ struct Tiling {
 
   // The widest items that keep the threads busy, or else the narrowest.
   static Tiling of(const Tiles& tiles, int64_t all_rows, int64_t all_outputs, int64_t threads) {
+    if (all_rows == 0) return {&tiles, 0, 1, tiles.most_outputs};
     const int64_t rows = std::min(all_rows, even_share(all_rows, tiles.most_rows, tiles.row_step));
     Tiling tiling = {&tiles, all_rows, rows, tiles.most_outputs};
     while (tiling.outputs > tiles.least_outputs && !tiling.keeps_busy(threads, all_outputs))

@@ -58,7 +58,7 @@ void check_mlp(const Isa& isa, Precision precision, int64_t rows) {
     return g / (1 + std::exp(-g)) * dot(std::cref(x), r, up, n);
   });
   const Activation silu = {ActivationKind::kSilu, 0, 0};
-  Mlp{isa, layer_of(gate), layer_of(up), layer_of(down), silu, precision, {}, {}}.forward(x, rows,
+  Mlp{{layer_of(gate), layer_of(up), layer_of(down)}, isa, silu, precision, {}, {}}.forward(x, rows,
                                                                                           out);
   const auto expected = [&](int64_t r, int64_t n) { return dot(std::cref(hidden), r, down, n); };
   expect_close("out", out, expected, {.of_largest = precision == Precision::kInt8 ? 0.03 : 1e-4});

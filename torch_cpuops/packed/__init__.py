@@ -1,10 +1,11 @@
 """Matrices that stay in GGUF's quantized formats."""
 
 from .embedding import PackedEmbedding
+from .experts import PackedExperts, packed_experts
 from .formats import FORMATS, describe
 from .functions import dequantize, packed_linear
 from .linear import PackedLinear, project
-from .matrix import PackedMatrix, pack, unpack
+from .matrix import PackedMatrix, pack, pack_stack, unpack
 from .mlp import PackedMLP
 from .quantizers import quantize
 from .rotation import Rotation
@@ -12,6 +13,7 @@ from .rotation import Rotation
 __all__ = [
     "FORMATS",
     "PackedEmbedding",
+    "PackedExperts",
     "PackedLinear",
     "PackedMLP",
     "PackedMatrix",
@@ -19,6 +21,8 @@ __all__ = [
     "dequantize",
     "describe",
     "pack",
+    "pack_stack",
+    "packed_experts",
     "packed_linear",
     "project",
     "quantize",
@@ -32,6 +36,7 @@ from .composite import check_activations as check_activations
 from .conversion import replace_layers as replace_layers
 from .formats import TERNARY as TERNARY
 from .linear import check_is_linear as check_is_linear
+from .matrix import check_blocks as check_blocks
 from .matrix import row_slices as row_slices
 from .module import PackedModule as PackedModule
 from .quantizers import check_quantizable as check_quantizable

@@ -34,7 +34,7 @@ def linear(
 ) -> Tensor:
     _check_product(x, matrix, bias, activations, signs, block_size)
     check_header(matrix)
-    x, bias = _autocast(x), None if bias is None else _autocast(bias)
+    x, bias = as_autocast_does(x), None if bias is None else as_autocast_does(bias)
     with without_autocast(x):
         inputs = widen(x)
         if signs is not None:
@@ -60,7 +60,7 @@ def embedding(
     return rows.reshape(*indices.shape, matrix.in_features).to(dtype)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def as_autocast_does(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
         return tensor

@@ -51,7 +51,7 @@ def _check_replaceable(layer: Any, kinds: tuple[type, ...]) -> None:
         raise ValueError(f"it is a {type(layer).__name__}, which may compute something else")
     if not may_fuse(layer):
         raise ValueError("it has hooks or a replaced forward, which would be lost")
-    if layer.weight.is_meta:
+    if any(weight.is_meta for weight in layer.parameters()):
         raise ValueError("its weights are on the meta device")
 
 

@@ -85,7 +85,9 @@ def embedding(
 
 
 def dequantize(blocks: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The `[N, K]` matrix that GGUF's `blocks` hold."""
+    """The `[N, K]` matrix that GGUF's `blocks` hold, or the `[experts, N, K]` stack."""
+    if isinstance(blocks, Tensor) and blocks.dim() == 3:
+        return dequantize(blocks.flatten(0, 1), format, dtype).unflatten(0, blocks.shape[:2])
     check_blocks(blocks, format)
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")

@@ -1,6 +1,7 @@
 """A matrix in the kernels' layout, which csrc/kernels/linear/linear.h describes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,10 @@ _SLICE_WEIGHTS = 1 << 21
 
 
 class PackedMatrix(NamedTuple):
-    """A matrix as `packed_linear` takes it. `data` starts with its layout version and its shape."""
+    """A matrix as `packed_linear` takes it. `data` starts with its layout version and its shape.
+
+    A stack of experts has one such matrix in each row of `data`.
+    """
 
     data: Tensor
     format: str
@@ -28,16 +32,37 @@ class PackedMatrix(NamedTuple):
 
     @property
     def in_features(self) -> int:
-        blocks = (self.data.shape[0] - _HEADER_BYTES) // _column_bytes(self)
+        blocks = (self.data.shape[-1] - _HEADER_BYTES) // _column_bytes(self)
         return blocks * describe(self.format).block_weights
 
 
 def pack(blocks: Tensor, format: str) -> PackedMatrix:
-    """Rearrange GGUF's blocks for the kernels, on the blocks' device."""
+    """Rearrange GGUF's blocks for the kernels, on the blocks' device. 3-D blocks make a stack."""
+    if isinstance(blocks, Tensor) and blocks.dim() == 3:
+        return pack_stack(blocks, len(blocks), format)
     check_blocks(blocks, format)
     source = blocks if blocks.is_meta else blocks.cpu()
     data = ops.pq2_pack(source) if format == TERNARY else ops.packed_pack(source, format)
     return PackedMatrix(data.to(blocks.device), format, blocks.shape[0])
+
+
+def pack_stack(experts: Iterable[Tensor], count: int, format: str) -> PackedMatrix:
+    """Takes the blocks of one expert at a time, so that the whole never exists twice."""
+    if count == 0:
+        raise ValueError("a stack must have at least one expert")
+    matrices = (pack(blocks, format) for blocks in experts)
+    first = next(matrices)
+    stack = first._replace(data=_large_bytes(count, first.data))
+    for row, matrix in zip(stack.data, chain([first], matrices), strict=True):
+        row.copy_(matrix.data)
+    return stack
+
+
+def _large_bytes(count: int, like: Tensor) -> Tensor:
+    """On a CPU in huge pages, as the ops' results are: the products read it faster."""
+    if not (like.is_cpu and has_values(like)):
+        return like.new_empty(count, like.shape[0])
+    return ops._empty_bytes([count, like.shape[0]])
 
 
 def unpack(matrix: PackedMatrix) -> Tensor:
@@ -45,6 +70,8 @@ def unpack(matrix: PackedMatrix) -> Tensor:
     check_is_packed(matrix)
     data, format, outputs = matrix
     check_dtype("data", data, torch.uint8)
+    if data.dim() == 2:
+        return torch.stack([unpack(matrix._replace(data=row)) for row in data])
     source = data if data.is_meta else data.cpu()
     if format == TERNARY:
         return call(ops.pq2_unpack.default, source, outputs).to(data.device)
@@ -88,6 +115,16 @@ def check_size(matrix: PackedMatrix, beside: Tensor | None = None) -> None:
             f"data must come from {_packer(matrix)} of {outputs} rows, "
             f"got bytes of shape {list(data.shape)}"
         )
+
+
+def first_expert(name: str, stack: PackedMatrix) -> PackedMatrix:
+    check_dtype(name, stack.data, torch.uint8)
+    if stack.data.dim() != 2 or stack.data.shape[0] == 0:
+        raise ValueError(
+            f"{name} must come from packed.pack of at least one expert, "
+            f"got bytes of shape {list(stack.data.shape)}"
+        )
+    return stack._replace(data=stack.data[0])
 
 
 def check_header(matrix: PackedMatrix) -> None:

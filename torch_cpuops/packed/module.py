@@ -47,10 +47,14 @@ class PackedModule(CustomOp):
 
     def _hold(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
         check_is_packed(matrix)
-        check_size(matrix)
-        check_header(matrix)
+        one = self._one_of(matrix)
+        check_size(one)
+        check_header(one)
         self.packed_data, self.format, self._rows = matrix
         self.rotation = rotation
+
+    def _one_of(self, matrix: PackedMatrix) -> PackedMatrix:
+        return matrix
 
     @property
     def matrix(self) -> PackedMatrix:
@@ -141,7 +145,9 @@ class PackedModule(CustomOp):
 
     def _load_blocks(self, blocks: Tensor, assign: bool) -> None:
         matrix = pack(blocks, self.format)
-        shape, expected = [(m.out_features, m.in_features) for m in (matrix, self.matrix)]
+        shape, expected = [
+            (*m.data.shape[:-1], m.out_features, m.in_features) for m in (matrix, self.matrix)
+        ]
         if shape != expected:
             raise ValueError(f"expected a matrix of shape {list(expected)}, got {list(shape)}")
         if assign:

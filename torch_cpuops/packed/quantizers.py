@@ -36,7 +36,9 @@ def check_quantizable(format: str) -> None:
 
 
 def quantize(weight: Tensor, format: str) -> Tensor:
-    """An `[N, K]` matrix as uint8 blocks of `"Q8_0"` or `"Q4_0"`."""
+    """An `[N, K]` matrix, or a stack of them, as uint8 blocks of `"Q8_0"` or `"Q4_0"`."""
+    if isinstance(weight, Tensor) and weight.dim() == 3:
+        return quantize(weight.flatten(0, 1), format).unflatten(0, weight.shape[:2])
     check_quantizable(format)
     blocks = empty_blocks(weight, format)
     if weight.is_meta or weight.numel() == 0:

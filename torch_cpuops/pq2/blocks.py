@@ -7,7 +7,7 @@ byte from the low bits up. A weight is `(code - 1) * d`.
 import torch
 from torch import Tensor
 
-from ..packed import TERNARY, empty_blocks, row_slices, stored_scales
+from ..packed import TERNARY, check_blocks, empty_blocks, row_slices, stored_scales
 from ..packed import dequantize as dequantize_blocks
 
 BLOCK = 128
@@ -66,4 +66,5 @@ def _refusal(values: Tensor, rounded: Tensor, held: Tensor, rows: slice) -> str:
 
 def dequantize(blocks: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The `[N, K]` matrix that `blocks` hold."""
+    check_blocks(blocks, TERNARY)
     return dequantize_blocks(blocks, TERNARY, dtype)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..packed import TERNARY, PackedMatrix
+from ..packed import TERNARY, PackedMatrix, check_blocks
 from ..packed import pack as pack_matrix
 from ..packed import unpack as unpack_matrix
 
@@ -28,6 +28,7 @@ def as_matrix(packed: PackedWeight) -> PackedMatrix:
 
 def pack(blocks: Tensor) -> PackedWeight:
     """Rearrange PQ2_0 blocks for the kernels, on the blocks' device."""
+    check_blocks(blocks, TERNARY)
     data, _, out_features = pack_matrix(blocks, TERNARY)
     return PackedWeight(data, out_features)
 

@@ -14,7 +14,7 @@ class FusedAttention(Replacement):
     def __init__(self, module: Any) -> None:
         super().__init__(module, "one call for q, k and v")
         self.config = module.config
-        self.gated = module.config.model_type == "qwen3_5_text"
+        self.gated = module.config.model_type.startswith("qwen3_5")
 
     def __call__(
         self,

@@ -25,8 +25,8 @@ from .replacement import install, installed, is_overridden
 from .report import Report
 from .trials import agrees_with_stock
 
-# The text models whose layers the fused ones restate.
-_FAMILIES = ("LlamaModel", "Qwen2Model", "Qwen3Model", "Qwen3_5TextModel")
+# The models whose layers the fused ones restate, by the start of their classes' names.
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe")
 
 
 def fuse(model: nn.Module) -> Report:
@@ -36,29 +36,35 @@ def fuse(model: nn.Module) -> Report:
     decode through `delta_net_step`. Returns the report of `patch`.
     """
     report = patch(model)
-    for text in [module for module in model.modules() if _is_stock(module, _FAMILIES)]:
+    for text in [
+        module
+        for module in model.modules()
+        if _is_stock(module, "Model", "TextModel") and hasattr(module, "layers")
+    ]:
         for layer in text.layers:  # type: ignore[union-attr]
-            _fuse_mlp(layer)
+            _fuse_mlp(layer, "mlp")
+            _fuse_mlp(getattr(layer, "mlp", None), "shared_expert")
         trial = partial(agrees_with_stock, text.config, _fused_runner)
         if is_safe(trial, "a packed model's attention and delta-net layers are not fused"):
             fuse_mixers(text)
     return report
 
 
-def _is_stock(module: Any, names: tuple[str, ...]) -> bool:
+def _is_stock(module: Any, *roles: str) -> bool:
     kind = type(module)
-    return kind.__name__ in names and kind.__module__.startswith("transformers.models.")
+    is_known = any(kind.__name__ == family + role for family in _FAMILIES for role in roles)
+    return is_known and kind.__module__.startswith("transformers.models.")
 
 
-def _fuse_mlp(layer: Any) -> None:
-    mlp: Any = getattr(layer, "mlp", None)
+def _fuse_mlp(parent: Any, name: str) -> None:
+    mlp: Any = getattr(parent, name, None)
     gated = None if mlp is None else installed(mlp)
     if not (isinstance(gated, GatedMLP) and gated.is_plain_swiglu() and may_fuse(mlp)):
         return
     projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     for part, kind in ((PQ2Linear, PQ2MLP), (PackedLinear, PackedMLP)):
         if all(isinstance(projection, part) for projection in projections):
-            layer.mlp = kind(*projections, SiluAndMul()).train(mlp.training)
+            setattr(parent, name, kind(*projections, SiluAndMul()).train(mlp.training))
             return
 
 
@@ -71,11 +77,10 @@ def _fused_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
 
 
 def fuse_mixers(text: Any) -> None:
-    attentions = ("LlamaAttention", "Qwen2Attention", "Qwen3Attention", "Qwen3_5Attention")
     for layer in text.layers:
         attention: Any = getattr(layer, "self_attn", None)
         net: Any = getattr(layer, "linear_attn", None)
-        if _is_stock(attention, attentions) and not is_overridden(attention):
+        if _is_stock(attention, "Attention") and not is_overridden(attention):
             install(FusedAttention(attention))
-        elif _is_stock(net, ("Qwen3_5GatedDeltaNet",)) and isinstance(installed(net), DeltaNet):
+        elif _is_stock(net, "GatedDeltaNet") and isinstance(installed(net), DeltaNet):
             install(FusedDeltaNet(net))

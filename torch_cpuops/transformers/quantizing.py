@@ -1,4 +1,4 @@
-"""Packs the linear layers and embeddings of any model."""
+"""Packs the linear layers, embeddings and routed experts of any model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from ..packed import (
     replace_layers,
 )
 from ..packed import quantize as quantize_weight
+from . import quantizing_experts
 from .fusion import fuse
 from .patching import require_module
 from .report import Entry, Report
@@ -22,7 +23,7 @@ _KINDS = (nn.Linear, nn.Embedding)
 
 
 def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()) -> Report:
-    """Replaces, in place, each `nn.Linear` and `nn.Embedding` with a packed one, and calls `fuse`.
+    """Replaces, in place, linear layers, embeddings and experts with packed ones, and calls `fuse`.
 
     Layers that share a weight share the packed matrix. `format` is `"Q8_0"` or `"Q4_0"`, and `skip`
     holds patterns of names to leave, such as `"lm_head"` or `"*.wo"`.
@@ -32,7 +33,7 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
     """
     require_module(model)
     check_quantizable(format)
-    if isinstance(model, _KINDS):
+    if isinstance(model, _KINDS) or quantizing_experts.is_experts(model):
         raise ValueError(
             "model is one layer, which cannot replace itself: put it in an nn.Sequential"
         )
@@ -40,6 +41,8 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
     matrices: dict[Tensor, PackedMatrix] = {}
 
     def packed_copy(layer: Any) -> nn.Module:
+        if not isinstance(layer, _KINDS):
+            return quantizing_experts.packed_copy(layer, format)
         weight = layer.weight
         if type(weight) is not nn.Parameter:
             raise ValueError(f"its weight is a {type(weight).__name__}, not a plain parameter")
@@ -51,7 +54,8 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
             return PackedEmbedding.from_matrix(matrices[weight], weight.dtype)
         return PackedLinear.from_matrix(matrices[weight], layer.bias)
 
-    replaced, left = replace_layers(model, _KINDS, packed_copy, skip)
+    experts = {type(module) for module in model.modules() if quantizing_experts.is_experts(module)}
+    replaced, left = replace_layers(model, (*_KINDS, *experts), packed_copy, skip)
     fuse(model)
     entries = [Entry(name, kinds[name], True, format) for name in replaced]
     entries += [Entry(name, kinds[name], False, reason) for name, reason in left.items()]

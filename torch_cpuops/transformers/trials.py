@@ -44,6 +44,10 @@ def _tiny_model(config: Any) -> Any:
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
     }
+    if hasattr(config, "num_experts_per_tok"):
+        sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+        sizes |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+        settings |= {name: size for name, size in sizes.items() if name in settings}
     if "linear_attention" in layer_types:
         settings |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     model = AutoModelForCausalLM.from_config(type(config)(**settings), dtype=torch.float32)

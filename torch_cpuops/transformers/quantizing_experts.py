@@ -1,0 +1,50 @@
+"""Packs transformers' experts modules, whose shared implementations fix what they compute."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..activations import gelu_and_mul, situ_glu
+from ..packed import PackedExperts, PackedMatrix, pack_stack, quantize
+from .gates import identify_fused
+from .probing import failure_means, laboratory, own_tensors, twin
+from .replacement import NotEquivalent, is_overridden
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def packed_copy(experts: Any, format: str) -> PackedExperts:
+    """Raises a ValueError that says why, if `packed_experts` would compute something else."""
+    if sorted(own_tensors(experts)) != ["down_proj", "gate_up_proj"] or any(
+        True for child in experts.children() for _ in child.parameters()
+    ):
+        raise ValueError("it has other weights than gate_up_proj and down_proj, such as biases")
+    if getattr(experts, "has_post_expert_norm", False):
+        raise ValueError("it normalizes each expert's result")
+    stacks = experts.gate_up_proj, experts.down_proj
+    if getattr(experts, "_is_expert_parallel", False) or type(stacks[0]) is not nn.Parameter:
+        raise ValueError("its weights are sharded, or quantized already")
+    options, is_swapped = _activation_of(experts)
+    gate_up, down = (stack.mT if experts.is_transposed else stack for stack in stacks)
+    gate, up = gate_up.chunk(2, dim=1)[:: -1 if is_swapped else 1]
+    return PackedExperts(*(_packed(stack, format) for stack in (gate, up, down)), **options)
+
+
+def _packed(stack: Tensor, format: str) -> PackedMatrix:
+    return pack_stack((quantize(weight, format) for weight in stack), len(stack), format)
+
+
+def _activation_of(experts: Any) -> tuple[dict[str, Any], bool]:
+    try:
+        with laboratory(), failure_means("its gate depends on more than the projected tokens"):
+            found = identify_fused(twin(experts)._apply_gate)
+    except NotEquivalent as reason:
+        raise ValueError(str(reason)) from None
+    if found is None or is_overridden(experts, "_apply_gate"):
+        raise ValueError("its gate is not plain SwiGLU, GeGLU or SiTU: it clamps or interleaves")
+    function, keywords = found.function.func, found.function.keywords
+    if function is gelu_and_mul:
+        return {"activation": f"gelu_{keywords['approximate']}"}, found.swapped
+    return {"activation": "situ" if function is situ_glu else "silu", **keywords}, found.swapped
