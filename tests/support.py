@@ -90,6 +90,14 @@ class OpsCalled(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def jobs_of(call):
+    """`(items, threads planned, threads that ran)` for each parallel region of a call."""
+    torch.ops.cpuops._log_jobs(True)
+    call()
+    log = torch.ops.cpuops._log_jobs(False)
+    return list(zip(log[::3], log[1::3], log[2::3], strict=True))
+
+
 def run_python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -46,7 +46,7 @@ def test_the_kernel_runs_unless_switched_off(sample):
 
 @samples.each(SMOOTH)
 def test_float64_keeps_its_precision(sample):
-    inputs = [x.double() for x in sample.inputs(2)]
+    inputs = [x.double() if x.is_floating_point() else x for x in sample.inputs(2)]
     step = 1e-6 * torch.randn_like(inputs[0])
 
     def first(x):

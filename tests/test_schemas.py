@@ -26,6 +26,8 @@ cpuops::gelu_and_mul_out(Tensor(a!) out, Tensor x, Tensor? up=None, bool swapped
 cpuops::gelu_backward(Tensor grad, Tensor x, str approximate) -> Tensor grad_x
 cpuops::gelu_out(Tensor(a!) out, Tensor x, str approximate="none") -> ()
 cpuops::packed_embedding(Tensor indices, Tensor data, str format, int num_embeddings, ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor
+cpuops::packed_experts(Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, str gate_format, str up_format, str down_format, int hidden_features, int out_features, Tensor indices, Tensor weights, str activation="silu", float beta=4., float? linear_beta=25., str activations="int8") -> Tensor
+cpuops::packed_experts_backward(Tensor grad, Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, str gate_format, str up_format, str down_format, int hidden_features, int out_features, Tensor indices, Tensor weights, str activation="silu", float beta=4., float? linear_beta=25., str activations="int8") -> (Tensor grad_x, Tensor grad_weights)
 cpuops::packed_linear(Tensor x, Tensor data, str format, int out_features, Tensor? bias=None, str activations="int8", Tensor? signs=None, int block_size=0) -> Tensor
 cpuops::packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)
 cpuops::packed_mlp(Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, str gate_format, str up_format, str down_format, int hidden_features, int out_features, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float beta=4., float? linear_beta=25., str activations="int8", Tensor? signs=None, int block_size=0, Tensor? down_signs=None, int down_block_size=0) -> Tensor

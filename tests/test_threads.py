@@ -8,16 +8,8 @@ from hypothesis import strategies as st
 import torch_cpuops as cpuops
 from tests import samples
 from tests.pairwise import pairwise
-from tests.support import ISAS, assert_same_bits, delta_inputs, delta_state, threads
+from tests.support import ISAS, assert_same_bits, delta_inputs, delta_state, jobs_of, threads
 from torch_cpuops import pq2
-
-
-def jobs_of(call):
-    """`(items, threads planned, threads that ran)` for each parallel region of a call."""
-    torch.ops.cpuops._log_jobs(True)
-    call()
-    log = torch.ops.cpuops._log_jobs(False)
-    return list(zip(log[::3], log[1::3], log[2::3], strict=True))
 
 
 @pairwise(isa=ISAS, sample=samples.ALL, count=[4, 8])

@@ -1,6 +1,7 @@
 #include <deque>
 
 #include "packed.h"
+#include "plans/experts.h"
 #include "plans/mlp.h"
 #include "plans/product.h"
 
@@ -59,9 +60,59 @@ void check_mlp(const Isa& isa, Precision precision, int64_t rows) {
   });
   const Activation silu = {ActivationKind::kSilu, 0, 0};
   Mlp{{layer_of(gate), layer_of(up), layer_of(down)}, isa, silu, precision, {}, {}}.forward(x, rows,
-                                                                                          out);
+                                                                                            out);
   const auto expected = [&](int64_t r, int64_t n) { return dot(std::cref(hidden), r, down, n); };
   expect_close("out", out, expected, {.of_largest = precision == Precision::kInt8 ? 0.03 : 1e-4});
+}
+
+// Expert 1 is idle, expert 2 is crowded, and a token may name one twice.
+void check_experts(const Isa& isa, Precision precision, int64_t tokens) {
+  constexpr int64_t kInputs = 160, kHidden = 96, kOutputs = 17, kTopK = 3;
+  std::deque<Packed> matrices;
+  std::deque<GatedLayers> layers;
+  std::vector<const GatedLayers*> by_number;
+  for (int expert = 0; expert < 4; ++expert) {
+    const auto next = [&](int format, int64_t outputs, int64_t inputs) {
+      return layer_of(matrices.emplace_back(isa, format, outputs, inputs));
+    };
+    layers.push_back(
+        {next(1, kHidden, kInputs), next(4, kHidden, kInputs), next(2, kOutputs, kHidden)});
+    by_number.push_back(expert == 1 ? nullptr : &layers.back());
+  }
+  std::vector<int64_t> chosen;
+  for (int64_t pair = 0; pair < tokens * kTopK; ++pair)
+    chosen.push_back(pair % kTopK == 0 ? 2 : 3 * random_below(2));
+
+  start_case("experts on %ld tokens, precision %d", tokens, int(precision));
+  const Tensor x(any(DType::kFloat32), tokens, kInputs, exact_in_int8), out({}, tokens, kOutputs);
+  const Tensor weights({}, tokens, kTopK, uniform(-1, 1));
+  const Tensor each({}, tokens * kTopK, kHidden, [&](int64_t pair, int64_t n) {
+    const double g = dot(std::cref(x), pair / kTopK, matrices[3 * chosen[pair]], n);
+    return g / (1 + std::exp(-g)) *
+           dot(std::cref(x), pair / kTopK, matrices[3 * chosen[pair] + 1], n);
+  });
+  const auto result = [&](int64_t pair, int64_t n) {
+    return dot(std::cref(each), pair, matrices[3 * chosen[pair] + 2], n);
+  };
+  const Tolerance tolerance = {.of_largest = precision == Precision::kInt8 ? 0.03 : 1e-4};
+  const Experts experts = {isa,      by_number, kInputs, kOutputs, {ActivationKind::kSilu, 0, 0},
+                           precision};
+  const Routing routing = {tokens, kTopK, chosen.data(), weights.floats()};
+  experts.forward(x, routing, out);
+  const auto mixed = [&](int64_t t, int64_t n) {
+    double sum = 0;
+    for (int64_t j = 0; j < kTopK; ++j) sum += weights(t, j) * result(t * kTopK + j, n);
+    return sum;
+  };
+  expect_close("out", out, mixed, tolerance);
+
+  // With a gradient on one output alone, a weight's gradient is that output of its expert.
+  const Tensor grad({}, tokens, kOutputs, [](int64_t, int64_t n) { return n == kOutputs - 1; });
+  const Tensor grad_x({}, tokens, kInputs), grad_weights({}, tokens, kTopK);
+  experts.backward(x, routing, grad, grad_x, grad_weights.floats());
+  expect_close(
+      "the weights' gradient", grad_weights,
+      [&](int64_t t, int64_t j) { return result(t * kTopK + j, kOutputs - 1); }, tolerance);
 }
 
 }  // namespace
@@ -71,6 +122,7 @@ void check_plans(const Isa& isa) {
     for (int64_t rows : {3, 21}) {
       check_destinations(isa, precision, rows);
       check_mlp(isa, precision, rows);
+      check_experts(isa, precision, rows);
     }
   }
 }

@@ -27,10 +27,16 @@ def build(model_type, **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+def weights_in(module):
+    return [module.weight] if hasattr(module, "weight") else [module.gate_up_proj, module.down_proj]
+
+
 def rounded(model, report):
     """A dense copy whose packed layers' weights have been through the `gguf` package."""
     model = copy.deepcopy(model)
-    weights = {model.get_submodule(e.name).weight: e.detail for e in report.replaced}
+    weights = {
+        w: e.detail for e in report.replaced for w in weights_in(model.get_submodule(e.name))
+    }
     for weight, format in weights.items():
         kind = gguf.GGMLQuantizationType[format]
         weight.data = torch.from_numpy(
@@ -41,7 +47,7 @@ def rounded(model, report):
 
 def use_floats(model):
     for module in model.modules():
-        if isinstance(module, PackedLinear):
+        if isinstance(module, PackedLinear | cpuops.PackedExperts):
             module.activations = "float"
 
 
@@ -67,6 +73,43 @@ def test_a_language_model(model_type, format):
     assert calls["packed_project"] == projections
     assert calls["packed_mlp"] == (0 if model_type == "mistral" else 2)
     assert calls["delta_net_step"] == (model_type == "qwen3_5_text")
+
+
+ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MIXTURES = {
+    "qwen3_moe": ROUTED,
+    "qwen3_5_moe_text": ROUTED | {"shared_expert_intermediate_size": 64},
+    "mixtral": {"num_local_experts": 4, "hidden_act": "gelu_new"},
+}
+
+
+@pytest.mark.parametrize("model_type", MIXTURES)
+@torch.no_grad()
+def test_a_mixture_of_experts(model_type):
+    stock = build(model_type, **MIXTURES[model_type])
+    model = copy.deepcopy(stock)
+    report = cpuops.quantize(model)
+    assert not report.left
+    assert not any(weight.dim() == 3 and weight.shape[1] > 1 for weight in model.parameters())
+    use_floats(model)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    with native_calls() as calls:
+        found = model.generate(TOKENS, **options)
+    expected = rounded(stock, report).generate(TOKENS, **options)
+    torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    assert calls["packed_experts"] == 8
+    assert calls["packed_mlp"] == (8 if model_type == "qwen3_5_moe_text" else 0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [("gpt_oss", {}, "such as biases"), ("mixtral", {"hidden_act": "relu"}, "not plain SwiGLU")],
+)
+def test_experts_that_compute_something_else_are_left(model_type, settings, reason):
+    model = build(model_type, num_local_experts=4, num_experts_per_tok=2, **settings)
+    left = {entry.name: entry.detail for entry in cpuops.quantize(model).left}
+    assert reason in left["model.layers.0.mlp.experts"]
+    assert model(TOKENS).logits.isfinite().all()
 
 
 def test_an_mlp_that_is_not_plain_swiglu_is_not_fused():

@@ -35,9 +35,12 @@ def large_calls():
 
 def run(function, inputs, with_gradients):
     """All that a call gives: its results, its inputs afterwards, and perhaps their gradients."""
-    inputs = [x.detach().clone().requires_grad_(with_gradients) for x in inputs]
+    inputs = [
+        x.detach().clone().requires_grad_(with_gradients and x.is_floating_point()) for x in inputs
+    ]
     results = as_tuple(function(*inputs))
     if not with_gradients:
         return (*results, *inputs)
     weights = [torch.arange(r.numel()).view(r.shape).to(r).cos() for r in results]
-    return (*results, *inputs, *torch.autograd.grad(results, inputs, weights))
+    leaves = [x for x in inputs if x.requires_grad]
+    return (*results, *inputs, *torch.autograd.grad(results, leaves, weights))

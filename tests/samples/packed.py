@@ -91,6 +91,25 @@ def _mlp(draw, formats):
     return arguments
 
 
+def _experts(draw):
+    arguments, count = _mlp(draw, FORMATS[::-1]), draw.size(1, 3, large=3, may_be_zero=False)
+    tokens, top_k = draw.tokens(1, 2, 5), draw.size(1, 2, large=2)
+    inputs, hidden = arguments["x"].shape[-1], arguments["hidden_features"]
+    shapes = {
+        "gate": (hidden, inputs),
+        "up": (hidden, inputs),
+        "down": (arguments["out_features"], hidden),
+    }
+    for part, shape in shapes.items():
+        rows = [_data(draw, arguments[f"{part}_format"], *shape) for _ in range(count)]
+        arguments[f"{part}_data"] = torch.stack(rows)
+    return arguments | {
+        "x": draw.floats(tokens, inputs),
+        "indices": draw.integers(draw.below(count, tokens, top_k)),
+        "weights": draw.floats(tokens, top_k),
+    }
+
+
 def _as_rotation(signs, block_size):
     return None if signs is None else packed.Rotation(block_size, signs)
 
@@ -123,6 +142,12 @@ def _embedding(data, num_embeddings, dtype, signs, block_size, format="PQ2_0"):
 def _situ_mlp(beta, linear_beta, **arguments):
     kind = cpuops.PackedMLP if "gate_format" in arguments else cpuops.PQ2MLP
     return kind(*answers.mlp_parts(_layer, arguments), cpuops.SituGLU(beta, linear_beta))
+
+
+def _experts_layer(activation, beta, linear_beta, activations, **stacks):
+    options = {"activation": activation, "beta": beta, "linear_beta": linear_beta}
+    layer = cpuops.PackedExperts(*answers.stacks_of(**stacks), **options, activations=activations)
+    return lambda x, indices, weights: layer(x, indices, weights)
 
 
 def _family(prefix, product, formats, linears, projects, embeddings, mlps):
@@ -159,4 +184,5 @@ OPS = [
         {"packed_embedding": {"format": "Q3_K"}},
         {"packed_mlp": _MIXED},
     ),
+    Op("packed_experts", _experts, answers.experts, {"experts": _MIXED}, _experts_layer),
 ]

@@ -74,3 +74,14 @@ def mlp(x, activation, beta, linear_beta, **arguments):
     if activation == "situ":
         return down(cpuops.situ_glu(gate(x), up(x), beta=beta, linear_beta=linear_beta))
     return down(cpuops.gelu_and_mul(gate(x), up(x), approximate=activation.removeprefix("gelu_")))
+
+
+def stacks_of(hidden_features, out_features, **parts):
+    rows = {"gate": hidden_features, "up": hidden_features, "down": out_features}
+    return [PackedMatrix(parts[f"{p}_data"], parts[f"{p}_format"], n) for p, n in rows.items()]
+
+
+def experts(x, indices, weights, activation, beta, linear_beta, activations, **stacks):
+    options = {"activation": activation, "beta": beta, "linear_beta": linear_beta}
+    stacks = stacks_of(**stacks)
+    return cpuops.packed_experts(x, *stacks, indices, weights, **options, activations=activations)

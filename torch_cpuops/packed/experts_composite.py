@@ -51,14 +51,10 @@ def experts(
     with without_autocast(x):
         wide = widen(x)
         results = wide.new_zeros(*indices.shape, stacks[2].out_features)
-        if is_known:
-            for expert in indices.unique().tolist():
-                pairs = (indices == expert).nonzero(as_tuple=True)
-                results = results.index_put(pairs, mlp(expert, wide[pairs[0]]))
-        else:  # A trace cannot know who goes where, so every expert takes every token.
-            for expert in range(count):
-                is_chosen = (indices == expert)[..., None]
-                results = torch.where(is_chosen, mlp(expert, wide)[:, None], results)
+        # A trace cannot know who goes where, so each expert takes every token.
+        for expert in indices.unique().tolist() if is_known else range(count):
+            is_chosen = (indices == expert)[..., None]
+            results = torch.where(is_chosen, mlp(expert, wide)[:, None], results)
         total = results[:, :0].sum(1)
         for term in (results * weights[..., None]).unbind(1):
             total = total + term
