@@ -19,6 +19,7 @@ from torch_cpuops.gguf.description import describe
 from torch_cpuops.gguf.header import read_header
 from torch_cpuops.gguf.layout import locate_tensors
 from torch_cpuops.gguf.listing import list_contents
+from torch_cpuops.gguf.parts import Part
 from torch_cpuops.gguf.reader import read_tensor
 
 from .encoders import FLOAT_TYPES, TERNARY_TYPES, TYPE_IDS, encode_ternary
@@ -37,16 +38,20 @@ def refusal_allowed():
         assert any(word in cause for word in ("key", "tensor", "file", "GGUF", "LFS")), error
 
 
+def describe_bytes(data):
+    return describe([Part("model.gguf", read_header(io.BytesIO(data)))])
+
+
 def check(data):
     with refusal_allowed():
         assert all(line.isprintable() for line in list_contents(io.BytesIO(data)))
     with refusal_allowed():
-        describe(io.BytesIO(data))
+        describe_bytes(data)
     with refusal_allowed():
         stream = io.BytesIO(data)
         for tensor in locate_tensors(read_header(stream)).values():
-            # The most that a type grows is from Q8_0 to float32.
-            assert read_tensor(stream, tensor).nbytes <= 4 * tensor.nbytes
+            # The most that a type grows is from IQ1_S to Q8_0.
+            assert read_tensor(stream, tensor).data.nbytes <= 6 * tensor.nbytes
 
 
 def write_seeds(folder):

@@ -98,6 +98,8 @@ def test_cut_off_anywhere(path, contents):
     ("name", "value", "cause"),
     [
         ("general.architecture", "clip", "'clip', which is not supported"),
+        ("general.architecture", "qwen3moe", "'qwen3moe', which is not supported"),
+        ("general.architecture", "qwen35moe", "'qwen35moe', which is not supported"),
         ("general.architecture", "dspark", "'dspark', which is not supported"),
         ("general.architecture", "\x1b[2J\n", r"\\x1b\[2J\\n"),
         ("general.alignment", 24, "power of two"),
@@ -110,6 +112,10 @@ def test_cut_off_anywhere(path, contents):
         ("qwen35.attention.head_count_kv", 3, "not a multiple"),
         ("qwen35.attention.value_length", 32, "expected 64"),
         ("qwen35.attention.layer_norm_rms_epsilon", float("nan"), "finite"),
+        ("qwen35.attention.head_count_kv", [2], "for 2 layers"),
+        ("qwen35.attention.head_count_kv", [4, 2], "differs between"),
+        ("qwen35.attention.recurrent_layers", ["a", "b"], "for 2 layers"),
+        ("qwen35.ssm.v_head_reordered", False, "not supported"),
         ("qwen35.ssm.group_count", 3, "not a multiple"),
         ("qwen35.full_attention_interval", 0, "expected 1 to"),
         ("qwen35.rope.dimension_count", 31, "even"),
@@ -163,7 +169,7 @@ def test_extra_tensor(path, contents):
     refused(contents.write(path), "tensor 'blk.1.attn_q.bias' has no place")
 
 
-@pytest.mark.parametrize(("type_id", "type_name"), [(12, "Q4_K"), (999, "type 999")])
+@pytest.mark.parametrize(("type_id", "type_name"), [(15, "Q8_K"), (999, "type 999")])
 def test_unsupported_type(path, contents, type_id, type_name):
     contents.tensors[UP].type_id = type_id
     refused(contents.write(path), f"tensor '{UP}' is {type_name}, which is not supported")

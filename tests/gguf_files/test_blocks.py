@@ -1,9 +1,11 @@
 """Every tensor type is read without loss."""
 
+import gguf
 import numpy as np
 import pytest
 
 from torch_cpuops.gguf import reader
+from torch_cpuops.gguf.files import open_gguf
 from torch_cpuops.gguf.header import read_header
 from torch_cpuops.gguf.layout import locate_tensors
 
@@ -14,16 +16,17 @@ ONE, TWO, ZERO = (list(np.float16(value).tobytes()) for value in (1, 2, 0))
 
 
 def read_all(path):
-    with reader.open_gguf(path) as stream:
+    with open_gguf(path) as stream:
         tensors = locate_tensors(read_header(stream))
-        return {
-            name: as_values(reader.read_tensor(stream, t).numpy()) for name, t in tensors.items()
-        }
+        return {name: as_values(*reader.read_tensor(stream, t)) for name, t in tensors.items()}
 
 
-def as_values(data):
-    if data.dtype != np.uint8:
+def as_values(data, format):
+    data = data.numpy()
+    if format is None:
         return data
+    if format != "PQ2_0":
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[format])
     blocks = data.reshape(len(data), -1, 34)
     codes = np.stack([blocks[..., 2 + j // 4] >> 2 * (j % 4) & 3 for j in range(128)], axis=-1)
     return values_of(codes.reshape(len(data), -1), blocks[..., :2].copy().view(np.float16)[..., 0])

@@ -1,14 +1,12 @@
 """Seeded damage to good files: each one loads, or raises a clear ValueError."""
 
-import io
 import random
 
 import torch
 
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
-from torch_cpuops.gguf.description import describe
 
-from .fuzz_reader import check, refusal_allowed, write_seeds
+from .fuzz_reader import check, describe_bytes, refusal_allowed, write_seeds
 from .tiny_models import PROMPT
 
 EDGES = [0, 1, 2, 3, 8, 9, 42, 127, 255, 1 << 16, (1 << 31) - 1, (1 << 32) - 1, (1 << 64) - 1]
@@ -33,7 +31,7 @@ def test_mutated_bytes(tmp_path):
     generator = random.Random(0)
     for seed in write_seeds(tmp_path):
         data = seed.read_bytes()
-        assert len(describe(io.BytesIO(data)).tensors) == 10
+        assert len(describe_bytes(data).tensors) == 10
         for _ in range(600):
             check(mutate(data, generator))
 

@@ -59,7 +59,7 @@ def test_template_runs_in_the_sandbox(path):
     ("name", "value"),
     [
         ("model", "llama"),
-        ("pre", "llama-bpe"),
+        ("pre", "tekken"),
         ("tokens", None),
         ("tokens", [1, 2]),
         ("tokens", [*TOKENS[:-1], "a"]),

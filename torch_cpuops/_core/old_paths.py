@@ -20,6 +20,7 @@ MOVED = {
     "cli": ["commands.cli"],
     "custom_op": ["_core.custom_op"],
     "delta_rule.net_step": ["delta_rule.functions"],
+    "gguf.qwen35": ["gguf.value_heads", "gguf.architectures.qwen35"],
     "gguf.text": ["_core.text", "commands.terminal"],
     "pq2.embedding": ["pq2.layers"],
     "pq2.linear": ["pq2.layers", "packed.linear"],

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     file = ModelFile(args.model)
     tokenizer, context = file.tokenizer(), file.context_length
     prompt, is_reasoning = prompts.encode(prompts.read(args), tokenizer, context, args)
-    model = file.load(activations=args.activations, progress=True)
+    model = file.load(activations=args.activations, progress=True, packed=True)
 
     settings: dict[str, Any] = {name: default for name, (default, _) in _SAMPLING.items()}
     settings |= file.sampling

@@ -1,4 +1,4 @@
-"""Opens ternary GGUF files as transformers models. Only calling the loaders needs transformers."""
+"""Opens GGUF files as transformers models. Only calling the loaders needs transformers."""
 
 from .listing import list_file as list_file
 from .model import ModelFile as ModelFile

@@ -1,4 +1,4 @@
-"""Rewrites GGUF's block types as PQ2_0 or float32, without loss.
+"""Rewrites GGUF's ternary block types as PQ2_0, without loss.
 
 Every function takes uint8 `[blocks, bytes per block]`. A PQ2_0 block is a float16 scale `d` and
 128 two-bit codes, four to a byte from the low end; a weight is `(code - 1) * d`.
@@ -54,16 +54,6 @@ def from_tq1_0(blocks: Tensor) -> Tensor:
 
 def from_ptq1_0(blocks: Tensor) -> Tensor:
     return _assemble(blocks[:, 26:], _base3_codes(blocks, runs=((16, 5), (8, 5), (2, 4))))
-
-
-def from_q8_0(blocks: Tensor) -> Tensor:
-    """Returns float32, which holds a float16 times an int8 exactly."""
-    return blocks[:, :2].view(torch.float16).float() * blocks[:, 2:].view(torch.int8)
-
-
-def has_finite_scales(pq2_blocks: Tensor) -> bool:
-    exponent_bits = 0x7C  # of a float16's high byte
-    return int((pq2_blocks[:, 1] & exponent_bits).max()) != exponent_bits
 
 
 def _base3_codes(blocks: Tensor, runs: tuple[tuple[int, int], ...]) -> Tensor:

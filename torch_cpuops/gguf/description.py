@@ -1,20 +1,22 @@
-"""Everything that a file's header says about its model, checked before any weight is read."""
+"""Everything that a file's headers say about its model, checked before any weight is read."""
 
-from dataclasses import dataclass
-from typing import BinaryIO
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from .config import Architecture, read_architecture
+from .config import Configuration, read_configuration
+from .files import naming
 from .hadamard import Hadamard, read_hadamard
-from .header import read_header
 from .layout import StoredTensor, locate_tensors
 from .metadata import Metadata
+from .parts import Part
 from .sampling_keys import read_sampling
 from .tokenizer import end_token_ids, special_token_id
 
 
 @dataclass(frozen=True)
 class Description:
-    architecture: Architecture
+    parts: Sequence[Part]
+    configuration: Configuration
     tensors: dict[str, StoredTensor]
     hadamard: Hadamard
     token_ids: dict[str, int | list[int] | None]  # as a GenerationConfig takes them
@@ -22,18 +24,22 @@ class Description:
     metadata: Metadata
 
 
-def describe(stream: BinaryIO) -> Description:
-    header = read_header(stream)
-    metadata = header.metadata
-    architecture = read_architecture(header)
-    tensors = locate_tensors(header, skip=architecture.is_prediction_tensor)
-    hadamard = read_hadamard(metadata, tensors, skip=architecture.is_prediction_tensor)
-    vocabulary_size = architecture.settings["vocab_size"]
-    token_ids: dict[str, int | list[int] | None] = {
-        "bos_token_id": special_token_id(metadata, "bos", vocabulary_size),
-        "eos_token_id": end_token_ids(metadata, vocabulary_size) or None,
-        "pad_token_id": special_token_id(metadata, "padding", vocabulary_size),
-    }
-    return Description(
-        architecture, tensors, hadamard, token_ids, read_sampling(metadata), metadata
-    )
+def describe(parts: Sequence[Part]) -> Description:
+    with naming(parts[0].path):
+        metadata = parts[0].header.metadata
+        shapes = {entry.name: entry.shape for part in parts for entry in part.header.entries}
+        configuration = read_configuration(metadata, shapes)
+        tensors = {}
+        for index, part in enumerate(parts):
+            with naming(part.path):
+                located = locate_tensors(part.header, skip=configuration.is_skipped)
+            tensors |= {name: replace(tensor, part=index) for name, tensor in located.items()}
+        hadamard = read_hadamard(metadata, tensors, skip=configuration.is_skipped)
+        vocabulary_size = configuration.settings["vocab_size"]
+        token_ids: dict[str, int | list[int] | None] = {
+            "bos_token_id": special_token_id(metadata, "bos", vocabulary_size),
+            "eos_token_id": end_token_ids(metadata, vocabulary_size) or None,
+            "pad_token_id": special_token_id(metadata, "padding", vocabulary_size),
+        }
+    sampling = read_sampling(metadata)
+    return Description(parts, configuration, tensors, hadamard, token_ids, sampling, metadata)

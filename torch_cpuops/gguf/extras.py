@@ -1,14 +1,13 @@
-"""Imports transformers when a loader first needs it."""
+"""Imports the `transformers` extra's packages when a loader first needs them."""
 
+import importlib
 from types import ModuleType
 
 
-def import_transformers() -> ModuleType:
+def import_extra(package: str, purpose: str = "loading a GGUF model") -> ModuleType:
     try:
-        import transformers
+        return importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
-            "loading a GGUF model needs transformers: install torch-cpuops with its "
-            "`transformers` extra"
+            f"{purpose} needs {package}: install torch-cpuops with its `transformers` extra"
         ) from error
-    return transformers

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._core.text import quoted
-from .config import EMBEDDING, HEAD, MAX_WIDTH
+from .architectures import EMBEDDING, HEAD
 from .layout import StoredTensor
 from .metadata import Metadata
+from .settings import MAX_WIDTH
 
 _PREFIX = "prism.hadamard."
 _KEYS = {
@@ -23,7 +24,7 @@ _ROTATABLE = tuple(
     f".{kind}.weight"
     for kind in (
         *("attn_q", "attn_k", "attn_v", "attn_output", "attn_qkv", "attn_gate", "ssm_out"),
-        *("ffn_gate", "ffn_up", "ffn_down"),
+        *("attn_qkv_gate", "ffn_gate", "ffn_up", "ffn_down"),
     )
 )
 

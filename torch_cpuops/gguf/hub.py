@@ -5,18 +5,24 @@ import re
 from typing import Any
 
 from .._core.text import one_line, quoted
-from .reader import FilePath
+from .files import FilePath
 
 _HUB_FILE = re.compile(r"(?P<repo_id>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^:]+))?:(?P<filename>.+)")
 
 
+def is_on_hub(model: FilePath) -> bool:
+    return _hub_file(model) is not None
+
+
+def _hub_file(model: FilePath) -> re.Match[str] | None:
+    is_local = os.path.exists(model) or not isinstance(model, str)
+    return None if is_local else _HUB_FILE.fullmatch(str(model))
+
+
 def resolve(model: FilePath) -> FilePath:
     """A local path. A file that exists wins; one on the Hugging Face Hub is downloaded once."""
-    if os.path.exists(model):
-        return model
-    match = _HUB_FILE.fullmatch(model) if isinstance(model, str) else None
-    if match is None:
-        return os.path.expanduser(model)
+    if (match := _hub_file(model)) is None:
+        return model if os.path.exists(model) else os.path.expanduser(model)
     from huggingface_hub import hf_hub_download
 
     try:

@@ -16,6 +16,7 @@ class StoredTensor:
     nbytes: int  # for an unsupported type, the distance to whatever follows
     type_name: str
     type: TensorType | None  # None if unsupported
+    part: int = 0  # of a split file
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 from .._core.text import one_line
+from .files import FilePath, open_gguf
 from .header import read_header
 from .hub import resolve
 from .layout import StoredTensor, locate_tensors
-from .reader import FilePath, open_gguf
 
 _ARRAY_PREVIEW = 6
 _STRING_PREVIEW = 80

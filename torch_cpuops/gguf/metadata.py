@@ -6,6 +6,7 @@ from .._core.text import quoted
 
 T = TypeVar("T")
 
+MAX_INT32 = (1 << 31) - 1
 _FLOAT32_MAX = 3.4e38
 
 
@@ -24,8 +25,8 @@ class Metadata(dict[str, Any]):
             raise ValueError(f"key {quoted(key)} is {value}; expected a finite number over {above}")
         return float(value)
 
-    def flag(self, key: str) -> bool:
-        return self._typed(key, (bool,), "true or false", False)
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._typed(key, (bool,), "true or false", default)
 
     def text(self, key: str, default: str | None = None) -> str:
         return self._typed(key, (str,), "a string", default)
@@ -45,6 +46,15 @@ class Metadata(dict[str, Any]):
             found = type(values[0]).__name__
             raise ValueError(f"key {quoted(key)} is an array of {found}; expected {of.__name__}")
         return values
+
+    def per_layer(self, key: str, layers: int) -> list[int]:
+        """Integers or flags. Any further ones are for layers that are not loaded."""
+        values = self._typed(key, (list,), "an array", None)
+        if len(values) < layers or not isinstance(values[0], int):
+            raise ValueError(
+                f"key {quoted(key)} must hold an integer or a flag for {layers} layers"
+            )
+        return values[:layers]
 
     def refuse_unknown(self, prefix: str, known: set[str]) -> None:
         """For keys that change the arithmetic, where ignoring one would give wrong numbers."""

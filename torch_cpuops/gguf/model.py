@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import os
-from io import BufferedIOBase
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..transformers import fuse
 from .description import Description, describe
-from .extras import import_transformers
-from .hub import resolve
+from .extras import import_extra
+from .files import FilePath, naming, open_gguf
 from .layout import StoredTensor
 from .names import match_tensors
-from .reader import FilePath, check_unchanged, open_gguf, read_tensor
+from .packing import choose_packed
+from .parts import Part, read_parts
+from .reader import Weights, read_tensor
+from .rope import with_factors
 from .sampling_keys import generation_settings
 from .tokenizer import build_tokenizer
 from .weights import WeightInstaller
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+Read = Callable[[StoredTensor, bool, torch.dtype], Weights]  # `read_tensor`, from the right part
+
 
 def load_gguf(
     path: FilePath,
@@ -31,34 +36,36 @@ def load_gguf(
     dtype: torch.dtype = torch.float32,
     activations: str = "int8",
     progress: bool = False,
+    packed: bool | None = None,
 ) -> PreTrainedModel:
-    """A patched Qwen3 or Qwen3.5 causal LM whose ternary weights stay packed.
+    """A patched Llama, Qwen2, Qwen3 or Qwen3.5 causal LM whose quantized weights stay packed.
 
     Args:
-        path: a GGUF file, or `repo[@revision]:file` on the Hugging Face Hub. A bad file raises a
-            ValueError that names the cause.
-        dtype: of the activations and of the weights that are not ternary.
-        activations: "int8" or "float", as in `pq2_gemm`.
+        path: a GGUF file, the first part of a split one, or `repo[@revision]:file` on the
+            Hugging Face Hub. A bad file raises a ValueError that names the cause.
+        dtype: of the activations and of the weights that are not packed.
+        activations: "int8" or "float", as in `packed_linear`.
         progress: show a progress bar on stderr.
+        packed: whether quantized matrices that are not ternary stay packed, or become dense and
+            trainable. None is True, except in a file that release 0.1 opened: its Q8_0 stays
+            dense, with a warning.
     """
-    _check_options(dtype, activations)
-    return ModelFile(path).load(dtype=dtype, activations=activations, progress=progress)
+    _check_options(dtype, activations, packed)
+    file = ModelFile(path)
+    return file.load(dtype=dtype, activations=activations, progress=progress, packed=packed)
 
 
 class ModelFile:
-    """A file whose header has been read and checked, once, for its tokenizer and its model."""
+    """A file whose headers have been read and checked, once, for its tokenizer and its model."""
 
     def __init__(self, path: FilePath) -> None:
-        self._path = resolve(path)
-        with open_gguf(self._path) as stream:
-            self._description, self._first_seen = describe(stream), os.fstat(stream.fileno())
-        self.context_length: int = self._description.architecture.settings[
-            "max_position_embeddings"
-        ]
+        self._description = describe(read_parts(path))
+        settings = self._description.configuration.settings
+        self.context_length: int = settings["max_position_embeddings"]
         self.sampling = self._description.sampling
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        with open_gguf(self._path):
+        with naming(self._description.parts[0].path):
             return build_tokenizer(self._description.metadata)
 
     def load(
@@ -67,32 +74,61 @@ class ModelFile:
         dtype: torch.dtype = torch.float32,
         activations: str = "int8",
         progress: bool = False,
+        packed: bool | None = None,
     ) -> PreTrainedModel:
         """See `load_gguf`."""
-        _check_options(dtype, activations)
+        _check_options(dtype, activations, packed)
         description = self._description
-        with open_gguf(self._path) as stream, torch.device("cpu"):
-            check_unchanged(stream, self._first_seen)
-            model = _empty_model(description, dtype)
-            tensors = match_tensors(model, model.config.model_type, description.tensors)
-            installer = WeightInstaller(model, description.hadamard, dtype, activations)
-            _read_weights(stream, tensors, installer, progress)
+        architecture, settings = (
+            description.configuration.architecture,
+            description.configuration.settings,
+        )
+        with _reading(description.parts) as read, torch.device("cpu"):
+            stored = dict(description.tensors)
+            if (name := architecture.rope_factors) and name in stored:
+                factors = read(stored.pop(name), False, torch.float32).data
+                settings = with_factors(settings, name, factors)
+            model = _empty_model(description, settings, dtype)
+            tensors = match_tensors(model, architecture, stored)
+            packed_names = choose_packed(model, description, tensors, packed, dtype)
+            installer = WeightInstaller(
+                model, architecture, description.hadamard, dtype, activations
+            )
+            _read_weights(read, tensors, packed_names, installer, progress)
         fuse(model)
         return model.eval()
 
 
-def _check_options(dtype: torch.dtype, activations: str) -> None:
+def _check_options(dtype: torch.dtype, activations: str, packed: bool | None) -> None:
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {_DTYPES}")
     if activations not in ("int8", "float"):
         raise ValueError(f"activations is {activations!r}; expected 'int8' or 'float'")
+    if not (packed is None or isinstance(packed, bool)):
+        raise ValueError(f"packed is {packed!r}; expected True, False or None")
 
 
-def _empty_model(description: Description, dtype: torch.dtype) -> Any:
+@contextmanager
+def _reading(parts: Sequence[Part]) -> Iterator[Read]:
+    """Holds every part open, so that a change to any is noticed until the last tensor is read."""
+    with ExitStack() as stack:
+        streams = [stack.enter_context(open_gguf(part.path, part.first_seen)) for part in parts]
+
+        def read(tensor: StoredTensor, packed: bool, dtype: torch.dtype) -> Weights:
+            with naming(parts[tensor.part].path):
+                return read_tensor(streams[tensor.part], tensor, packed, dtype)
+
+        with naming(parts[0].path):
+            yield read
+
+
+def _empty_model(description: Description, settings: dict[str, Any], dtype: torch.dtype) -> Any:
     """The model with its parameters on the meta device, where they take no memory."""
-    transformers = import_transformers()
-    architecture = description.architecture
-    config = transformers.AutoConfig.for_model(architecture.model_type, **architecture.settings)
+    transformers = import_extra("transformers")
+    model_type = description.configuration.architecture.model_type
+    config = transformers.AutoConfig.for_model(
+        model_type, **settings, bos_token_id=None, eos_token_id=None
+    )  # Llama's defaults would name tokens of another vocabulary.
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.config.dtype = dtype
@@ -104,8 +140,9 @@ def _empty_model(description: Description, dtype: torch.dtype) -> Any:
 
 
 def _read_weights(
-    stream: BufferedIOBase,
+    read: Read,
     tensors: dict[str, StoredTensor],
+    packed_names: set[str],
     installer: WeightInstaller,
     progress: bool,
 ) -> None:
@@ -117,6 +154,8 @@ def _read_weights(
     with tqdm(
         desc="loading", total=total, unit="B", unit_scale=True, disable=not progress, leave=False
     ) as bar:
-        for parameter_name, tensor in largest_first:
-            installer.install(parameter_name, tensor.name, read_tensor(stream, tensor))
+        for name, tensor in largest_first:
+            dtype = installer.float_dtype(name, tensor.name)
+            installer.install(name, tensor.name, read(tensor, name in packed_names, dtype))
             bar.update(tensor.nbytes)
+    installer.zero_absent_biases()

@@ -1,71 +1,85 @@
 """Matches a file's tensors with a transformers model's parameters."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from .._core.text import quoted
-from .config import EMBEDDING, HEAD
+from .architectures import OUTER_NAMES, Architecture
 from .layout import StoredTensor
 from .reader import readable_type
 
-_OUTER_NAMES = {
-    "model.embed_tokens.weight": EMBEDDING,
-    "model.norm.weight": "output_norm.weight",
-    "lm_head.weight": HEAD,
-}
-_LAYER_NAMES = {
-    "input_layernorm.weight": "attn_norm.weight",
-    "self_attn.q_proj.weight": "attn_q.weight",
-    "self_attn.k_proj.weight": "attn_k.weight",
-    "self_attn.v_proj.weight": "attn_v.weight",
-    "self_attn.o_proj.weight": "attn_output.weight",
-    "self_attn.q_norm.weight": "attn_q_norm.weight",
-    "self_attn.k_norm.weight": "attn_k_norm.weight",
-    "linear_attn.in_proj_qkv.weight": "attn_qkv.weight",
-    "linear_attn.in_proj_z.weight": "attn_gate.weight",
-    "linear_attn.in_proj_a.weight": "ssm_alpha.weight",
-    "linear_attn.in_proj_b.weight": "ssm_beta.weight",
-    "linear_attn.conv1d.weight": "ssm_conv1d.weight",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.norm.weight": "ssm_norm.weight",
-    "linear_attn.out_proj.weight": "ssm_out.weight",
-    "mlp.gate_proj.weight": "ffn_gate.weight",
-    "mlp.up_proj.weight": "ffn_up.weight",
-    "mlp.down_proj.weight": "ffn_down.weight",
-}
-_MLP_NORM_NAMES = {"qwen3": "ffn_norm.weight", "qwen3_5_text": "post_attention_norm.weight"}
+Shape = tuple[int, ...]
 
 
 def match_tensors(
-    model: nn.Module, model_type: str, tensors: dict[str, StoredTensor]
+    model: nn.Module, architecture: Architecture, tensors: dict[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """The tensor for each parameter name. A tied head is not a parameter of its own.
+    """The tensor, or the rows of a merged one, for each parameter name.
 
     Raises unless every parameter has a readable tensor of its shape and no tensor is left over.
+    A tied head is not a parameter of its own, and an optional bias may have no tensor.
     """
-    unmatched = dict(tensors)
-    matched = {}
+    parameter_names, shapes = {}, {}
     for parameter_name, parameter in model.named_parameters():
-        name = _gguf_name(parameter_name, model_type)
-        if name not in unmatched:
+        name = "".join(gguf_name(parameter_name, architecture))
+        parameter_names[name] = parameter_name
+        is_conv = parameter.ndim == 3
+        shapes[name] = tuple(parameter.shape[::2] if is_conv else parameter.shape)
+
+    unmatched = dict(tensors)
+    for name, members in _merged_tensors(tensors, shapes, architecture).items():
+        pieces = _split_rows(unmatched.pop(name), [shapes[member] for member in members])
+        unmatched |= zip(members, pieces, strict=True)
+    matched = {}
+    for name, shape in shapes.items():
+        if name in unmatched:
+            tensor = matched[parameter_names[name]] = unmatched.pop(name)
+            _check(tensor, shape)
+        elif not (architecture.has_optional_biases and name.endswith(".bias")):
             raise ValueError(f"tensor '{name}' is missing")
-        tensor = matched[parameter_name] = unmatched.pop(name)
-        readable_type(tensor)
-        expected = parameter.shape[::2] if parameter.ndim == 3 else parameter.shape  # the conv
-        if tensor.shape != expected:
-            raise ValueError(
-                f"tensor '{name}' has shape {list(tensor.shape)}, "
-                f"but the file's configuration gives {list(expected)}"
-            )
     if unmatched:
         raise ValueError(f"tensor {quoted(next(iter(unmatched)))} has no place in this model")
     return matched
 
 
-def _gguf_name(parameter_name: str, model_type: str) -> str:
-    if parameter_name in _OUTER_NAMES:
-        return _OUTER_NAMES[parameter_name]
+def gguf_name(parameter_name: str, architecture: Architecture) -> tuple[str, str]:
+    """The layer's prefix, if any, and the rest of the name of the parameter's own tensor."""
+    if parameter_name in OUTER_NAMES:
+        return "", OUTER_NAMES[parameter_name]
     layer, _, name = parameter_name.removeprefix("model.layers.").partition(".")
-    if name == "post_attention_layernorm.weight":
-        return f"blk.{layer}.{_MLP_NORM_NAMES[model_type]}"
-    return f"blk.{layer}.{_LAYER_NAMES[name]}"
+    return f"blk.{layer}.", architecture.layer_names[name]
+
+
+def _merged_tensors(
+    tensors: dict[str, StoredTensor], shapes: dict[str, Shape], architecture: Architecture
+) -> dict[str, list[str]]:
+    """The file's merged tensors whose members the model wants, and the file otherwise lacks."""
+    merged = {}
+    for name in tensors:
+        for suffix, member_suffixes in architecture.merged.items():
+            members = [name.removesuffix(suffix) + member for member in member_suffixes]
+            if name.endswith(suffix) and all(m in shapes and m not in tensors for m in members):
+                merged[name] = members
+    return merged
+
+
+def _split_rows(tensor: StoredTensor, shapes: list[Shape]) -> list[StoredTensor]:
+    """The pieces keep the name that the file uses, for errors and for its list of rotations."""
+    _check(tensor, (sum(shape[0] for shape in shapes), *shapes[0][1:]))
+    tensor_type, start, pieces = readable_type(tensor), tensor.start, []
+    for shape in shapes:
+        if shape[-1] % tensor_type.block_weights:
+            raise ValueError(f"tensor '{tensor.name}' has a block that spans two of its parts")
+        pieces.append(replace(tensor, shape=shape, start=start, nbytes=tensor_type.nbytes(shape)))
+        start += pieces[-1].nbytes
+    return pieces
+
+
+def _check(tensor: StoredTensor, shape: Shape) -> None:
+    readable_type(tensor)
+    if tensor.shape != shape:
+        raise ValueError(
+            f"tensor '{tensor.name}' has shape {list(tensor.shape)}, "
+            f"but the file's configuration gives {list(shape)}"
+        )

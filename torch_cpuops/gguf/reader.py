@@ -1,54 +1,38 @@
-"""Opens a GGUF file and reads its tensors' data."""
+"""Reads a tensor's data, in chunks, as blocks of a packed format or as floats."""
 
 import math
 import mmap
-import os
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
 from io import BufferedIOBase
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.text import one_line, quoted
-from .blocks import BLOCK, BLOCK_BYTES, has_finite_scales
+from .._core.text import quoted
+from ..packed import dequantize, describe, quantize
 from .layout import StoredTensor
 from .tensor_types import TensorType
 
-FilePath = str | os.PathLike[str]
-
 # Small enough that a conversion's temporaries stay in cache.
 _CHUNK_WEIGHTS = 1 << 21
+_FALLBACK_CHUNK_WEIGHTS = 1 << 17
+
+# Where a block's float16 fields start, if not at its beginning.
+_FIRST_HALF = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
+_LARGEST_MXFP4_EXPONENT = 252  # With a larger one, the largest level overflows float32.
 
 
-@contextmanager
-def open_gguf(path: FilePath) -> Iterator[Any]:
-    """Opens `path` for reading, and names it in any ValueError raised meanwhile."""
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
-            raise ValueError("not a GGUF file: it is a directory, a pipe or a device")
-        with open(path, "rb") as stream:
-            opened = os.fstat(stream.fileno())
-            try:
-                yield stream
-            except ValueError:
-                check_unchanged(stream, opened)  # That would be the cause.
-                raise
-            check_unchanged(stream, opened)
-    except ValueError as error:
-        raise ValueError(f"{one_line(os.fsdecode(path), limit=None)}: {error}") from error
+class Weights(NamedTuple):
+    data: Tensor  # uint8 `[..., bytes of a row]` if there is a format, and else floats
+    format: str | None
 
-
-def check_unchanged(stream: BufferedIOBase, before: os.stat_result) -> None:
-    now = os.fstat(stream.fileno())
-    fields = ["st_ino", "st_size", "st_mtime_ns"]
-    # Replacing or deleting an open file moves its ctime, but leaves its bytes alone.
-    if now.st_nlink == before.st_nlink:
-        fields.append("st_ctime_ns")  # A copy may restore the other time.
-    if any(getattr(now, field) != getattr(before, field) for field in fields):
-        raise ValueError("the file changed while it was being read; load it again")
+    def reordered(self, axis: int, order: Tensor) -> "Weights":
+        """With `axis` cut into `len(order)` equal runs, and run `order[i]` in place `i`."""
+        runs = self.data.unflatten(axis, (len(order), -1))
+        result = _transient_bytes(runs.numel()) if self.format else runs.new_empty(runs.shape)
+        torch.index_select(runs, axis, order, out=result.view(runs.shape))
+        return Weights(result.view(self.data.shape), self.format)
 
 
 def readable_type(tensor: StoredTensor) -> TensorType:
@@ -57,35 +41,42 @@ def readable_type(tensor: StoredTensor) -> TensorType:
     if tensor.type is None:
         raise ValueError(
             f"{subject} is {tensor.type_name}, which is not supported; "
-            "expected a ternary type, F32, F16, BF16 or Q8_0"
+            "expected F32, F16, BF16 or a type that models are quantized to"
         )
     if 0 in tensor.shape:
         raise ValueError(f"{subject} is empty")
-    if tensor.type.ternary and tensor.shape[-1] % BLOCK:
+    format = tensor.type.format
+    if format and tensor.shape[-1] % (block := describe(format).block_weights):
         raise ValueError(
             f"{subject} has rows of {tensor.shape[-1]} weights; "
-            f"ternary rows must be a multiple of {BLOCK}"
+            f"{tensor.type_name} rows must be a multiple of {block}"
         )
     return tensor.type
 
 
-def read_tensor(stream: BufferedIOBase, tensor: StoredTensor) -> Tensor:
-    """A ternary tensor as PQ2_0 blocks, uint8 `[..., K/128*34]`, and any other as float32."""
+def read_tensor(
+    stream: BufferedIOBase,
+    tensor: StoredTensor,
+    packed: bool = True,
+    dtype: torch.dtype = torch.float32,
+) -> Weights:
+    """Blocks if the tensor is quantized and may stay `packed`, and otherwise floats of `dtype`."""
     tensor_type = readable_type(tensor)
-    weights = math.prod(tensor.shape)
-    if tensor_type.ternary:
-        result = _transient_bytes(weights // BLOCK * BLOCK_BYTES).view(-1, BLOCK_BYTES)
+    count, format = math.prod(tensor.shape), tensor_type.format if packed else None
+    if format:
+        row = describe(format)
+        result = _transient_bytes(count // row.block_weights * row.block_bytes)
     else:
-        result = torch.empty(weights, dtype=torch.float32, device="cpu")
+        result = torch.empty(count, dtype=dtype, device="cpu")
     filled = 0
     try:
         for chunk in _chunks(stream, tensor, tensor_type):
-            decoded = _decode(chunk, tensor_type)
+            decoded = _decode(chunk, tensor_type, format).flatten()
             result[filled : filled + len(decoded)] = decoded
             filled += len(decoded)
     except ValueError as error:
         raise ValueError(f"tensor {quoted(tensor.name)}: {error}") from None
-    return result.view(*tensor.shape[:-1], -1)
+    return Weights(result.view(*tensor.shape[:-1], -1), format)
 
 
 def _transient_bytes(size: int) -> Tensor:
@@ -100,7 +91,8 @@ def _chunks(
     stream: BufferedIOBase, tensor: StoredTensor, tensor_type: TensorType
 ) -> Iterator[Tensor]:
     """Views of one reused buffer. A map of the file would crash if it shrank meanwhile."""
-    buffer = bytearray(min(tensor.nbytes, tensor_type.nbytes((_CHUNK_WEIGHTS,))))
+    weights = _FALLBACK_CHUNK_WEIGHTS if tensor_type.is_fallback else _CHUNK_WEIGHTS
+    buffer = bytearray(min(tensor.nbytes, tensor_type.nbytes((weights,))))
     stream.seek(tensor.start)
     for done in range(0, tensor.nbytes, len(buffer)):
         window = memoryview(buffer)[: tensor.nbytes - done]
@@ -109,8 +101,25 @@ def _chunks(
         yield torch.frombuffer(window, dtype=torch.uint8).view(-1, tensor_type.block_bytes)
 
 
-def _decode(chunk: Tensor, tensor_type: TensorType) -> Tensor:
+def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None) -> Tensor:
     decoded = tensor_type.decode(chunk)
-    if not (has_finite_scales(decoded) if tensor_type.ternary else decoded.isfinite().all()):
+    found = None if tensor_type.is_fallback else tensor_type.format
+    if not (_has_finite_scales(decoded, found) if found else _is_finite(decoded)):
         raise ValueError("it holds a NaN or an infinity")
-    return decoded if tensor_type.ternary else decoded.flatten()
+    if found and not wanted:
+        return dequantize(decoded, found)
+    if wanted and not found:
+        return quantize(decoded.view(-1, describe(wanted).block_weights), wanted)
+    return decoded
+
+
+def _is_finite(values: Tensor) -> bool:
+    return all(math.isfinite(extreme) for extreme in values.aminmax())
+
+
+def _has_finite_scales(blocks: Tensor, format: str) -> bool:
+    if format == "MXFP4":
+        return int(blocks[:, 0].max()) <= _LARGEST_MXFP4_EXPONENT
+    first, exponent_bits = _FIRST_HALF.get(format, 0), 0x7C  # of a float16's high byte
+    high_bytes = range(first + 1, first + 2 * describe(format).halves, 2)
+    return all(int((blocks[:, at] & exponent_bits).max()) != exponent_bits for at in high_bytes)

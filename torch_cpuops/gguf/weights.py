@@ -1,21 +1,32 @@
-"""Puts a file's tensors into an empty transformers model: packed if ternary, else dense."""
+"""Puts a file's tensors into an empty transformers model, as packed layers or as parameters."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..packed import Rotation, hadamard
-from ..pq2 import PQ2Embedding, PQ2Linear, dequantize
-from . import qwen35
-from .blocks import BLOCK
+from .._core.text import quoted
+from ..packed import TERNARY, PackedEmbedding, PackedLinear, Rotation, describe, hadamard, pack
+from ..pq2 import PQ2Embedding, PQ2Linear
+from .architectures import Architecture
 from .hadamard import Hadamard
+from .names import gguf_name
+from .packing import is_matrix
+from .reader import Weights
+from .value_heads import TileValueHeads, grouped_order
 
 
 class WeightInstaller:
-    def __init__(self, model: Any, rotated: Hadamard, dtype: torch.dtype, activations: str) -> None:
+    def __init__(
+        self,
+        model: Any,
+        architecture: Architecture,
+        rotated: Hadamard,
+        dtype: torch.dtype,
+        activations: str,
+    ) -> None:
         self._model = model
-        self._config = model.config
+        self._architecture = architecture
         self._hadamard = rotated
         self._dtype = dtype
         self._activations = activations
@@ -23,48 +34,66 @@ class WeightInstaller:
             width: Rotation(rotated.block_size, signs) for width, signs in rotated.signs.items()
         }
 
-    def install(self, parameter_name: str, tensor_name: str, data: Tensor) -> None:
-        """`data` is PQ2_0 blocks or float32, as `read_tensor` gives it."""
-        path, _, attribute = parameter_name.rpartition(".")
-        module = self._model.get_submodule(path)
-        shape = getattr(module, attribute).shape
-        if data.dtype == torch.uint8 and not isinstance(module, nn.Linear | nn.Embedding):
-            data = dequantize(data.view(-1, data.shape[-1])).view(*data.shape[:-1], -1)
-        if self._config.model_type != "qwen3":
-            data = qwen35.restore_rows(tensor_name, data, self._config)
-        rotation = self._rotations[shape[-1]] if tensor_name in self._hadamard.names else None
-        tile_input = False
-        if tensor_name.endswith(".ssm_out.weight"):
-            data, tile_input = self._restore_columns(data, rotated=rotation is not None)
+    def float_dtype(self, parameter_name: str, tensor_name: str) -> torch.dtype:
+        """Float32 where arithmetic may follow. Other floats are read as they will be held."""
+        is_final = (
+            is_matrix(self._model, parameter_name) and tensor_name not in self._hadamard.names
+        )
+        return self._dtype if is_final else torch.float32
 
-        if data.dtype == torch.uint8:
-            module = self._packed_layer(module, data, rotation)
+    def install(self, parameter_name: str, tensor_name: str, weights: Weights) -> None:
+        path, _, attribute = parameter_name.rpartition(".")
+        module, config = self._model.get_submodule(path), self._model.config
+        shape = getattr(module, attribute).shape
+        _, role = gguf_name(parameter_name, self._architecture)
+        if fix := self._architecture.value_fixes.get(role):
+            try:
+                weights = Weights(fix(weights.data), None)
+            except ValueError as error:
+                raise ValueError(f"tensor {quoted(tensor_name)} {error}") from None
+        if order := self._architecture.row_orders.get(role):
+            weights = weights.reordered(0, order(config))
+        rotation = self._rotations[shape[-1]] if tensor_name in self._hadamard.names else None
+        tiling = None
+        if heads := self._architecture.tiled_inputs.get(role):
+            weights, tiling = self._restore_columns(weights, shape[-1], heads(config), rotation)
+
+        if weights.format:
+            module = self._packed_layer(module, weights.data, weights.format, rotation)
         else:
-            setattr(module, attribute, self._dense_parameter(data.view(shape), rotation))
-        if tile_input:
-            heads = self._config.linear_num_key_heads, self._config.linear_num_value_heads
-            module = nn.Sequential(qwen35.TileValueHeads(*heads), module)
-        self._model.set_submodule(path, module)
-        if path == "model.embed_tokens" and self._config.tie_word_embeddings:
+            setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
+        self._model.set_submodule(path, nn.Sequential(tiling, module) if tiling else module)
+        if path == "model.embed_tokens" and config.tie_word_embeddings:
             self._tie_head(module, rotation)
 
-    def _restore_columns(self, data: Tensor, rotated: bool) -> tuple[Tensor, bool]:
-        """`ssm_out` in transformers' order of heads; or as it is, and whether its input moves."""
-        config = self._config
-        if config.linear_num_key_heads in (1, config.linear_num_value_heads):
-            return data, False  # The two orders are one.
-        if rotated:
-            return data, not self._hadamard.value_heads_grouped
-        if data.dtype == torch.uint8 and config.linear_value_head_dim % BLOCK:
-            return data, True  # Heads share blocks, and so scales.
-        return qwen35.group_value_heads(data, 1, config), False
+    def zero_absent_biases(self) -> None:
+        for module in self._model.modules():
+            if (bias := getattr(module, "bias", None)) is not None and bias.is_meta:
+                module.bias = nn.Parameter(torch.zeros(bias.shape, dtype=self._dtype))
+
+    def _restore_columns(
+        self, weights: Weights, columns: int, heads: tuple[int, int], rotation: Rotation | None
+    ) -> tuple[Weights, TileValueHeads | None]:
+        """The matrix in transformers' order of heads; or as it is, and what reorders its input."""
+        key_heads, value_heads = heads
+        if key_heads in (1, value_heads):
+            return weights, None  # The two orders are one.
+        if rotation is not None:
+            return weights, None if self._hadamard.value_heads_grouped else TileValueHeads(*heads)
+        if weights.format and columns // value_heads % describe(weights.format).block_weights:
+            return weights, TileValueHeads(*heads)  # Heads share blocks, and so scales.
+        return weights.reordered(1, grouped_order(*heads)), None
 
     def _packed_layer(
-        self, dense: nn.Module, blocks: Tensor, rotation: Rotation | None
+        self, dense: nn.Module, blocks: Tensor, format: str, rotation: Rotation | None
     ) -> nn.Module:
+        linear, embedding = _layer_classes(format)
+        matrix = pack(blocks, format)
         if isinstance(dense, nn.Embedding):
-            return PQ2Embedding.from_blocks(blocks, dtype=self._dtype, rotation=rotation)
-        return PQ2Linear.from_blocks(blocks, activations=self._activations, rotation=rotation)
+            return embedding.from_matrix(matrix, self._dtype, rotation=rotation)
+        layer = linear.from_matrix(matrix, activations=self._activations, rotation=rotation)
+        layer.bias = dense._parameters["bias"]  # whether or not it has been read yet
+        return layer
 
     def _dense_parameter(self, values: Tensor, rotation: Rotation | None) -> nn.Parameter:
         if rotation is not None:
@@ -73,12 +102,17 @@ class WeightInstaller:
 
     def _tie_head(self, embedding: nn.Module, rotation: Rotation | None) -> None:
         model = self._model
-        if not isinstance(embedding, PQ2Embedding):
+        if not isinstance(embedding, PackedEmbedding):
             model.lm_head.weight = embedding.weight
             return
-        model.lm_head = PQ2Linear.from_packed(
-            embedding.packed, activations=self._activations, rotation=rotation
+        linear, _ = _layer_classes(embedding.format)
+        model.lm_head = linear.from_matrix(
+            embedding.matrix, activations=self._activations, rotation=rotation
         )
         # transformers would look for `weight` parameters to tie, and these layers have none.
         model._tied_weights_keys = {}
         model.all_tied_weights_keys = {}
+
+
+def _layer_classes(format: str) -> tuple[type[PackedLinear], type[PackedEmbedding]]:
+    return (PQ2Linear, PQ2Embedding) if format == TERNARY else (PackedLinear, PackedEmbedding)

@@ -1,0 +1,84 @@
+"""Decides which tensors stay packed, and warns where that costs memory."""
+
+import math
+import warnings
+
+import torch
+from torch import nn
+
+from ..packed import TERNARY, describe
+from .description import Description
+from .extras import import_extra
+from .layout import StoredTensor
+from .names import gguf_name
+from .reader import readable_type
+from .tensor_types import FALLBACK_FORMAT
+
+_CALLER = 4  # the stack level of whoever called `load_gguf`
+
+
+def choose_packed(
+    model: nn.Module,
+    description: Description,
+    tensors: dict[str, StoredTensor],
+    packed: bool | None,
+    dtype: torch.dtype,
+) -> set[str]:
+    """The names of the parameters that become packed layers. `tensors` is by parameter name."""
+    formats = {
+        name: format
+        for name, tensor in tensors.items()
+        if (format := readable_type(tensor).format) and is_matrix(model, name)
+    }
+    ternary = {name for name, format in formats.items() if format == TERNARY}
+    others = [tensors[name] for name in formats if name not in ternary]
+    if others and packed is None and _opened_in_first_release(description, tensors):
+        warnings.warn(
+            f"this file's Q8_0 matrices are expanded {_growth(others, dtype.itemsize)}, as in "
+            "earlier releases: pass packed=True to keep them packed, which is faster too, "
+            "or packed=False to silence this",
+            stacklevel=_CALLER,
+        )
+        return ternary
+    if packed is False:
+        return ternary
+    if fallbacks := [tensor for tensor in others if readable_type(tensor).is_fallback]:
+        types = ", ".join(sorted({tensor.type_name for tensor in fallbacks}))
+        import_extra("gguf", f"reading {types} tensors")
+        row = describe(FALLBACK_FORMAT)
+        warnings.warn(
+            f"there is no kernel for {types}, so those tensors are rounded to {FALLBACK_FORMAT} "
+            f"and grow {_growth(fallbacks, row.block_bytes / row.block_weights)}",
+            stacklevel=_CALLER,
+        )
+    return set(formats)
+
+
+def is_matrix(model: nn.Module, parameter_name: str) -> bool:
+    path, _, attribute = parameter_name.rpartition(".")
+    return attribute == "weight" and isinstance(model.get_submodule(path), nn.Linear | nn.Embedding)
+
+
+def _opened_in_first_release(description: Description, tensors: dict[str, StoredTensor]) -> bool:
+    """Release 0.1 promised dense, trainable Q8_0 in the files that it could open."""
+    architecture, parts = description.configuration.architecture, description.parts
+    layers = description.configuration.settings["num_hidden_layers"]
+    return (
+        len(parts) == 1
+        and architecture.was_released(description.metadata, layers)
+        and not any(
+            entry.name.startswith(architecture.skipped_prefixes)
+            for entry in parts[0].header.entries
+        )
+        and all(
+            tensor.name == "".join(gguf_name(name, architecture))
+            and (tensor.type_name == "Q8_0" or readable_type(tensor).format in (None, TERNARY))
+            for name, tensor in tensors.items()
+        )
+    )
+
+
+def _growth(tensors: list[StoredTensor], bytes_per_weight: float) -> str:
+    stored = sum(tensor.nbytes for tensor in tensors)
+    held = sum(math.prod(tensor.shape) for tensor in tensors) * bytes_per_weight
+    return f"from {stored / 1e6:,.1f} MB in the file to {held / 1e6:,.1f} MB in memory"
