@@ -4,6 +4,8 @@ A matrix is given as `codes` (uint8 [N, K], 0 to 3) and `scales` (float16 [N, K/
 worth `(code - 1) * scale`. TQ1_0, TQ2_0, Q8_0 and BF16 come from the `gguf` package.
 """
 
+import functools
+
 import gguf
 import numpy as np
 
@@ -22,6 +24,35 @@ TYPE_IDS = {
 }
 FLOAT_TYPES = ("F32", "F16", "BF16", "Q8_0")
 TERNARY_TYPES = tuple(name for name in TYPE_IDS if name not in FLOAT_TYPES)
+
+
+KERNEL_TYPES = (
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4"),
+)
+FALLBACK_TYPES = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M", "NVFP4")
+
+
+def random_blocks(generator, rows, columns, type_name):
+    """The bytes of a matrix of any type that the `gguf` package decodes, and their values."""
+    blocks, values = _moderate_blocks(type_name)
+    chosen = generator.randint(len(blocks), size=(rows, columns // values.shape[1]))
+    return blocks[chosen].reshape(rows, -1), values[chosen].reshape(rows, columns)
+
+
+@functools.cache
+def _moderate_blocks(type_name):
+    """Random bytes, kept where they happen to decode to weights of a usual size."""
+    gguf_type = gguf.GGMLQuantizationType[type_name]
+    weights, size = gguf.GGML_QUANT_SIZES[gguf_type]
+    blocks = np.random.RandomState(0).randint(256, size=((1 << 19) // weights, size), dtype="u1")
+    if type_name == "NVFP4":
+        blocks[:, :4] %= 16  # Four small scales in a row are too rare.
+    with np.errstate(all="ignore"):
+        values = gguf.dequantize(blocks.reshape(1, -1), gguf_type).reshape(-1, weights)
+        spread = np.sqrt(np.square(values).mean(axis=1))
+    keep = (spread > 0.01) & (spread < 0.1)
+    return blocks[keep], values[keep]
 
 
 def values_of(codes, scales):

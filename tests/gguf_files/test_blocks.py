@@ -1,5 +1,8 @@
 """Every tensor type is read without loss."""
 
+import io
+from contextlib import nullcontext
+
 import gguf
 import numpy as np
 import pytest
@@ -7,18 +10,31 @@ import pytest
 from torch_cpuops.gguf import reader
 from torch_cpuops.gguf.files import open_gguf
 from torch_cpuops.gguf.header import read_header
-from torch_cpuops.gguf.layout import locate_tensors
+from torch_cpuops.gguf.layout import StoredTensor, locate_tensors
+from torch_cpuops.gguf.tensor_types import TYPES
 
-from .encoders import FLOAT_TYPES, TERNARY_TYPES, TYPE_IDS, encode_floats, encode_ternary, values_of
+from .encoders import (
+    FALLBACK_TYPES,
+    FLOAT_TYPES,
+    KERNEL_TYPES,
+    TERNARY_TYPES,
+    TYPE_IDS,
+    encode_floats,
+    encode_ternary,
+    random_blocks,
+    values_of,
+)
 from .writer import Contents, RawTensor
 
 ONE, TWO, ZERO = (list(np.float16(value).tobytes()) for value in (1, 2, 0))
 
 
-def read_all(path):
+def read_all(path, packed=True):
     with open_gguf(path) as stream:
         tensors = locate_tensors(read_header(stream))
-        return {name: as_values(*reader.read_tensor(stream, t)) for name, t in tensors.items()}
+        return {
+            name: as_values(*reader.read_tensor(stream, t, packed)) for name, t in tensors.items()
+        }
 
 
 def as_values(data, format):
@@ -68,6 +84,35 @@ def test_float_types(path, monkeypatch, type_name):
     data, expected = encode_floats(np.random.default_rng(0).normal(size=(3, 96)), type_name)
     tensor = RawTensor((3, 96), TYPE_IDS[type_name], data)
     assert np.array_equal(read_all(Contents(tensors={"w": tensor}).write(path))["w"], expected)
+
+
+@pytest.mark.parametrize("type_name", KERNEL_TYPES + FALLBACK_TYPES)
+def test_quantized_types(path, monkeypatch, type_name):
+    monkeypatch.setattr(reader, "_CHUNK_WEIGHTS", 768)
+    monkeypatch.setattr(reader, "_FALLBACK_CHUNK_WEIGHTS", 768)
+    data, values = random_blocks(np.random.RandomState(0), 5, 512, type_name)
+    tensor = RawTensor(values.shape, gguf.GGMLQuantizationType[type_name], data)
+    Contents(tensors={"w": tensor}).write(path)
+    held = encode_floats(values, "Q8_0")[1] if type_name in FALLBACK_TYPES else values
+    assert np.array_equal(read_all(path)["w"], held)
+    assert np.array_equal(read_all(path, packed=False)["w"], values)
+
+
+@pytest.mark.parametrize("type_name", [*KERNEL_TYPES, "IQ3_S"])
+def test_a_block_is_refused_exactly_if_it_is_not_finite(type_name):
+    gguf_type = gguf.GGMLQuantizationType[type_name]
+    good, values = random_blocks(np.random.RandomState(0), 1, 256, type_name)
+    stored = StoredTensor("w", values.shape, 0, good.size, type_name, TYPES[gguf_type])
+    size, refusals = gguf.GGML_QUANT_SIZES[gguf_type][1], 0
+    for at in range(good.size - size, good.size):
+        data = good.copy()
+        data[0, at] = 0xFF
+        with np.errstate(all="ignore"):
+            is_finite = np.isfinite(gguf.dequantize(data, gguf_type)).all()
+        refusals += not is_finite
+        with nullcontext() if is_finite else pytest.raises(ValueError, match=r"'w'.*a NaN"):
+            reader.read_tensor(io.BytesIO(data.tobytes()), stored)
+    assert refusals
 
 
 def test_known_two_bit_bytes(path):

@@ -160,8 +160,8 @@ def test_a_template_is_bounded(path, contents, monkeypatch, program, limit):
 
 @pytest.mark.parametrize("keeps_time", [False, True])
 def test_a_file_that_is_overwritten_while_it_loads(path, contents, monkeypatch, keeps_time):
-    def read_then_overwrite(stream, tensor, read=model.read_tensor):
-        values, before = read(stream, tensor), path.stat()
+    def read_then_overwrite(stream, tensor, *options, read=model.read_tensor):
+        values, before = read(stream, tensor, *options), path.stat()
         with path.open("r+b") as file:
             file.seek(tensor.start)
             file.write(np.zeros(2, np.uint8).tobytes())

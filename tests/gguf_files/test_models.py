@@ -1,6 +1,8 @@
 """Loaded models against an independently built dense model, and against llama.cpp."""
 
 import dataclasses
+import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,8 +12,9 @@ from torch_cpuops.gguf import load_gguf
 from torch_cpuops.transformers import prepare_step
 from torch_cpuops.transformers.growing_cache import growing_cache
 
-from .encoders import FLOAT_TYPES, TERNARY_TYPES
-from .record_llama_cpp import RECIPES, RECORDINGS
+from .comparing import logits_of, relative_error
+from .encoders import FLOAT_TYPES, KERNEL_TYPES, TERNARY_TYPES
+from .record_llama_cpp import QKV, RECIPES, RECORDINGS
 from .tiny_models import PROMPT, Recipe, TinyModel
 from .writer import RawTensor
 
@@ -20,28 +23,26 @@ MORE_RECIPES = {
     "one value head to a key head": dataclasses.replace(VERSION_2, value_heads=2),
     "value heads smaller than a block": Recipe(value_heads=8, delta_head_size=32),
     "qwen35 with yarn": Recipe(yarn=True),
-    "dense tied embedding": dataclasses.replace(VERSION_2, embedding_type="Q8_0"),
+    "Q8_0 tied embedding": dataclasses.replace(VERSION_2, embedding_type="Q8_0"),
     "dense matrices": Recipe(matrix_type="F16"),
     "dense matrices, tiled": Recipe(matrix_type="BF16", rotation_block=256, grouped=False),
     **{f"{name} side tensors": Recipe(side_type=name) for name in FLOAT_TYPES},
     **{name: Recipe(matrix_type=name, binary=name == "Q1_0") for name in TERNARY_TYPES},
+    "every format, qwen35": Recipe(matrix_type=KERNEL_TYPES, side_type="Q4_K"),
+    "every format, llama": Recipe("llama", KERNEL_TYPES[::-1], tied=True),
+    "rotated formats": dataclasses.replace(VERSION_2, matrix_type=("Q4_K", "PQ2_0", "Q5_0")),
+    "ssm_out in blocks of two heads": Recipe(matrix_type="Q4_K"),
+    "ssm_out in four blocks a head": Recipe(matrix_type="Q4_0", tied=True),
+    "llama with some biases": Recipe("llama", "Q4_0", biases=(*QKV, "ffn_up")),
+    "dense llama": Recipe("llama", "F16", biases=QKV, tied=True),
 }
-
-
-@torch.no_grad()
-def logits_of(model):
-    return model(PROMPT).logits[0].float()
-
-
-def relative_error(found, expected):
-    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("name", RECIPES | MORE_RECIPES)
 def test_matches_the_dense_model(path, name):
     tiny = TinyModel((RECIPES | MORE_RECIPES)[name])
     dense = tiny.dense()
-    model = load_gguf(tiny.contents.write(path), activations="float")
+    model = load_gguf(tiny.contents.write(path), activations="float", packed=True)
     assert isinstance(model, type(dense))
     assert relative_error(logits_of(model), logits_of(dense)) < 1e-4
 
@@ -79,7 +80,9 @@ def test_signs_of_any_integer_type_and_another_alignment(path, contents, integer
     assert torch.equal(logits_of(load_gguf(contents.write(path))), expected)
 
 
-@pytest.mark.parametrize("options", [{"dtype": torch.int8}, {"activations": "int4"}])
+@pytest.mark.parametrize(
+    "options", [{"dtype": torch.int8}, {"activations": "int4"}, {"packed": "no"}]
+)
 def test_bad_arguments(path, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
         load_gguf(path, **options)
@@ -89,8 +92,52 @@ def test_bad_arguments(path, options):
 @torch.inference_mode()
 def test_the_command_lines_steps_match_the_dense_model(path, name):
     tiny = TinyModel((RECIPES | MORE_RECIPES)[name])
-    model = load_gguf(tiny.contents.write(path), activations="float")
+    model = load_gguf(tiny.contents.write(path), activations="float", packed=True)
     step, cache = prepare_step(model), growing_cache(model.config)
     step(PROMPT[0, :1].tolist(), 0, cache)
     steps = [step([int(PROMPT[0, i])], i, cache) for i in range(1, PROMPT.shape[1])]
     assert relative_error(torch.cat(steps, dim=1)[0], logits_of(tiny.dense())[1:]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("recipe", "products"),
+    [
+        (Recipe(), {"pq2_project": 2, "pq2_mlp": 2, "pq2_gemm": 3}),
+        (Recipe(matrix_type="Q4_0", side_type="Q8_0"), {"packed_project": 3}),
+        (Recipe(matrix_type="Q4_K"), {}),
+        (Recipe("qwen3", ("Q4_K", "Q6_K"), tied=True), {}),
+        (Recipe("llama", KERNEL_TYPES, llama3_rope=True), {}),
+        (Recipe("qwen2", "Q8_0", biases=QKV), {}),
+    ],
+)
+@torch.inference_mode()
+def test_the_command_lines_step_calls_ops_and_not_modules(path, recipe, products):
+    if recipe.matrix_type != "PQ2_0":
+        products = {"packed_project": 2, "packed_mlp": 2, "packed_linear": 3} | products
+    model = load_gguf(TinyModel(recipe).contents.write(path))
+    step, cache = prepare_step(model), growing_cache(model.config)
+    step(PROMPT[0].tolist(), 0, cache)
+    called = set()
+
+    def note(frame, event, _):  # A hook would itself turn the prepared path off.
+        if event == "call" and frame.f_code.co_name in ("_call_impl", "forward"):
+            called.add(id(frame.f_locals.get("self")))
+
+    with torch.profiler.profile() as profile:
+        sys.setprofile(note)
+        try:
+            step([5], PROMPT.shape[1], cache)
+        finally:
+            sys.setprofile(None)
+    ops = Counter(event.name.removeprefix("cpuops::") for event in profile.events())
+    assert {name: ops[name] for name in products} == products
+    assert ops["delta_net_step"] == (recipe.architecture == "qwen35")
+
+    expected = {"model.embed_tokens", "model.rotary_emb"}
+    for name, _ in model.named_modules():
+        # Attention calls its own parts, and a reordered input needs its `Sequential`.
+        if name.endswith((".q_norm", ".k_norm", ".o_proj")) or (
+            ".out_proj" in name and recipe.matrix_type == "Q4_K"
+        ):
+            expected.add(name)
+    assert {name for name, module in model.named_modules() if id(module) in called} == expected

@@ -3,10 +3,10 @@ import json
 import pytest
 from jinja2.exceptions import SecurityError
 
-from torch_cpuops.gguf import load_gguf_tokenizer
+from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
 
-from .record_llama_cpp import RECORDINGS, TEXTS
-from .vocabulary import TOKENS, tokenizer_metadata
+from .record_llama_cpp import MORE_TEXTS, PRE_TOKENIZERS, RECORDINGS, TEXTS
+from .vocabulary import TOKENS, pair_metadata, tokenizer_metadata
 from .writer import Contents
 
 MESSAGES = [{"role": "user", "content": "hello"}]
@@ -28,6 +28,35 @@ def test_matches_llama_cpp(path, architecture):
     assert [tokenizer.encode(text) for text in TEXTS] == recorded
     assert [tokenizer.decode(ids) for ids in recorded] == TEXTS
     assert len(tokenizer) == len(TOKENS)
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_each_pre_tokenizer_matches_llama_cpp(path, pre):
+    tokenizer = load_gguf_tokenizer(Contents(pair_metadata(pre)).write(path))
+    recorded = json.loads((RECORDINGS / "token_ids.json").read_text())[f"pairs, {pre}"]
+    assert [tokenizer.encode(text) for text in MORE_TEXTS] == recorded
+    for text in MORE_TEXTS:
+        assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
+
+
+def test_a_file_can_turn_llama_3s_first_token_off(path):
+    assert load(path, pre="llama-bpe", bos_token_id=262, add_bos_token=False).encode("a") == [97]
+    with pytest.raises(ValueError, match="bos_token_id' is missing"):
+        load(path, pre="llama-bpe", add_bos_token=True)
+
+
+def test_sentencepiece_is_refused_but_its_model_loads(path, contents):
+    contents.metadata["tokenizer.ggml.model"] = "llama"
+    with pytest.raises(ValueError, match="SentencePiece"):
+        load_gguf_tokenizer(contents.write(path))
+    assert load_gguf(path).config.vocab_size == len(TOKENS)
+
+
+def test_every_end_token_stops_generation(path, contents):
+    contents.metadata["tokenizer.ggml.tokens"][-1] = "<|eot_id|>"
+    contents.metadata |= {"tokenizer.ggml.eom_token_id": 5, "tokenizer.ggml.eos_token_ids": [6]}
+    ends = load_gguf(contents.write(path)).generation_config.eos_token_id
+    assert sorted(ends) == [5, 6, 262, 264, 266]
 
 
 def test_special_tokens(path):

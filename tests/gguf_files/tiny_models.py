@@ -4,25 +4,35 @@ This goes the converter's way, from transformers' weights to the file, and share
 the loader.
 """
 
+import itertools
 import zlib
 from dataclasses import dataclass
 
+import gguf
 import numpy as np
 import torch
 import transformers
 
-from .encoders import FLOAT_TYPES, TYPE_IDS, encode_floats, encode_ternary, values_of
+from .encoders import FLOAT_TYPES, TYPE_IDS, encode_floats, encode_ternary, random_blocks, values_of
 from .vocabulary import TOKENS, tokenizer_metadata
 from .writer import Contents, RawTensor
 
 HIDDEN, FFN, HEADS, KV_HEADS, HEAD_SIZE, KEY_HEADS = 256, 512, 4, 2, 64, 2
 PROMPT = torch.tensor([[72, 101, 108, 3, 250, 32, 119, 111, 264, 17, 200, 45, 99, 131, 7, 258]])
+LLAMA3_CONTEXT = 131072
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 
 
 @dataclass(frozen=True)
 class Recipe:
     architecture: str = "qwen35"
-    matrix_type: str = "PQ2_0"
+    matrix_type: str | tuple[str, ...] = "PQ2_0"  # Several take turns.
     side_type: str = "F32"  # of `ssm_alpha` and `ssm_beta`
     embedding_type: str | None = None  # `matrix_type` unless given
     tied: bool = False
@@ -33,6 +43,9 @@ class Recipe:
     value_heads: int = 6
     delta_head_size: int = 128
     binary: bool = False  # no zeros, so that Q1_0 can hold it
+    biases: tuple[str, ...] = ()  # the projections that have one
+    llama3_rope: bool = False
+    attention_first: bool = False  # qwen35's layers in an order that no interval gives
 
 
 class TinyModel:
@@ -42,7 +55,11 @@ class TinyModel:
         self.contents = Contents(self._metadata())
         self._state = {}
         self._rotated = []
+        types = recipe.matrix_type
+        self._matrix_types = itertools.cycle([types] if isinstance(types, str) else types)
         self._add_weights()
+        if recipe.llama3_rope:
+            self._add_llama3_factors()
         if recipe.rotation_block:
             self.contents.metadata |= self._rotation_metadata()
 
@@ -63,17 +80,30 @@ class TinyModel:
         rope = {"rope_type": "default", "rope_theta": 5e4}
         if recipe.yarn:
             rope |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+        if recipe.llama3_rope:
+            rope |= LLAMA3_ROPE
+            shared["max_position_embeddings"] = LLAMA3_CONTEXT
         if self.hybrid:
+            layer_types = ["linear_attention", "full_attention"]
             config = transformers.Qwen3_5TextConfig(
                 **shared,
                 rope_parameters=rope | {"partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]},
-                layer_types=["linear_attention", "full_attention"],
+                layer_types=layer_types[::-1] if recipe.attention_first else layer_types,
                 linear_num_key_heads=KEY_HEADS,
                 linear_num_value_heads=recipe.value_heads,
                 linear_key_head_dim=recipe.delta_head_size,
                 linear_value_head_dim=recipe.delta_head_size,
             )
             model = transformers.Qwen3_5ForCausalLM(config)
+        elif recipe.architecture == "llama":
+            config = transformers.LlamaConfig(**shared, rope_parameters=rope)
+            model = transformers.LlamaForCausalLM(config)
+            for name, module in model.named_modules():
+                if f"{name}.bias" in self._state:
+                    module.bias = torch.nn.Parameter(torch.empty(module.out_features))
+        elif recipe.architecture == "qwen2":
+            config = transformers.Qwen2Config(**shared, rope_parameters=rope)
+            model = transformers.Qwen2ForCausalLM(config)
         else:
             config = transformers.Qwen3Config(**shared, rope_parameters=rope)
             model = transformers.Qwen3ForCausalLM(config)
@@ -84,7 +114,7 @@ class TinyModel:
         recipe = self.recipe
         keys = {
             "block_count": 2,
-            "context_length": 1024,
+            "context_length": LLAMA3_CONTEXT if recipe.llama3_rope else 1024,
             "embedding_length": HIDDEN,
             "feed_forward_length": FFN,
             "attention.head_count": HEADS,
@@ -146,28 +176,51 @@ class TinyModel:
         mlp_norm = "post_attention_norm" if self.hybrid else "ffn_norm"
         for layer in range(2):
             block = f"blk.{layer}."
-            mixer = self._delta_net if self.hybrid and layer == 0 else self._attention
+            mixer = (
+                self._delta_net
+                if self.hybrid and layer == recipe.attention_first
+                else self._attention
+            )
             weights = {
                 "input_layernorm.weight": self._norm(block + "attn_norm", HIDDEN),
                 **mixer(block),
                 "post_attention_layernorm.weight": self._norm(block + mlp_norm, HIDDEN),
-                "mlp.gate_proj.weight": self._matrix(block + "ffn_gate", FFN, HIDDEN),
-                "mlp.up_proj.weight": self._matrix(block + "ffn_up", FFN, HIDDEN),
-                "mlp.down_proj.weight": self._matrix(block + "ffn_down", HIDDEN, FFN),
+                **self._linear("mlp.gate_proj", block + "ffn_gate", FFN, HIDDEN),
+                **self._linear("mlp.up_proj", block + "ffn_up", FFN, HIDDEN),
+                **self._linear("mlp.down_proj", block + "ffn_down", HIDDEN, FFN),
             }
             state |= {f"model.layers.{layer}.{name}": value for name, value in weights.items()}
 
     def _attention(self, block):
         width, kv_width = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE
         query_rows = 2 * width if self.hybrid else width
-        return {
-            "self_attn.q_proj.weight": self._matrix(block + "attn_q", query_rows, HIDDEN),
-            "self_attn.k_proj.weight": self._matrix(block + "attn_k", kv_width, HIDDEN),
-            "self_attn.v_proj.weight": self._matrix(block + "attn_v", kv_width, HIDDEN),
-            "self_attn.o_proj.weight": self._matrix(block + "attn_output", HIDDEN, width),
+        weights = {
+            **self._linear("self_attn.q_proj", block + "attn_q", query_rows, HIDDEN),
+            **self._linear("self_attn.k_proj", block + "attn_k", kv_width, HIDDEN),
+            **self._linear("self_attn.v_proj", block + "attn_v", kv_width, HIDDEN),
+            **self._linear("self_attn.o_proj", block + "attn_output", HIDDEN, width),
+        }
+        if self.recipe.architecture in ("llama", "qwen2"):
+            return weights
+        return weights | {
             "self_attn.q_norm.weight": self._norm(block + "attn_q_norm", HEAD_SIZE),
             "self_attn.k_norm.weight": self._norm(block + "attn_k_norm", HEAD_SIZE),
         }
+
+    def _linear(self, module, name, rows, columns):
+        weights = {f"{module}.weight": self._matrix(name, rows, columns)}
+        if name.endswith(self.recipe.biases):
+            weights[f"{module}.bias"] = self._floats(f"{name}.bias", (rows,), -0.5, 0.5)
+        if self.recipe.architecture != "llama" or not name.endswith(("attn_q", "attn_k")):
+            return weights
+        in_head = [*range(0, HEAD_SIZE, 2), *range(1, HEAD_SIZE, 2)]
+        order = [first + row for first in range(0, rows, HEAD_SIZE) for row in in_head]
+        return {key: values[order] for key, values in weights.items()}
+
+    def _add_llama3_factors(self):
+        plain = 5e4 ** (-np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+        factors = plain / self.dense().model.rotary_emb.inv_freq.numpy()
+        self.contents.tensors["rope_freqs.weight"] = RawTensor.of_floats(factors)
 
     def _delta_net(self, block):
         recipe = self.recipe
@@ -210,8 +263,22 @@ class TinyModel:
 
     def _matrix(self, name, rows, columns, type_name=None, rotate=True):
         """Stores a random matrix, and returns its dense equivalent in the file's order."""
-        name, type_name = f"{name}.weight", type_name or self.recipe.matrix_type
-        generator = _generator(name)
+        name, type_name = f"{name}.weight", type_name or next(self._matrix_types)
+        if type_name in TYPE_IDS:
+            type_id = TYPE_IDS[type_name]
+            data, values = self._from_codes(_generator(name), rows, columns, type_name)
+        else:
+            type_id = gguf.GGMLQuantizationType[type_name]
+            data, values = random_blocks(_generator(name), rows, columns, type_name)
+        self.contents.tensors[name] = RawTensor((rows, columns), type_id, data)
+        if not (rotate and self.recipe.rotation_block):
+            return values
+        self._rotated.append(name)
+        runs = values.reshape(-1, self.recipe.rotation_block)
+        rotated = (runs @ _hadamard(self.recipe.rotation_block)).reshape(rows, columns)
+        return (rotated * self._signs(columns)).astype(np.float32)
+
+    def _from_codes(self, generator, rows, columns, type_name):
         choices = np.array((0, 2) if self.recipe.binary else (0, 1, 2), np.uint8)
         codes = choices[generator.randint(len(choices), size=(rows, columns))]
         # One scale to 256 weights where possible, so that TQ1_0 and TQ2_0 can hold it too.
@@ -220,16 +287,8 @@ class TinyModel:
         scales = scales.astype(np.float16).repeat(span, axis=1)
         values = values_of(codes, scales)
         if type_name in FLOAT_TYPES:
-            data, values = encode_floats(values * generator.uniform(0.5, 1.5, columns), type_name)
-        else:
-            data = encode_ternary(codes, scales, type_name)
-        self.contents.tensors[name] = RawTensor((rows, columns), TYPE_IDS[type_name], data)
-        if not (rotate and self.recipe.rotation_block):
-            return values
-        self._rotated.append(name)
-        runs = values.reshape(-1, self.recipe.rotation_block)
-        rotated = (runs @ _hadamard(self.recipe.rotation_block)).reshape(rows, columns)
-        return (rotated * self._signs(columns)).astype(np.float32)
+            return encode_floats(values * generator.uniform(0.5, 1.5, columns), type_name)
+        return encode_ternary(codes, scales, type_name), values
 
     def _signs(self, width):
         if not self.recipe.explicit_signs:

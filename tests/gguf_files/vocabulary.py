@@ -33,3 +33,22 @@ def tokenizer_metadata(architecture):
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": CHAT_TEMPLATE,
     }
+
+
+def pair_metadata(pre):
+    """A vocabulary that merges any two common characters, so that every cut shows in the tokens."""
+    common = "ĠĊčĉ'.!123aehlorstwxLSÌ"
+    merges = [f"{left} {right}" for left in common for right in common]
+    unreachable = ["Ġworld", "123"]  # by merging
+    normal = [*_byte_tokens(), *(merge.replace(" ", "") for merge in merges), *unreachable]
+    control = ["<|begin_of_text|>", "<|eot_id|>", *CONTROL]
+    return {
+        "general.architecture": "llama",
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": normal + control,
+        "tokenizer.ggml.token_type": [1] * len(normal) + [3] * len(control),
+        "tokenizer.ggml.merges": merges,
+        "tokenizer.ggml.bos_token_id": len(normal),
+        "tokenizer.ggml.eos_token_id": len(normal) + 1,
+    }

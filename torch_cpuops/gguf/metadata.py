@@ -51,9 +51,7 @@ class Metadata(dict[str, Any]):
         """Integers or flags. Any further ones are for layers that are not loaded."""
         values = self._typed(key, (list,), "an array", None)
         if len(values) < layers or not isinstance(values[0], int):
-            raise ValueError(
-                f"key {quoted(key)} must hold an integer or a flag for {layers} layers"
-            )
+            raise ValueError(f"key {quoted(key)} must hold integers or flags for {layers} layers")
         return values[:layers]
 
     def refuse_unknown(self, prefix: str, known: set[str]) -> None:
