@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
@@ -50,7 +51,7 @@ def convert(name: str, path: str | Path, type: str = "F16") -> Path:
                 shape = tensors.get_slice(key).get_shape()
                 kind = gguf.GGMLQuantizationType[type if len(shape) == 2 else "F32"]
                 size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
-                writer.add_tensor_info(target, shape, None, size, raw_dtype=kind)
+                writer.add_tensor_info(target, shape, np.dtype("float32"), size, raw_dtype=kind)
                 sources.append((file, key, kind))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -29,7 +29,7 @@ def describe(parts: Sequence[Part]) -> Description:
         metadata = parts[0].header.metadata
         shapes = {entry.name: entry.shape for part in parts for entry in part.header.entries}
         configuration = read_configuration(metadata, shapes)
-        tensors = {}
+        tensors: dict[str, StoredTensor] = {}
         for index, part in enumerate(parts):
             with naming(part.path):
                 located = locate_tensors(part.header, skip=configuration.is_skipped)
