@@ -98,8 +98,8 @@ def test_cut_off_anywhere(path, contents):
     ("name", "value", "cause"),
     [
         ("general.architecture", "clip", "'clip', which is not supported"),
-        ("general.architecture", "qwen3moe", "'qwen3moe', which is not supported"),
-        ("general.architecture", "qwen35moe", "'qwen35moe', which is not supported"),
+        ("general.architecture", "qwen2moe", "'qwen2moe', which is not supported"),
+        ("general.architecture", "qwen3next", "'qwen3next', which is not supported"),
         ("general.architecture", "dspark", "'dspark', which is not supported"),
         ("general.architecture", "\x1b[2J\n", r"\\x1b\[2J\\n"),
         ("general.alignment", 24, "power of two"),

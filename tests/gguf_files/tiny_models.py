@@ -18,6 +18,7 @@ from .vocabulary import TOKENS, tokenizer_metadata
 from .writer import Contents, RawTensor
 
 HIDDEN, FFN, HEADS, KV_HEADS, HEAD_SIZE, KEY_HEADS = 256, 512, 4, 2, 64, 2
+EXPERTS, ACTIVE_EXPERTS, EXPERT_FFN, SHARED_FFN = 5, 2, 512, 256
 PROMPT = torch.tensor([[72, 101, 108, 3, 250, 32, 119, 111, 264, 17, 200, 45, 99, 131, 7, 258]])
 LLAMA3_CONTEXT = 131072
 LLAMA3_ROPE = {
@@ -46,12 +47,14 @@ class Recipe:
     biases: tuple[str, ...] = ()  # the projections that have one
     llama3_rope: bool = False
     attention_first: bool = False  # qwen35's layers in an order that no interval gives
+    stack_types: tuple[str, str, str] = ("Q4_K", "Q4_K", "Q6_K")  # the experts' gate, up and down
 
 
 class TinyModel:
     def __init__(self, recipe):
         self.recipe = recipe
-        self.hybrid = recipe.architecture == "qwen35"
+        self.hybrid = recipe.architecture.startswith("qwen35")
+        self.has_experts = recipe.architecture.endswith("moe")
         self.contents = Contents(self._metadata())
         self._state = {}
         self._rotated = []
@@ -83,9 +86,24 @@ class TinyModel:
         if recipe.llama3_rope:
             rope |= LLAMA3_ROPE
             shared["max_position_embeddings"] = LLAMA3_CONTEXT
+        if self.has_experts:
+            shared |= {
+                "num_experts": EXPERTS,
+                "num_experts_per_tok": ACTIVE_EXPERTS,
+                "moe_intermediate_size": EXPERT_FFN,
+                "experts_implementation": "eager",
+            }
         if self.hybrid:
+            config_class, model_class = (
+                transformers.Qwen3_5TextConfig,
+                transformers.Qwen3_5ForCausalLM,
+            )
+            if self.has_experts:
+                shared["shared_expert_intermediate_size"] = SHARED_FFN
+                config_class = transformers.Qwen3_5MoeTextConfig
+                model_class = transformers.Qwen3_5MoeForCausalLM
             layer_types = ["linear_attention", "full_attention"]
-            config = transformers.Qwen3_5TextConfig(
+            config = config_class(
                 **shared,
                 rope_parameters=rope | {"partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]},
                 layer_types=layer_types[::-1] if recipe.attention_first else layer_types,
@@ -94,7 +112,12 @@ class TinyModel:
                 linear_key_head_dim=recipe.delta_head_size,
                 linear_value_head_dim=recipe.delta_head_size,
             )
-            model = transformers.Qwen3_5ForCausalLM(config)
+            model = model_class(config)
+        elif self.has_experts:
+            config = transformers.Qwen3MoeConfig(
+                **shared, rope_parameters=rope, norm_topk_prob=True
+            )
+            model = transformers.Qwen3MoeForCausalLM(config)
         elif recipe.architecture == "llama":
             config = transformers.LlamaConfig(**shared, rope_parameters=rope)
             model = transformers.LlamaForCausalLM(config)
@@ -128,6 +151,14 @@ class TinyModel:
             keys["rope.scaling.type"] = "yarn"
             keys["rope.scaling.factor"] = 4.0
             keys["rope.scaling.original_context_length"] = 256
+        if self.has_experts:
+            del keys["feed_forward_length"]
+            keys |= {
+                "expert_count": EXPERTS,
+                "expert_used_count": ACTIVE_EXPERTS,
+                "expert_feed_forward_length": EXPERT_FFN,
+                "expert_shared_feed_forward_length": SHARED_FFN if self.hybrid else 0,
+            }
         if self.hybrid:
             keys |= {
                 "rope.dimension_count": HEAD_SIZE // 2,
@@ -142,7 +173,7 @@ class TinyModel:
         return {
             "general.architecture": recipe.architecture,
             **{f"{recipe.architecture}.{key}": value for key, value in keys.items()},
-            **tokenizer_metadata(recipe.architecture),
+            **tokenizer_metadata(recipe.architecture.removesuffix("moe")),
         }
 
     def _rotation_metadata(self):
@@ -185,11 +216,46 @@ class TinyModel:
                 "input_layernorm.weight": self._norm(block + "attn_norm", HIDDEN),
                 **mixer(block),
                 "post_attention_layernorm.weight": self._norm(block + mlp_norm, HIDDEN),
-                **self._linear("mlp.gate_proj", block + "ffn_gate", FFN, HIDDEN),
-                **self._linear("mlp.up_proj", block + "ffn_up", FFN, HIDDEN),
-                **self._linear("mlp.down_proj", block + "ffn_down", HIDDEN, FFN),
+                **(self._mixture(block) if self.has_experts else self._mlp(block)),
             }
             state |= {f"model.layers.{layer}.{name}": value for name, value in weights.items()}
+
+    def _mlp(self, block):
+        return {
+            **self._linear("mlp.gate_proj", block + "ffn_gate", FFN, HIDDEN),
+            **self._linear("mlp.up_proj", block + "ffn_up", FFN, HIDDEN),
+            **self._linear("mlp.down_proj", block + "ffn_down", HIDDEN, FFN),
+        }
+
+    def _mixture(self, block):
+        def shapes(width):
+            return {"gate": (width, HIDDEN), "up": (width, HIDDEN), "down": (HIDDEN, width)}
+
+        gate, up, down = (
+            self._stack(f"{block}ffn_{part}_exps", *shape, kind)
+            for (part, shape), kind in zip(
+                shapes(EXPERT_FFN).items(), self.recipe.stack_types, strict=True
+            )
+        )
+        weights = {
+            "gate.weight": self._floats(
+                block + "ffn_gate_inp.weight", (EXPERTS, HIDDEN), -0.1, 0.1
+            ),
+            "experts.gate_up_proj": np.concatenate([gate, up], axis=1),
+            "experts.down_proj": down,
+        }
+        if self.hybrid:
+            vector = self._floats(block + "ffn_gate_inp_shexp.weight", (HIDDEN,), -0.1, 0.1)
+            weights["shared_expert_gate.weight"] = vector[None]
+            for part, shape in shapes(SHARED_FFN).items():
+                matrix = self._matrix(f"{block}ffn_{part}_shexp", *shape, rotate=False)
+                weights[f"shared_expert.{part}_proj.weight"] = matrix
+        return {f"mlp.{name}": value for name, value in weights.items()}
+
+    def _stack(self, name, rows, columns, type_name):
+        values = self._matrix(name, EXPERTS * rows, columns, type_name, rotate=False)
+        self.contents.tensors[f"{name}.weight"].shape = (EXPERTS, rows, columns)
+        return values.reshape(EXPERTS, rows, columns)
 
     def _attention(self, block):
         width, kv_width = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE

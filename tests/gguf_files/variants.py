@@ -24,6 +24,15 @@ def merge_delta_net(contents):
     merge(contents, "ssm_beta_alpha.weight", "ssm_beta.weight", "ssm_alpha.weight")
 
 
+def merge_stacks(contents):
+    for block in ("blk.0.", "blk.1."):
+        halves = [contents.tensors.pop(f"{block}ffn_{part}_exps.weight") for part in ("gate", "up")]
+        experts, rows, columns = halves[0].shape
+        data = np.concatenate([half.data.reshape(experts, -1) for half in halves], axis=1)
+        merged = RawTensor((experts, 2 * rows, columns), halves[0].type_id, data)
+        contents.tensors[block + "ffn_gate_up_exps.weight"] = merged
+
+
 def fuse_qkv(contents):
     for kind in ("weight", "bias"):
         merge(contents, f"attn_qkv.{kind}", *(f"attn_{part}.{kind}" for part in "qkv"))
@@ -31,15 +40,17 @@ def fuse_qkv(contents):
 
 def list_recurrent_layers(contents):
     flags = [f"blk.{layer}.ssm_a" in contents.tensors for layer in range(2)]
-    contents.metadata["qwen35.attention.recurrent_layers"] = flags
+    architecture = contents.metadata["general.architecture"]
+    contents.metadata[f"{architecture}.attention.recurrent_layers"] = flags
 
 
 def as_ollama(contents):
     heads = [0 if f"blk.{layer}.ssm_a" in contents.tensors else 2 for layer in range(2)]
+    architecture = contents.metadata["general.architecture"]
     contents.metadata |= {
-        "qwen35.attention.head_count_kv": heads,
-        "qwen35.ssm.v_head_reordered": True,
-        "qwen35.rope.dimension_sections": [6, 5, 5],
+        f"{architecture}.attention.head_count_kv": heads,
+        f"{architecture}.ssm.v_head_reordered": True,
+        f"{architecture}.rope.dimension_sections": [6, 5, 5],
     }
     merge(contents, "ssm_dt", "ssm_dt.bias")
     for name in ("v.blk.0.attn_q.weight", "mtp.fc.weight"):

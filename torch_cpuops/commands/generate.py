@@ -55,6 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations", choices=("int8", "float"), default="int8", help="(int8, the faster)"
     )
+    parser.add_argument(
+        "--no-memory-check",
+        dest="check_memory",
+        action="store_false",
+        help="load a model that needs more memory than is available",
+    )
 
 
 def _flag(name: str) -> str:
@@ -68,7 +74,9 @@ def run(args: argparse.Namespace) -> None:
     file = ModelFile(args.model)
     tokenizer, context = file.tokenizer(), file.context_length
     prompt, is_reasoning = prompts.encode(prompts.read(args), tokenizer, context, args)
-    model = file.load(activations=args.activations, progress=True, packed=True)
+    model = file.load(
+        activations=args.activations, progress=True, packed=True, check_memory=args.check_memory
+    )
 
     settings: dict[str, Any] = {name: default for name, (default, _) in _SAMPLING.items()}
     settings |= file.sampling

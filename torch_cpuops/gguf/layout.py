@@ -17,6 +17,7 @@ class StoredTensor:
     type_name: str
     type: TensorType | None  # None if unsupported
     part: int = 0  # of a split file
+    gap: int = 0  # bytes between the experts of a stack that is half of a merged one
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,14 @@ from .description import Description, describe
 from .extras import import_extra
 from .files import FilePath, naming, open_gguf
 from .layout import StoredTensor
+from .memory import check_fits
 from .names import match_tensors
 from .packing import choose_packed
 from .parts import Part, read_parts
-from .reader import Weights, read_tensor
+from .reader import Read, Weights, read_tensor
 from .rope import with_factors
 from .sampling_keys import generation_settings
+from .stacks import is_stack, stacks_by_module
 from .tokenizer import build_tokenizer
 from .weights import WeightInstaller
 
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-Read = Callable[[StoredTensor, bool, torch.dtype], Weights]  # `read_tensor`, from the right part
 
 
 def load_gguf(
@@ -37,6 +37,7 @@ def load_gguf(
     activations: str = "int8",
     progress: bool = False,
     packed: bool | None = None,
+    check_memory: bool = True,
 ) -> PreTrainedModel:
     """A patched Llama, Qwen2, Qwen3 or Qwen3.5 causal LM whose quantized weights stay packed.
 
@@ -49,10 +50,17 @@ def load_gguf(
         packed: whether quantized matrices that are not ternary stay packed, or become dense and
             trainable. None is True, except in a file that release 0.1 opened: its Q8_0 stays
             dense, with a warning.
+        check_memory: refuse a model whose weights need more memory than is available.
     """
-    _check_options(dtype, activations, packed)
+    _check_options(dtype, activations, packed, check_memory)
     file = ModelFile(path)
-    return file.load(dtype=dtype, activations=activations, progress=progress, packed=packed)
+    return file.load(
+        dtype=dtype,
+        activations=activations,
+        progress=progress,
+        packed=packed,
+        check_memory=check_memory,
+    )
 
 
 class ModelFile:
@@ -75,9 +83,10 @@ class ModelFile:
         activations: str = "int8",
         progress: bool = False,
         packed: bool | None = None,
+        check_memory: bool = True,
     ) -> PreTrainedModel:
         """See `load_gguf`."""
-        _check_options(dtype, activations, packed)
+        _check_options(dtype, activations, packed, check_memory)
         description = self._description
         architecture, settings = (
             description.configuration.architecture,
@@ -91,6 +100,8 @@ class ModelFile:
             model = _empty_model(description, settings, dtype)
             tensors = match_tensors(model, architecture, stored)
             packed_names = choose_packed(model, description, tensors, packed, dtype)
+            if check_memory:
+                check_fits(tensors, packed_names, dtype)
             installer = WeightInstaller(
                 model, architecture, description.hadamard, dtype, activations
             )
@@ -99,13 +110,17 @@ class ModelFile:
         return model.eval()
 
 
-def _check_options(dtype: torch.dtype, activations: str, packed: bool | None) -> None:
+def _check_options(
+    dtype: torch.dtype, activations: str, packed: bool | None, check_memory: bool
+) -> None:
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {_DTYPES}")
     if activations not in ("int8", "float"):
         raise ValueError(f"activations is {activations!r}; expected 'int8' or 'float'")
     if not (packed is None or isinstance(packed, bool)):
         raise ValueError(f"packed is {packed!r}; expected True, False or None")
+    if not isinstance(check_memory, bool):
+        raise ValueError(f"check_memory is {check_memory!r}; expected True or False")
 
 
 @contextmanager
@@ -149,7 +164,8 @@ def _read_weights(
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     # A tensor exists twice while it is packed, so the largest go first, when memory is emptiest.
-    largest_first = sorted(tensors.items(), key=lambda item: -item[1].nbytes)
+    whole = [(name, tensor) for name, tensor in tensors.items() if not is_stack(name)]
+    largest_first = sorted(whole, key=lambda item: -item[1].nbytes)
     total = sum(tensor.nbytes for tensor in tensors.values())
     with tqdm(
         desc="loading", total=total, unit="B", unit_scale=True, disable=not progress, leave=False
@@ -158,4 +174,8 @@ def _read_weights(
             dtype = installer.float_dtype(name, tensor.name)
             installer.install(name, tensor.name, read(tensor, name in packed_names, dtype))
             bar.update(tensor.nbytes)
+        for path, names in stacks_by_module(tensors).items():
+            stacks = [tensors[name] for name in names]
+            installer.install_experts(path, read, stacks, packed_names.issuperset(names))
+            bar.update(sum(stack.nbytes for stack in stacks))
     installer.zero_absent_biases()

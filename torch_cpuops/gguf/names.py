@@ -1,5 +1,6 @@
 """Matches a file's tensors with a transformers model's parameters."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import nn
@@ -19,23 +20,26 @@ def match_tensors(
 
     Raises unless every parameter has a readable tensor of its shape and no tensor is left over.
     A tied head is not a parameter of its own, and an optional bias may have no tensor.
+    Experts' `gate_up_proj` counts as two, `gate_proj` and `up_proj`.
     """
     parameter_names, shapes = {}, {}
-    for parameter_name, parameter in model.named_parameters():
+    for parameter_name, shape in _stored_shapes(model):
         name = "".join(gguf_name(parameter_name, architecture))
-        parameter_names[name] = parameter_name
-        is_conv = parameter.ndim == 3
-        shapes[name] = tuple(parameter.shape[::2] if is_conv else parameter.shape)
+        parameter_names[name], shapes[name] = parameter_name, shape
 
     unmatched = dict(tensors)
     for name, members in _merged_tensors(tensors, shapes, architecture).items():
-        pieces = _split_rows(unmatched.pop(name), [shapes[member] for member in members])
+        split = _split_stack if len(shapes[members[0]]) == 3 else _split_rows
+        pieces = split(unmatched.pop(name), [shapes[member] for member in members])
         unmatched |= zip(members, pieces, strict=True)
     matched = {}
     for name, shape in shapes.items():
         if name in unmatched:
-            tensor = matched[parameter_names[name]] = unmatched.pop(name)
+            tensor = unmatched.pop(name)
+            if len(tensor.shape) == 1 and shape == (1, *tensor.shape):
+                tensor = replace(tensor, shape=shape)  # Converters store one row as a vector.
             _check(tensor, shape)
+            matched[parameter_names[name]] = tensor
         elif not (architecture.has_optional_biases and name.endswith(".bias")):
             raise ValueError(f"tensor '{name}' is missing")
     if unmatched:
@@ -49,6 +53,17 @@ def gguf_name(parameter_name: str, architecture: Architecture) -> tuple[str, str
         return "", OUTER_NAMES[parameter_name]
     layer, _, name = parameter_name.removeprefix("model.layers.").partition(".")
     return f"blk.{layer}.", architecture.layer_names[name]
+
+
+def _stored_shapes(model: nn.Module) -> Iterator[tuple[str, Shape]]:
+    for name, parameter in model.named_parameters():
+        if name.endswith("experts.gate_up_proj"):
+            experts, rows, columns = parameter.shape
+            for half in ("gate_proj", "up_proj"):
+                yield name.removesuffix("gate_up_proj") + half, (experts, rows // 2, columns)
+        else:
+            is_conv = name.endswith("conv1d.weight")
+            yield name, tuple(parameter.shape[::2] if is_conv else parameter.shape)
 
 
 def _merged_tensors(
@@ -74,6 +89,15 @@ def _split_rows(tensor: StoredTensor, shapes: list[Shape]) -> list[StoredTensor]
         pieces.append(replace(tensor, shape=shape, start=start, nbytes=tensor_type.nbytes(shape)))
         start += pieces[-1].nbytes
     return pieces
+
+
+def _split_stack(tensor: StoredTensor, shapes: list[Shape]) -> list[StoredTensor]:
+    """Each expert has its rows of the first half, and then those of the second."""
+    experts, rows, columns = shapes[0]
+    _check(tensor, (experts, 2 * rows, columns))
+    gap = readable_type(tensor).nbytes((rows, columns))
+    first = replace(tensor, shape=shapes[0], nbytes=experts * gap, gap=gap)
+    return [first, replace(first, start=first.start + gap)]
 
 
 def _check(tensor: StoredTensor, shape: Shape) -> None:

@@ -12,6 +12,7 @@ from .extras import import_extra
 from .layout import StoredTensor
 from .names import gguf_name
 from .reader import readable_type
+from .stacks import stacks_by_module
 from .tensor_types import FALLBACK_FORMAT
 
 _CALLER = 4  # the stack level of whoever called `load_gguf`
@@ -42,6 +43,14 @@ def choose_packed(
         return ternary
     if packed is False:
         return ternary
+    stacks, expanded = _quantized_stacks(tensors)
+    if expanded:
+        warnings.warn(
+            "experts stay packed only if gate, up and down are all quantized, so tensor "
+            f"'{expanded[0].name}' and any like it grow {_growth(expanded, dtype.itemsize)}",
+            stacklevel=_CALLER,
+        )
+    others += [tensors[name] for name in stacks]
     if fallbacks := [tensor for tensor in others if readable_type(tensor).is_fallback]:
         types = ", ".join(sorted({tensor.type_name for tensor in fallbacks}))
         import_extra("gguf", f"reading {types} tensors")
@@ -51,12 +60,24 @@ def choose_packed(
             f"and grow {_growth(fallbacks, row.block_bytes / row.block_weights)}",
             stacklevel=_CALLER,
         )
-    return set(formats)
+    return {*formats, *stacks}
 
 
 def is_matrix(model: nn.Module, parameter_name: str) -> bool:
     path, _, attribute = parameter_name.rpartition(".")
     return attribute == "weight" and isinstance(model.get_submodule(path), nn.Linear | nn.Embedding)
+
+
+def _quantized_stacks(tensors: dict[str, StoredTensor]) -> tuple[list[str], list[StoredTensor]]:
+    """The names of those that stay packed; and those beside floats, which packing would round."""
+    packed_names, expanded = [], []
+    for names in stacks_by_module(tensors).values():
+        quantized = [name for name in names if readable_type(tensors[name]).format]
+        if quantized == names:
+            packed_names += names
+        else:
+            expanded += [tensors[name] for name in quantized]
+    return packed_names, expanded
 
 
 def _opened_in_first_release(description: Description, tensors: dict[str, StoredTensor]) -> bool:

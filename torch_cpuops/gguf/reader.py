@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import BufferedIOBase
 from typing import NamedTuple
 
@@ -33,6 +33,9 @@ class Weights(NamedTuple):
         result = _transient_bytes(runs.numel()) if self.format else runs.new_empty(runs.shape)
         torch.index_select(runs, axis, order, out=result.view(runs.shape))
         return Weights(result.view(self.data.shape), self.format)
+
+
+Read = Callable[[StoredTensor, bool, torch.dtype], Weights]  # `read_tensor`, from the right part
 
 
 def readable_type(tensor: StoredTensor) -> TensorType:

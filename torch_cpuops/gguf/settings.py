@@ -1,5 +1,6 @@
 """The arguments of a transformers configuration that every architecture has."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._core.text import quoted
@@ -14,7 +15,6 @@ MAX_HEAD_SIZE = 1 << 12
 
 # Keys for arithmetic that no model here has, and the values that ask for none. 0 is "unset".
 _NEUTRAL_VALUES = {
-    "expert_count": (0,),
     "attention.causal": (True,),
     "attention.scale": (0,),
     "attention.clamp_kqv": (0,),
@@ -27,9 +27,19 @@ _NEUTRAL_VALUES = {
     "rope.scale_linear": (0, 1),
 }
 
+MlpSettings = Callable[[Metadata, str], dict[str, Any]]  # given the architecture's name
+
+
+def dense_mlp_settings(metadata: Metadata, name: str) -> dict[str, Any]:
+    refuse_unless_neutral(metadata, name, {"expert_count": (0,)})
+    return {"intermediate_size": metadata.integer(f"{name}.feed_forward_length", 1, MAX_WIDTH)}
+
 
 def transformer_settings(
-    metadata: Metadata, name: str, has_partial_rotary: bool = False
+    metadata: Metadata,
+    name: str,
+    has_partial_rotary: bool = False,
+    mlp_settings: MlpSettings = dense_mlp_settings,
 ) -> dict[str, Any]:
     attention = f"{name}.attention"
     context = metadata.integer(f"{name}.context_length", 1, MAX_INT32)
@@ -43,7 +53,7 @@ def transformer_settings(
     rotary_size(metadata, name, head_size, least=2 if has_partial_rotary else head_size)
     return {
         "hidden_size": hidden,
-        "intermediate_size": metadata.integer(f"{name}.feed_forward_length", 1, MAX_WIDTH),
+        **mlp_settings(metadata, name),
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,
@@ -58,10 +68,16 @@ def check_divides(divisor_key: str, divisor: int, key: str, value: int) -> None:
         raise ValueError(f"key '{key}' is {value}, not a multiple of '{divisor_key}' ({divisor})")
 
 
-def _refuse_other_arithmetic(metadata: Metadata, name: str, context: int) -> None:
-    for suffix, neutral in _NEUTRAL_VALUES.items():
+def refuse_unless_neutral(
+    metadata: Metadata, name: str, neutral_values: Mapping[str, tuple[object, ...]]
+) -> None:
+    for suffix, neutral in neutral_values.items():
         if (value := metadata.get(f"{name}.{suffix}", neutral[0])) not in neutral:
             raise ValueError(f"key '{name}.{suffix}' is {quoted(value)}, which is not supported")
+
+
+def _refuse_other_arithmetic(metadata: Metadata, name: str, context: int) -> None:
+    refuse_unless_neutral(metadata, name, _NEUTRAL_VALUES)
     key = f"{name}.attention.sliding_window"
     if 0 < (window := metadata.integer(key, 0, MAX_INT32, default=0)) < context:
         raise ValueError(

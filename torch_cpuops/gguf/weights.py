@@ -10,9 +10,11 @@ from ..packed import TERNARY, PackedEmbedding, PackedLinear, Rotation, describe,
 from ..pq2 import PQ2Embedding, PQ2Linear
 from .architectures import Architecture
 from .hadamard import Hadamard
+from .layout import StoredTensor
 from .names import gguf_name
 from .packing import is_matrix
-from .reader import Weights
+from .reader import Read, Weights
+from .stacks import fill_dense_experts, read_packed_experts
 from .value_heads import TileValueHeads, grouped_order
 
 
@@ -65,6 +67,14 @@ class WeightInstaller:
         self._model.set_submodule(path, nn.Sequential(tiling, module) if tiling else module)
         if path == "model.embed_tokens" and config.tie_word_embeddings:
             self._tie_head(module, rotation)
+
+    def install_experts(
+        self, path: str, read: Read, stacks: list[StoredTensor], is_packed: bool
+    ) -> None:
+        if is_packed:
+            self._model.set_submodule(path, read_packed_experts(read, stacks, self._activations))
+        else:
+            fill_dense_experts(read, stacks, self._model.get_submodule(path), self._dtype)
 
     def zero_absent_biases(self) -> None:
         for module in self._model.modules():

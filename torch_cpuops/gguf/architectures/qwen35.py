@@ -1,6 +1,5 @@
 """Qwen3.5, in which most layers are delta nets, from llama.cpp's converter or from Ollama's."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,67 +12,72 @@ from ..settings import (
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
+    MlpSettings,
     check_divides,
+    dense_mlp_settings,
     transformer_settings,
 )
 from ..value_heads import grouped_order
 from .common import FUSED_QKV, LAYER_NAMES, Architecture
 
-_KV_HEADS = "qwen35.attention.head_count_kv"
-_RECURRENT = "qwen35.attention.recurrent_layers"
-_TILED = "qwen35.ssm.v_head_reordered"
+_KV_HEADS = "attention.head_count_kv"
 
 
-def _settings(metadata: Metadata, layers: int, tensors: Collection[str]) -> dict[str, Any]:
-    if not metadata.flag(_TILED, default=True):
-        raise ValueError(f"key '{_TILED}' is false, which is not supported")
-    recurrent = _recurrent_layers(metadata, layers)
-    if isinstance(metadata.get(_KV_HEADS), list):
-        metadata = Metadata(metadata | {_KV_HEADS: _listed_kv_heads(metadata, recurrent)})
-    settings = transformer_settings(metadata, "qwen35", has_partial_rotary=True)
+def hybrid_settings(
+    metadata: Metadata, name: str, layers: int, mlp_settings: MlpSettings = dense_mlp_settings
+) -> dict[str, Any]:
+    ssm, kv_heads = f"{name}.ssm", f"{name}.{_KV_HEADS}"
+    if not metadata.flag(f"{ssm}.v_head_reordered", default=True):
+        raise ValueError(f"key '{ssm}.v_head_reordered' is false, which is not supported")
+    recurrent = _recurrent_layers(metadata, name, layers)
+    if isinstance(metadata.get(kv_heads), list):
+        metadata = Metadata(metadata | {kv_heads: _listed_kv_heads(metadata, kv_heads, recurrent)})
+    settings = transformer_settings(
+        metadata, name, has_partial_rotary=True, mlp_settings=mlp_settings
+    )
     settings["rope_parameters"] |= {
-        **partial_rotary_parameters(metadata, "qwen35", settings["head_dim"]),
-        "mrope_section": _mrope_sections(metadata),
+        **partial_rotary_parameters(metadata, name, settings["head_dim"]),
+        "mrope_section": _mrope_sections(metadata, name),
         "mrope_interleaved": True,
     }
-    key_heads = metadata.integer("qwen35.ssm.group_count", 1, MAX_HEADS)
-    value_heads = metadata.integer("qwen35.ssm.time_step_rank", 1, MAX_HEADS)
-    value_width = metadata.integer("qwen35.ssm.inner_size", 1, MAX_WIDTH)
-    check_divides("qwen35.ssm.group_count", key_heads, "qwen35.ssm.time_step_rank", value_heads)
-    check_divides("qwen35.ssm.time_step_rank", value_heads, "qwen35.ssm.inner_size", value_width)
+    key_heads = metadata.integer(f"{ssm}.group_count", 1, MAX_HEADS)
+    value_heads = metadata.integer(f"{ssm}.time_step_rank", 1, MAX_HEADS)
+    value_width = metadata.integer(f"{ssm}.inner_size", 1, MAX_WIDTH)
+    check_divides(f"{ssm}.group_count", key_heads, f"{ssm}.time_step_rank", value_heads)
+    check_divides(f"{ssm}.time_step_rank", value_heads, f"{ssm}.inner_size", value_width)
     return settings | {
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": value_heads,
-        "linear_key_head_dim": metadata.integer("qwen35.ssm.state_size", 1, MAX_HEAD_SIZE),
+        "linear_key_head_dim": metadata.integer(f"{ssm}.state_size", 1, MAX_HEAD_SIZE),
         "linear_value_head_dim": value_width // value_heads,
-        "linear_conv_kernel_dim": metadata.integer("qwen35.ssm.conv_kernel", 1, MAX_HEAD_SIZE),
+        "linear_conv_kernel_dim": metadata.integer(f"{ssm}.conv_kernel", 1, MAX_HEAD_SIZE),
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
     }
 
 
-def _recurrent_layers(metadata: Metadata, layers: int) -> list[bool]:
-    if _RECURRENT in metadata:
-        return [bool(flag) for flag in metadata.per_layer(_RECURRENT, layers)]
-    if isinstance(metadata.get(_KV_HEADS), list):
-        return [heads == 0 for heads in metadata.per_layer(_KV_HEADS, layers)]
-    return _recurrent_by_interval(metadata, layers)
+def _recurrent_layers(metadata: Metadata, name: str, layers: int) -> list[bool]:
+    if (key := f"{name}.attention.recurrent_layers") in metadata:
+        return [bool(flag) for flag in metadata.per_layer(key, layers)]
+    if isinstance(metadata.get(key := f"{name}.{_KV_HEADS}"), list):
+        return [heads == 0 for heads in metadata.per_layer(key, layers)]
+    return _recurrent_by_interval(metadata, name, layers)
 
 
-def _recurrent_by_interval(metadata: Metadata, layers: int) -> list[bool]:
-    interval = metadata.integer("qwen35.full_attention_interval", 1, MAX_LAYERS, default=4)
+def _recurrent_by_interval(metadata: Metadata, name: str, layers: int) -> list[bool]:
+    interval = metadata.integer(f"{name}.full_attention_interval", 1, MAX_LAYERS, default=4)
     return [(layer + 1) % interval != 0 for layer in range(layers)]
 
 
-def _listed_kv_heads(metadata: Metadata, recurrent: list[bool]) -> int:
-    listed = metadata.per_layer(_KV_HEADS, len(recurrent))
+def _listed_kv_heads(metadata: Metadata, key: str, recurrent: list[bool]) -> int:
+    listed = metadata.per_layer(key, len(recurrent))
     counts = {heads for heads, skip in zip(listed, recurrent, strict=True) if not skip}
     if len(counts) > 1:
-        raise ValueError(f"key '{_KV_HEADS}' differs between attention layers; expected one count")
+        raise ValueError(f"key '{key}' differs between attention layers; expected one count")
     return max(counts, default=1)
 
 
-def _mrope_sections(metadata: Metadata) -> list[int]:
-    key = "qwen35.rope.dimension_sections"
+def _mrope_sections(metadata: Metadata, name: str) -> list[int]:
+    key = f"{name}.rope.dimension_sections"
     sections = [section for section in metadata.array(key, int) if section]
     if len(sections) != 3 or not all(0 < section <= MAX_HEAD_SIZE for section in sections):
         raise ValueError(f"key '{key}' must hold three sections of 1 to {MAX_HEAD_SIZE}")
@@ -81,9 +85,10 @@ def _mrope_sections(metadata: Metadata) -> list[int]:
 
 
 def _was_released(metadata: Metadata, layers: int) -> bool:
-    if isinstance(metadata.get(_KV_HEADS), list):
+    if isinstance(metadata.get(f"qwen35.{_KV_HEADS}"), list):
         return False
-    return _recurrent_layers(metadata, layers) == _recurrent_by_interval(metadata, layers)
+    by_interval = _recurrent_by_interval(metadata, "qwen35", layers)
+    return _recurrent_layers(metadata, "qwen35", layers) == by_interval
 
 
 def _heads(config: Any) -> tuple[int, int]:
@@ -113,7 +118,7 @@ _ZERO_CENTERED_NORMS = ("output", "attn", "post_attention", "attn_q", "attn_k")
 
 ARCHITECTURE = Architecture(
     model_type="qwen3_5_text",
-    settings=_settings,
+    settings=lambda metadata, layers, tensors: hybrid_settings(metadata, "qwen35", layers),
     layer_names={
         **LAYER_NAMES,
         "post_attention_layernorm.weight": "post_attention_norm.weight",
