@@ -1,8 +1,9 @@
 """Writes a GGUF file of a Bonsai-2 model's shape, with random ternary weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -26,6 +27,7 @@ class Shape:
     value_heads: int
     tied: bool
     rotation_block: int | None
+    vocabulary: int = VOCABULARY
 
 
 SHAPES = {
@@ -34,34 +36,61 @@ SHAPES = {
 }
 
 
+@dataclass(frozen=True)
+class Matrix:
+    size: tuple[int, ...]
+    type_id: int
+    nbytes: int
+    make_blocks: Callable[[], np.ndarray]
+
+
 def write_model(path: Path, shape: Shape, block_type: str) -> None:
-    """Holds one tensor in memory at a time."""
     type_id, block_weights, _ = BLOCK_TYPES[block_type]
-    matrices, side_tensors = dict(_matrices(shape)), dict(_side_tensors(shape))
-    writer = gguf.GGUFWriter(path, "qwen35")
-    for key, value in {
-        **_model_keys(shape),
-        **(_rotation_keys(shape, matrices) if shape.rotation_block else {}),
-        **_tokenizer_keys(),
-    }.items():
+    sizes, generator = dict(matrix_sizes(shape)), np.random.default_rng(0)
+    matrices = {
+        name: Matrix(
+            size,
+            type_id,
+            math.prod(size) // block_weights * (block_weights // 4 + 2),
+            # Unit variance through the layers, and logits about as spread as a trained model's.
+            partial(
+                _random_blocks, generator, size, block_type, 1 if name.startswith("blk.") else 3
+            ),
+        )
+        for name, size in sizes.items()
+    }
+    keys = model_keys(shape, "qwen35")
+    if shape.rotation_block:
+        keys |= _rotation_keys(shape, sizes)
+    write_file(path, "qwen35", keys, matrices, dict(side_tensors(shape)))
+
+
+def write_file(
+    path: Path,
+    architecture: str,
+    keys: dict[str, object],
+    matrices: dict[str, Matrix],
+    floats: dict[str, np.ndarray],
+) -> None:
+    """Adds a tokenizer, and holds one matrix in memory at a time."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (keys | _tokenizer_keys(matrices["token_embd.weight"].size[0])).items():
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
         writer.add_key_value(key, value, kind)
-    for name, size in matrices.items():
-        nbytes = math.prod(size) // block_weights * (block_weights // 4 + 2)
-        writer.add_tensor_info(name, size, np.dtype(np.int8), nbytes, raw_dtype=type_id)
-    for name, values in side_tensors.items():
+    for name, matrix in matrices.items():
+        writer.add_tensor_info(
+            name, matrix.size, np.dtype(np.int8), matrix.nbytes, raw_dtype=matrix.type_id
+        )
+    for name, values in floats.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    generator = np.random.default_rng(0)
-    for name, size in matrices.items():
-        # Unit variance through the layers, and logits about as spread as a trained model's.
-        gain = 1 if name.startswith("blk.") else 3
-        writer.write_tensor_data(_random_blocks(generator, size, block_type, gain))
-    for values in side_tensors.values():
+    for matrix in matrices.values():
+        writer.write_tensor_data(matrix.make_blocks())
+    for values in floats.values():
         writer.write_tensor_data(values)
     writer.close()
 
@@ -83,7 +112,7 @@ def _is_attention(layer: int) -> bool:
     return layer % 4 == 3
 
 
-def _matrices(shape: Shape) -> Iterator[tuple[str, tuple[int, int]]]:
+def matrix_sizes(shape: Shape) -> Iterator[tuple[str, tuple[int, int]]]:
     hidden, values = shape.hidden, shape.value_heads * DELTA_HEAD_SIZE
     mlp = {
         "ffn_gate": (shape.ffn, hidden),
@@ -101,15 +130,15 @@ def _matrices(shape: Shape) -> Iterator[tuple[str, tuple[int, int]]]:
         "attn_gate": (values, hidden),
         "ssm_out": (hidden, values),
     }
-    yield "token_embd.weight", (VOCABULARY, hidden)
+    yield "token_embd.weight", (shape.vocabulary, hidden)
     if not shape.tied:
-        yield "output.weight", (VOCABULARY, hidden)
+        yield "output.weight", (shape.vocabulary, hidden)
     for layer in range(shape.layers):
         for name, size in ((attention if _is_attention(layer) else delta_net) | mlp).items():
             yield f"blk.{layer}.{name}.weight", size
 
 
-def _side_tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
+def side_tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
     generator = np.random.default_rng(1)
     hidden, heads, bound = shape.hidden, shape.value_heads, math.sqrt(3 / shape.hidden)
     norms = {
@@ -131,7 +160,7 @@ def _side_tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
             yield f"blk.{layer}.{name}", generator.uniform(*spread).astype(np.float32)
 
 
-def _model_keys(shape: Shape) -> dict[str, object]:
+def model_keys(shape: Shape, architecture: str) -> dict[str, object]:
     keys = {
         "block_count": shape.layers,
         "context_length": 262_144,
@@ -152,7 +181,7 @@ def _model_keys(shape: Shape) -> dict[str, object]:
         "ssm.time_step_rank": shape.value_heads,
         "ssm.inner_size": shape.value_heads * DELTA_HEAD_SIZE,
     }
-    return {f"qwen35.{key}": value for key, value in keys.items()}
+    return {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
 def _rotation_keys(shape: Shape, matrices: dict[str, tuple[int, int]]) -> dict[str, object]:
@@ -173,12 +202,12 @@ def _rotation_keys(shape: Shape, matrices: dict[str, tuple[int, int]]) -> dict[s
     return {f"prism.hadamard.{key}": value for key, value in keys.items()}
 
 
-def _tokenizer_keys() -> dict[str, object]:
+def _tokenizer_keys(vocabulary: int) -> dict[str, object]:
     """As many tokens and merges as the real one, since reading them is part of loading."""
     tokens = list(gguf.vocab.bytes_to_unicode().values())
     letters, merges = "abcdefghijklmnopqrstuvwxyz", []
     stems = list(letters)
-    for index in range(VOCABULARY - 257):
+    for index in range(vocabulary - 257):
         stem, letter = stems[index // 26], letters[index % 26]
         stems.append(stem + letter)
         merges.append(f"{stem} {letter}")
@@ -186,8 +215,8 @@ def _tokenizer_keys() -> dict[str, object]:
         "model": "gpt2",
         "pre": "qwen35",
         "tokens": [*tokens, *stems[26:], "<|im_end|>"],
-        "token_type": [1] * (VOCABULARY - 1) + [3],
+        "token_type": [1] * (vocabulary - 1) + [3],
         "merges": merges,
-        "eos_token_id": VOCABULARY - 1,
+        "eos_token_id": vocabulary - 1,
     }
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
