@@ -46,12 +46,12 @@ def write_model(
             floats[f"blk.{layer}.{name}.weight"] = values / math.sqrt(shape.hidden)
 
     matrices = {}
-    for name, size in sizes.items():
+    for name, dimensions in sizes.items():
         kind = _type_in_q4_k_s(name, layers)
-        spread = 1.0 if name == "token_embd.weight" else size[-1] ** -0.5
-        nbytes = math.prod(gguf.quant_shape_to_byte_shape(size, kind))
+        spread = 1.0 if name == "token_embd.weight" else dimensions[-1] ** -0.5
+        nbytes = math.prod(gguf.quant_shape_to_byte_shape(dimensions, kind))
         make_blocks = partial(_random_blocks, generator, nbytes, kind, spread)
-        matrices[name] = Matrix(size, kind, nbytes, make_blocks)
+        matrices[name] = Matrix(dimensions, kind, nbytes, make_blocks)
     keys = model_keys(shape, "qwen35moe") | {
         "qwen35moe.expert_count": experts,
         "qwen35moe.expert_used_count": ACTIVE_EXPERTS,
