@@ -93,7 +93,7 @@ def load(files: Files, kind: str, args: argparse.Namespace) -> None:
 
 
 def report_load(path: Path, threads: int) -> None:
-    from transformers import AutoModelForCausalLM, LlamaModel, Qwen3_5Model  # noqa: F401 (not timed)
+    from transformers import AutoModelForCausalLM, LlamaModel, Qwen3_5Model, Qwen3_5MoeModel  # noqa: F401 (not timed)
 
     def resident(field: str) -> int:
         status = Path("/proc/self/status").read_text()

@@ -80,6 +80,13 @@ def test_each_stack_has_its_own_format(path):
     assert error_of(model, recipe) < 1e-4
 
 
+def test_ternary_experts_stay_packed_as_ternary_layers_do(path):
+    recipe = with_stacks("PQ2_0", "Q2_0", "PQ2_0")
+    model = load_gguf(contents_of(recipe).write(path), activations="float", packed=False)
+    assert formats_of(model) == ["PQ2_0"] * 3
+    assert error_of(model, recipe) < 1e-4
+
+
 def test_a_type_without_a_kernel_is_rounded(path):
     recipe = with_stacks("Q2_0", "IQ3_S", "Q4_0")
     with pytest.warns(UserWarning, match="no kernel for IQ3_S"):

@@ -42,6 +42,9 @@ def choose_packed(
         )
         return ternary
     if packed is False:
+        for names in stacks_by_module(tensors).values():
+            if all(readable_type(tensors[name]).format == TERNARY for name in names):
+                ternary.update(names)
         return ternary
     stacks, expanded = _quantized_stacks(tensors)
     if expanded:
