@@ -19,6 +19,7 @@ class PackedEmbedding(PackedModule):
     """Looks rows up in a packed matrix, undoing its `rotation`. `dtype` is the result's."""
 
     dtype_carrier: Tensor
+    padding_idx: int | None = None  # only for models that read it: no row has a gradient
 
     def __init__(
         self,

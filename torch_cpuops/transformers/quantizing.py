@@ -51,7 +51,9 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
         if weight not in matrices:
             matrices[weight] = pack(quantize_weight(weight, format), format)
         if isinstance(layer, nn.Embedding):
-            return PackedEmbedding.from_matrix(matrices[weight], weight.dtype)
+            table = PackedEmbedding.from_matrix(matrices[weight], weight.dtype)
+            table.padding_idx = layer.padding_idx
+            return table
         return PackedLinear.from_matrix(matrices[weight], layer.bias)
 
     experts = {type(module) for module in model.modules() if quantizing_experts.is_experts(module)}
