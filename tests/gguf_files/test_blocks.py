@@ -89,7 +89,6 @@ def test_float_types(path, monkeypatch, type_name):
 @pytest.mark.parametrize("type_name", KERNEL_TYPES + FALLBACK_TYPES)
 def test_quantized_types(path, monkeypatch, type_name):
     monkeypatch.setattr(reader, "_CHUNK_WEIGHTS", 768)
-    monkeypatch.setattr(reader, "_FALLBACK_CHUNK_WEIGHTS", 768)
     data, values = random_blocks(np.random.RandomState(0), 5, 512, type_name)
     tensor = RawTensor(values.shape, gguf.GGMLQuantizationType[type_name], data)
     Contents(tensors={"w": tensor}).write(path)

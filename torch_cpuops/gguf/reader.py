@@ -14,9 +14,10 @@ from ..packed import dequantize, describe, quantize
 from .layout import StoredTensor
 from .tensor_types import TensorType
 
-# Small enough that a conversion's temporaries stay in cache.
-_CHUNK_WEIGHTS = 1 << 21
-_FALLBACK_CHUNK_WEIGHTS = 1 << 17
+# Small enough that a conversion's temporaries stay in cache, and leave no large holes in the heap.
+_CHUNK_WEIGHTS = 1 << 18
+# Too few for torch to wake its threads, which on a busy machine costs more than the check.
+_CHECKED_BLOCKS = 1 << 14
 
 # Where a block's float16 fields start, if not at its beginning.
 _FIRST_HALF = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
@@ -63,54 +64,73 @@ def read_tensor(
     """Blocks if the tensor is quantized and may stay `packed`, and otherwise floats of `dtype`."""
     tensor_type = readable_type(tensor)
     count, format = math.prod(tensor.shape), tensor_type.format if packed else None
-    if format:
-        row = describe(format)
-        result = _transient_bytes(count // row.block_weights * row.block_bytes)
-    else:
-        result = torch.empty(count, dtype=dtype, device="cpu")
-    filled = 0
+    stream.seek(tensor.start)
     try:
-        for chunk in _chunks(stream, tensor, tensor_type):
-            decoded = _decode(chunk, tensor_type, format).flatten()
-            result[filled : filled + len(decoded)] = decoded
-            filled += len(decoded)
+        if format and tensor_type.is_stored_as_held:
+            result = _read_into(stream, memoryview(_transient_memory(tensor.nbytes)))
+            for blocks in result.view(-1, tensor_type.block_bytes).split(_CHECKED_BLOCKS):
+                _check_finite(blocks, format)
+        else:
+            result, filled = _empty(count, format, dtype), 0
+            for chunk in _chunks(stream, tensor, tensor_type):
+                decoded = _decode(chunk, tensor_type, format).flatten()
+                result[filled : filled + len(decoded)] = decoded
+                filled += len(decoded)
     except ValueError as error:
         raise ValueError(f"tensor {quoted(tensor.name)}: {error}") from None
     return Weights(result.view(*tensor.shape[:-1], -1), format)
 
 
+def _empty(count: int, format: str | None, dtype: torch.dtype) -> Tensor:
+    if format is None:
+        return torch.empty(count, dtype=dtype, device="cpu")
+    row = describe(format)
+    return _transient_bytes(count // row.block_weights * row.block_bytes)
+
+
 def _transient_bytes(size: int) -> Tensor:
+    return torch.frombuffer(_transient_memory(size), dtype=torch.uint8)
+
+
+def _transient_memory(size: int) -> mmap.mmap:
     """Memory that goes back to the system when the blocks have been packed.
 
     From malloc, it would leave a resident hole beside each packed matrix.
     """
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
+def _read_into(stream: BufferedIOBase, window: memoryview) -> Tensor:
+    """A map of the file itself would crash if the file shrank meanwhile."""
+    if stream.readinto(window) != len(window):
+        raise ValueError("the file was cut off while it was being read")
+    return torch.frombuffer(window, dtype=torch.uint8)
 
 
 def _chunks(
     stream: BufferedIOBase, tensor: StoredTensor, tensor_type: TensorType
 ) -> Iterator[Tensor]:
-    """Views of one reused buffer. A map of the file would crash if it shrank meanwhile."""
-    weights = _FALLBACK_CHUNK_WEIGHTS if tensor_type.is_fallback else _CHUNK_WEIGHTS
-    buffer = bytearray(min(tensor.nbytes, tensor_type.nbytes((weights,))))
-    stream.seek(tensor.start)
+    """Views of one reused buffer."""
+    buffer = bytearray(min(tensor.nbytes, tensor_type.nbytes((_CHUNK_WEIGHTS,))))
     for done in range(0, tensor.nbytes, len(buffer)):
         window = memoryview(buffer)[: tensor.nbytes - done]
-        if stream.readinto(window) != len(window):
-            raise ValueError("the file was cut off while it was being read")
-        yield torch.frombuffer(window, dtype=torch.uint8).view(-1, tensor_type.block_bytes)
+        yield _read_into(stream, window).view(-1, tensor_type.block_bytes)
 
 
 def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None) -> Tensor:
     decoded = tensor_type.decode(chunk)
     found = None if tensor_type.is_fallback else tensor_type.format
-    if not (_has_finite_scales(decoded, found) if found else _is_finite(decoded)):
-        raise ValueError("it holds a NaN or an infinity")
+    _check_finite(decoded, found)
     if found and not wanted:
         return dequantize(decoded, found)
     if wanted and not found:
         return quantize(decoded.view(-1, describe(wanted).block_weights), wanted)
     return decoded
+
+
+def _check_finite(data: Tensor, format: str | None) -> None:
+    if not (_has_finite_scales(data, format) if format else _is_finite(data)):
+        raise ValueError("it holds a NaN or an infinity")
 
 
 def _is_finite(values: Tensor) -> bool:

@@ -24,6 +24,10 @@ class TensorType:
     decode: Callable[[Tensor], Tensor]  # to blocks of `format`, or else to floats
     is_fallback: bool = False  # It has no kernel: `decode` gives floats, to round into `format`.
 
+    @property
+    def is_stored_as_held(self) -> bool:
+        return self.decode is _unchanged
+
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) // self.block_weights * self.block_bytes
 
