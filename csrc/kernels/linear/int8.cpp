@@ -14,7 +14,7 @@ constexpr int kHeight = kRegisters * 3 / 8 / kWidth;
 constexpr int kLoneHeight = kWidth == 2 ? kHeight + 1 : kHeight;
 constexpr int kFirstHeight = kLoneHeight / 2 + 1;  // of the tile that decodes for others
 
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 4096;
 
 // Codes decoded into registers as they are used. With `Keep` they are also left in the panel.
 template <class F, int Width, bool Keep>
@@ -81,10 +81,12 @@ __attribute__((noinline)) void multiply_columns(Inputs<QuantizedBlock> inputs,
   const uint8_t* scales = weights.scales + first_output / kTile * weights.tile_scale_bytes;
   for (int64_t block = 0; block < blocks; ++block, codes += kCodeBytes, scales += kScaleBytes) {
     // Past the end of a tile, the prefetch goes on in the tile that the next call has in its place.
-    const int64_t skipped = Width * kLanes > kTile && block + kAhead >= blocks;
+    const auto skips = [&](int64_t ahead) {
+      return Width * kLanes > kTile && block + ahead >= blocks;
+    };
     CPUOPS_UNROLL
     for (int v = 0; v < Width; ++v) {
-      const int64_t tile = v * kLanes / kTile + skipped;
+      const int64_t tile = v * kLanes / kTile + skips(kAhead + 1);
       for (int64_t i = 0; i < kScaleBytes && v * kLanes % kTile == 0; i += kLineBytes)
         prefetch(scales, tile * weights.tile_scale_bytes + (kAhead + 1) * kScaleBytes + i);
       read_scales<F>(weights, first_output + v * kLanes, block, [&](int span, Scale found) {
@@ -95,8 +97,8 @@ __attribute__((noinline)) void multiply_columns(Inputs<QuantizedBlock> inputs,
     const QuantizedBlock* const rows = inputs.data + block * inputs.block_stride;
     panel.groups = groups_in<F>(weights, block);
     const PackedCodes<F, Width, HasMoreRows> packed{
-        codes, weights.tile_code_bytes, kAhead * kCodeBytes + skipped * weights.tile_code_bytes,
-        panel.codes};
+        codes, weights.tile_code_bytes,
+        kAhead * kCodeBytes + skips(kAhead) * weights.tile_code_bytes, panel.codes};
     multiply_block<F::kCoding, Height>(rows, packed, panel, sums);
     if constexpr (HasMoreRows) {
       multiply_panel<F::kCoding, Width>(rows + Height, more_rows, ceil_div(more_rows, kHeight),
