@@ -27,6 +27,20 @@ class EveryLayer(nn.Module):
         self.gates = nn.ModuleList([cpuops.SiluAndMul(), cpuops.SituGLU(), cpuops.GeluAndMul()])
         self.gelu = cpuops.GELU()
 
+        def packed_linear(format):
+            blocks = blocks_of(draw, format, 128, 128)
+            return cpuops.PackedLinear.from_blocks(blocks, format, activations=activations)
+
+        def stack(format):
+            return blocks_of(draw, format, 3 * 128, 128).unflatten(0, (3, 128)), format
+
+        self.table = cpuops.PackedEmbedding.from_blocks(blocks_of(draw, "Q5_1", 50, 128), "Q5_1")
+        self.router = packed_linear("IQ4_NL")
+        parts = map(packed_linear, ("Q4_0", "Q8_0", "MXFP4"))
+        self.shared = cpuops.PackedMLP(*parts, cpuops.SiluAndMul())
+        stacks = map(stack, ("Q4_1", "PQ2_0", "Q5_0"))
+        self.experts = cpuops.PackedExperts.from_blocks(*stacks, activations=activations)
+
     def forward(self, tokens):
         x = self.norm(self.embedding(tokens))
         heads = self.conv(x.mT)[0].mT.unflatten(-1, (4, 32))
@@ -35,4 +49,10 @@ class EveryLayer(nn.Module):
         y = self.mlp(self.linear(mixed))
         for gate in self.gates:
             y = gate(x, y)
-        return self.gelu(y)
+        return self.gelu(y) + self.mixture(x + self.table(tokens), tokens)
+
+    def mixture(self, x, tokens):
+        """The tokens choose the experts, so that rounding cannot."""
+        chosen = torch.stack([tokens % 3, tokens // 17], -1).flatten(0, 1)
+        weights = self.router(x)[..., :2].softmax(-1).flatten(0, 1)
+        return self.shared(x) + self.experts(x.flatten(0, 1), chosen, weights).view_as(x)
