@@ -29,7 +29,8 @@ def print_table(rows: Iterable[Row]) -> list[Row]:
     for row in rows:
         if not kept:
             print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
-        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+        cells = ("" if value is None else str(value) for value in row.values())
+        print(f"| {' | '.join(cells)} |", flush=True)
         kept.append({k: _plain(v) for k, v in row.items()})
     return kept
 

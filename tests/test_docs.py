@@ -6,11 +6,18 @@ import pytest
 
 from benchmarks import results
 from tests.gguf_files.tiny_models import Recipe, TinyModel
+from tests.models.pretrained import load
+from tests.models.small_models import native_calls
 from tests.support import ROOT
 
 each_page = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
+DOWNLOAD = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @each_page
@@ -22,8 +29,19 @@ def test_page(page, tmp_path, monkeypatch):
     if "model.gguf" in text:
         TinyModel(Recipe()).contents.write(tmp_path / "model.gguf")
     namespace = {"__name__": "__main__"}
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        exec(compile(block, str(page), "exec"), namespace)
+    for block in python_blocks(page):
+        if DOWNLOAD not in block:
+            exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.slow
+def test_the_readme_packs_a_real_model_that_answers(capsys):
+    load(DOWNLOAD)
+    (block,) = (block for block in python_blocks(ROOT / "README.md") if DOWNLOAD in block)
+    with native_calls() as calls:
+        exec(block, {})
+    assert calls["packed_mlp"]
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_the_performance_table_is_that_of_the_result_files(tmp_path):

@@ -7,24 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
+from tests.models.pretrained import load
 from tests.models.small_models import native_calls
 from torch_cpuops.transformers import patch
 
 pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "patch_model.py"
-
-
-def load(name):
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-        model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 @pytest.mark.parametrize(
