@@ -5,7 +5,7 @@ from ._core import interrupts as _interrupts  # noqa: F401
 # isort: split
 from . import packed, pq2
 from ._core import __version__ as __version__
-from ._core import old_paths as _old_paths  # noqa: F401
+from ._core import old_paths as _old_paths
 from ._core.custom_op import CustomOp
 from ._core.dispatch import disabled
 from ._core.library import isa
@@ -33,6 +33,8 @@ from .packed import (
 )
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm
 from .transformers import patch, quantize, unpatch
+
+_old_paths.restore()
 
 __all__ = [
     "GELU",

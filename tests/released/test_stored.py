@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import torch_cpuops as cpuops
 from tests.models.small_models import native_calls
 from tests.released.subjects import SUBJECTS, results_of
 from tests.support import assert_near, assert_same_bits
@@ -41,6 +42,14 @@ def test_pickles(path):
     module = torch.load(path, weights_only=False)
     assert_computes_as_recorded(module, path)
     assert_same_bits(module.state_dict(), recorded(path, "state"))
+
+
+@each_file("[A-Z]*.pickle.pt")
+def test_layers_open_with_only_the_public_names_allowed(path, tmp_path):
+    layers = [kind for kind in vars(cpuops).values() if isinstance(kind, type)]
+    with torch.serialization.safe_globals([*layers, cpuops.pq2.pack]):
+        torch.save(torch.load(path, weights_only=True), tmp_path / "again.pt")
+        assert_computes_as_recorded(torch.load(tmp_path / "again.pt", weights_only=True), path)
 
 
 @each_file("*.state.pt")

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -31,6 +32,16 @@ MOVED = {
     **{f"transformers._{name}": [f"transformers.{name}"] for name in _PATCH_MODULES},
 }
 _OLD_NAMES = {"KernelActivation": "NativeActivation", "KernelNorm": "NativeNorm"}
+# `torch.load(weights_only=True)` imports nothing: it knows an allowed class by its `__module__`.
+_PINNED = {
+    "CausalConv1d": "conv",
+    "GatedDeltaRule": "delta_rule",
+    "PQ2Embedding": "pq2.embedding",
+    "PQ2Linear": "pq2.linear",
+    "PQ2MLP": "pq2.mlp",
+    "RMSNorm": "norm",
+    "Rotation": "pq2.rotation",
+}
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -39,10 +50,25 @@ class _Finder(MetaPathFinder, Loader):
         return ModuleSpec(name, self) if is_moved else None
 
     def exec_module(self, module: ModuleType) -> None:
-        for home in MOVED[module.__name__.removeprefix(_ROOT)]:
-            for name, value in vars(importlib.import_module(_ROOT + home)).items():
+        paths = MOVED[module.__name__.removeprefix(_ROOT)]
+        homes = [importlib.import_module(_ROOT + path) for path in paths]
+        module.__file__ = homes[0].__file__  # where `inspect` looks for a pinned class
+        for home in homes:
+            for name, value in vars(home).items():
                 if not name.startswith("__"):
                     setattr(module, _OLD_NAMES.get(name, name), value)
 
 
-sys.meta_path.append(_Finder())
+def _moved_module(package: str, name: str) -> ModuleType:
+    if f"{package}.{name}".removeprefix(_ROOT) not in MOVED:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
+
+
+def restore() -> None:
+    """Called once the whole package is imported."""
+    sys.meta_path.append(_Finder())
+    for package in {(_ROOT + path).rpartition(".")[0] for path in MOVED}:
+        vars(importlib.import_module(package))["__getattr__"] = partial(_moved_module, package)
+    for name, path in _PINNED.items():
+        getattr(importlib.import_module(_ROOT + path), name).__module__ = _ROOT + path

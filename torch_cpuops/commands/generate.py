@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,6 +62,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="load a model that needs more memory than is available",
     )
+    # Abbreviations that release 0.1 took, and that newer flags would make ambiguous.
+    add_hidden = partial(parser.add_argument, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    add_hidden("--p", "--pr", dest="prompt")
+    add_hidden("--te", "--tem", "--temp", dest="temperature", type=float)
+    add_hidden("--n", "--no", "--no-", dest="no_thinking", action="store_true")
 
 
 def _flag(name: str) -> str:

@@ -157,7 +157,11 @@ class PackedModule(CustomOp):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {**state, "_buffers": {**self._buffers, "packed_data": _Pickled.of(self.matrix)}}
+        return {**state, "_buffers": {**self._buffers, "packed_data": _Pickled.of(self)}}
+
+    def _packing_call(self) -> tuple[Any, ...]:
+        """The function and arguments that a pickle makes the matrix from."""
+        return pack, (self.blocks, self.format)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffers = state["_buffers"]
@@ -172,21 +176,21 @@ class PackedModule(CustomOp):
 
 
 class _Pickled:
-    """Pickles as `pack(blocks, format)`. Tied layers share one of these, and so stay tied."""
+    """Pickles as a call of `pack`. Tied layers share one of these, and so stay tied."""
 
     _alive: ClassVar["WeakValueDictionary[int, _Pickled]"] = WeakValueDictionary()
 
-    def __init__(self, matrix: PackedMatrix) -> None:
-        self.matrix, self.data = matrix, matrix.data
+    def __init__(self, layer: PackedModule) -> None:
+        self.layer, self.data = layer, layer.packed_data
 
     @classmethod
-    def of(cls, matrix: PackedMatrix) -> "_Pickled":
-        return cls._alive.setdefault(id(matrix.data), cls(matrix))
+    def of(cls, layer: PackedModule) -> "_Pickled":
+        return cls._alive.setdefault(id(layer.packed_data), cls(layer))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pack, (unpack(self.matrix), self.matrix.format)
+        return self.layer._packing_call()
 
 
 # A worker process gets the matrix itself, in shared memory: unpacked blocks would be a temporary,
 # freed before a spawned worker could open it.
-ForkingPickler.register(_Pickled, lambda held: (PackedMatrix, tuple(held.matrix)))
+ForkingPickler.register(_Pickled, lambda held: (PackedMatrix, tuple(held.layer.matrix)))

@@ -1,5 +1,7 @@
 """The packed layers with their format fixed, so that their constructors take none."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +29,9 @@ class _Ternary(PackedModule):
         super()._hold(matrix, rotation)
         if self.format != TERNARY:
             raise ValueError(f"matrix must hold {TERNARY}, got {self.format}")
+
+    def _packing_call(self) -> tuple[Any, ...]:
+        return pack, (self.blocks,)  # which is the one that programs allow in `safe_globals`
 
 
 class PQ2Linear(_Ternary, PackedLinear):
