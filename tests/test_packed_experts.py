@@ -171,6 +171,49 @@ def test_the_layer_and_its_stored_forms():
         cpuops.PackedExperts(*mixture.stacks[::-1])
 
 
+@pytest.mark.parametrize(
+    ("rows", "count", "message"),
+    [
+        ([], 2, "at least one expert"),
+        ([4], 2, "count is 2, but there are 1 "),
+        ([4, 4], 1, "count is 1, but there are more"),
+        ([32, 20], 2, r"expert 1 has shape \[20, 32\], but expert 0 has \[32, 32\]"),
+    ],
+)
+def test_a_stack_of_unequal_or_miscounted_experts(rows, count, message):
+    with pytest.raises(ValueError, match=message):
+        packed.pack_stack((random_blocks("Q8_0", n, 32) for n in rows), count, "Q8_0")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_autocast_leaves_the_routing_weights(backend):
+    x, indices, weights = (mixture := Mixture()).route(9)
+    with torch.autocast("cpu"):
+        found = mixture(x, indices, weights)
+    assert_same_bits(found, mixture(x.bfloat16(), indices, weights))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0)])
+def test_gradients_when_nothing_is_routed(backend, tokens, top_k):
+    x, indices, weights = (mixture := Mixture()).route(tokens, top_k)
+    inputs = x.requires_grad_(), weights.requires_grad_()
+    gradients = torch.autograd.grad(mixture(x, indices, weights).sum(), inputs)
+    assert_same_bits(gradients, tuple(map(torch.zeros_like, inputs)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_spoiled_expert_reaches_only_the_gradients_of_its_tokens(backend):
+    mixture = Mixture(("Q8_0",) * 3)
+    blocks = packed.unpack(mixture.stacks[0])
+    blocks[4, 0, :2] = torch.tensor([torch.inf]).half().view(torch.uint8)
+    mixture.stacks[0] = packed.pack(blocks, "Q8_0")
+    x, _, weights = mixture.route(3, 1)
+    out = mixture(x.requires_grad_(), torch.tensor([[0], [4], [1]]), weights)
+    (gradient,) = torch.autograd.grad(out.sum(), x)
+    assert gradient.isfinite().all(1).tolist() == [True, False, True]
+
+
 @pytest.mark.slow
 def test_a_stack_of_more_than_2_to_the_31_bytes():
     """Only its ends are written, so it takes little memory."""

@@ -170,10 +170,14 @@ IValue autocast(const IValue& value) {
   return cast;
 }
 
-// Inputs and biases are cast as F.linear's are. Packed weights are bytes, which autocast leaves.
+// Inputs and biases are cast as F.linear's are. Packed weights are bytes, which autocast leaves,
+// and the experts' routing `weights` keep their precision.
 void cast_like_linear(const OperatorHandle& op, Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCPU);
-  for (IValue& argument : arguments_of(op, *stack)) argument = autocast(argument);
+  const c10::Argument* declared = op.schema().arguments().data();
+  for (IValue& argument : arguments_of(op, *stack)) {
+    if (declared++->name() != "weights") argument = autocast(argument);
+  }
   op.callBoxed(stack);
 }
 

@@ -79,12 +79,17 @@ TORCH_LIBRARY_FRAGMENT(cpuops, m) {
           }
           const Partition partition =
               checked_partition(weighing.items(), weighing.mean_time(), threads);
-          std::vector<int64_t> result = {partition.threads};
-          for (int64_t t = 0; t < partition.threads; ++t)
-            result.push_back(weighing.item_at(partition.own_range(t).begin));
-          for (int64_t slice = partition.owned; slice < partition.items; slice += partition.claim)
-            result.push_back(weighing.item_at(slice));
-          result.push_back(partition.items);
+          std::vector<int64_t> result = {partition.threads, 0};
+          Range range;
+          for (int64_t t = 0; t < partition.threads; ++t) {
+            std::atomic<int64_t> all_claimed = partition.items;
+            const bool has_own = Work(partition, &weighing, t, all_claimed).next(range);
+            result.push_back(has_own ? range.end : result.back());
+          }
+          std::atomic<int64_t> unclaimed = partition.owned;
+          for (Work work(partition, &weighing, 0, unclaimed); work.next(range);) {
+            if (range.end > result.back()) result.push_back(range.end);
+          }
           return result;
         });
 }

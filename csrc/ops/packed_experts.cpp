@@ -22,9 +22,9 @@ class CheckedExperts {
                  double beta, std::optional<double> linear_beta, std::string_view activations)
       : x_(x),
         weights_(weights),
-        gate_("gate_data", gate_data, gate_format, hidden_features),
-        up_("up_data", up_data, up_format, hidden_features),
-        down_("down_data", down_data, down_format, out_features),
+        gate_({"gate_data", "hidden_features"}, gate_data, gate_format, hidden_features),
+        up_({"up_data", "hidden_features"}, up_data, up_format, hidden_features),
+        down_({"down_data"}, down_data, down_format, out_features),
         activation_(fused_activation(activation, beta, linear_beta)),
         precision_(checked_precision(activations)) {
     const int64_t count = gate_.count();

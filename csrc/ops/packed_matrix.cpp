@@ -87,21 +87,21 @@ Tensor pq2_unpack(const Tensor& data, int64_t outputs) {
 
 // The matrix in `size` bytes at `start`. `sizes` are the tensor's, for the message.
 Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std::string_view name,
-                    int64_t outputs) {
+                    int64_t outputs, ArgumentNames names = {}) {
   const Isa& isa = active_isa();
   const int index = checked_format(name);
   const Format& format = isa.formats.rows[index];
   Header header = {};
   if (size >= int64_t(sizeof header)) std::memcpy(&header, start, sizeof header);
-  TORCH_CHECK_VALUE(std::memcmp(header.magic, kMagic, sizeof kMagic) == 0, "data must come from ",
-                    index == kTernary ? "pq2" : "packed", ".pack, got bytes of shape ", sizes,
-                    " without its header");
-  TORCH_CHECK_VALUE(header.version == kLayoutVersion, "data must have layout version ",
+  TORCH_CHECK_VALUE(std::memcmp(header.magic, kMagic, sizeof kMagic) == 0, names.data,
+                    " must come from ", index == kTernary ? "pq2" : "packed",
+                    ".pack, got bytes of shape ", sizes, " without its header");
+  TORCH_CHECK_VALUE(header.version == kLayoutVersion, names.data, " must have layout version ",
                     kLayoutVersion, ", got ", header.version);
-  TORCH_CHECK_VALUE(header.format_name() == name, "data must hold the format ", name,
+  TORCH_CHECK_VALUE(header.format_name() == name, names.data, " must hold the format ", name,
                     ", got another");
-  TORCH_CHECK_VALUE(header.outputs == outputs, "out_features must be the ", header.outputs,
-                    " that data holds, got ", outputs);
+  TORCH_CHECK_VALUE(header.outputs == outputs, names.outputs, " must be the ", header.outputs,
+                    " that ", names.data, " holds, got ", outputs);
 
   // Divisions only: the header's numbers may be anything, and products of them could overflow.
   const int64_t body = size - sizeof header, inputs = header.inputs;
@@ -110,8 +110,8 @@ Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std:
   const int64_t column_bytes = is_sane ? padded_outputs(outputs) * format.block_bytes : 1;
   TORCH_CHECK_VALUE(
       is_sane && body % column_bytes == 0 && body / column_bytes == inputs / format.block_weights,
-      "data must be a whole ", outputs, " x ", inputs, " matrix, as its header says, got ", size,
-      " bytes");
+      names.data, " must be a whole ", outputs, " x ", inputs, " matrix, as its header says, got ",
+      size, " bytes");
   auto* const bytes = static_cast<uint8_t*>(const_cast<void*>(start));
   return {weights_at(isa, bytes + sizeof header, index, outputs, inputs), outputs,
           header.is_ternary && index == kTernary};
@@ -140,16 +140,17 @@ CheckedLayer::CheckedLayer(const Tensor& data, std::string_view format, int64_t 
   bias = row_of(*bias_vector);
 }
 
-CheckedStack::CheckedStack(const char* name, const Tensor& data, std::string_view format,
+CheckedStack::CheckedStack(ArgumentNames names, const Tensor& data, std::string_view format,
                            int64_t outputs)
-    : storage_(checked_stack(name, data)),
+    : storage_(checked_stack(names.data, data)),
+      names_(names),
       format_(format),
-      first(checked_layer(storage_.const_data_ptr(), data.size(1), data.sizes(), format, outputs)) {
-}
+      first(checked_layer(storage_.const_data_ptr(), data.size(1), data.sizes(), format, outputs,
+                          names)) {}
 
 Layer CheckedStack::operator[](int64_t expert) const {
   const uint8_t* const start = storage_.const_data_ptr<uint8_t>() + expert * storage_.stride(0);
-  return checked_layer(start, storage_.size(1), storage_.sizes(), format_, first.outputs);
+  return checked_layer(start, storage_.size(1), storage_.sizes(), format_, first.outputs, names_);
 }
 
 void check_inputs(const Tensor& x, int64_t inputs) {

@@ -6,6 +6,12 @@
 
 namespace cpuops::linear {
 
+// What errors call a matrix and its number of rows.
+struct ArgumentNames {
+  const char* data = "data";
+  const char* outputs = "out_features";
+};
+
 // The pq2_* ops are the packed_* ops with this format.
 constexpr std::string_view kTernaryName = "PQ2_0";
 
@@ -26,10 +32,11 @@ struct CheckedLayer : Layer {
 // [experts, bytes], with a packed matrix in each row. Each is checked when it is asked for.
 class CheckedStack {
   const Tensor storage_;
+  const ArgumentNames names_;
   const std::string_view format_;
 
  public:
-  CheckedStack(const char* name, const Tensor& data, std::string_view format, int64_t outputs);
+  CheckedStack(ArgumentNames names, const Tensor& data, std::string_view format, int64_t outputs);
 
   int64_t count() const { return storage_.size(0); }
   Layer operator[](int64_t expert) const;

@@ -33,7 +33,7 @@ def experts(
     activations: str,
 ) -> Tensor:
     _check(x, stacks, indices, weights, activation, activations)
-    x, weights = as_autocast_does(x), as_autocast_does(weights)
+    x = as_autocast_does(x)
     count, is_known = stacks[0].data.shape[0], has_values(indices)
     if is_known and (outside := indices[(indices < 0) | (indices >= count)]).numel():
         raise IndexError(f"indices must be from 0 to {count - 1}, got {int(outside[0])}")
@@ -50,13 +50,17 @@ def experts(
 
     with without_autocast(x):
         wide = widen(x)
-        results = wide.new_zeros(*indices.shape, stacks[2].out_features)
+        nothing = wide[:, :0].sum(1)[:, None, None]  # zeros through which `x` has a gradient
+        results = nothing.expand(*indices.shape, stacks[2].out_features)
         # A trace cannot know who goes where, so each expert takes every token.
         for expert in indices.unique().tolist() if is_known else range(count):
             is_chosen = (indices == expert)[..., None]
-            results = torch.where(is_chosen, mlp(expert, wide)[:, None], results)
-        total = results[:, :0].sum(1)
-        for term in (results * weights[..., None]).unbind(1):
+            # Masked on the way in too, or one expert's NaN would reach every token's gradient.
+            rows = torch.where(is_chosen.any(1), wide, 0)
+            results = torch.where(is_chosen, mlp(expert, rows)[:, None], results)
+        terms = results * weights[..., None]
+        total = terms[:, :0].sum(1)
+        for term in terms.unbind(1):
             total = total + term
         return total.to(x.dtype)
 

@@ -1,7 +1,7 @@
 """A matrix in the kernels' layout, which csrc/kernels/linear/linear.h describes."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -48,12 +48,17 @@ def pack(blocks: Tensor, format: str) -> PackedMatrix:
 
 def pack_stack(experts: Iterable[Tensor], count: int, format: str) -> PackedMatrix:
     """Takes the blocks of one expert at a time, so that the whole never exists twice."""
-    if count == 0:
-        raise ValueError("a stack must have at least one expert")
     matrices = (pack(blocks, format) for blocks in experts)
-    first = next(matrices)
+    if count < 1 or (first := next(matrices, None)) is None:
+        raise ValueError("a stack must have at least one expert")
     stack = first._replace(data=_large_bytes(count, first.data))
-    for row, matrix in zip(stack.data, chain([first], matrices), strict=True):
+    for number, (row, matrix) in enumerate(zip_longest(stack.data, chain([first], matrices))):
+        if row is None or matrix is None:
+            found = "more" if row is None else number
+            raise ValueError(f"count is {count}, but there are {found} experts")
+        shape, expected = ([m.out_features, m.in_features] for m in (matrix, first))
+        if shape != expected:
+            raise ValueError(f"expert {number} has shape {shape}, but expert 0 has {expected}")
         row.copy_(matrix.data)
     return stack
 
