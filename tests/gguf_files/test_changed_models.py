@@ -96,6 +96,16 @@ def test_a_global_hook_sees_every_part(load):
     assert {layer.input_layernorm, layer.linear_attn.in_proj_a, layer.mlp.up_proj} <= set(seen)
 
 
+def test_a_hook_may_turn_a_decay_off(load):
+    fused, stock = load(), load()
+    cpuops.unpatch(stock)
+    for model in (fused, stock):
+        gate = model.model.layers[0].linear_attn.in_proj_a
+        gate.register_forward_hook(lambda _, __, out: torch.full_like(out, -torch.inf))
+    found, expected = (step(model, started(model)) for model in (fused, stock))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_the_switch_turns_the_kernels_off(load):
     model = load()
     cache = started(model)

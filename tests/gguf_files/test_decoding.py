@@ -19,6 +19,7 @@ def test_greedy_tokens_are_those_of_generate(path, contents, monkeypatch, chunk,
     model = load_gguf(contents.write(path), activations="float")
     expected = model.generate(PROMPT, max_new_tokens=12, repetition_penalty=1.5)
     step = prepare_step(model) if prepared else None
+    assert (step is not None) == prepared
     tokens = stream_tokens(model, PROMPT[0].tolist(), Sampling(repetition_penalty=1.5), step=step)
     assert list(itertools.islice(tokens, 12)) == expected[0, PROMPT.shape[1] :].tolist()
 

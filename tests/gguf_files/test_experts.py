@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.models.small_models import native_calls
 from torch_cpuops.gguf import load_gguf, reader
 from torch_cpuops.packed import PackedExperts, matrix
 from torch_cpuops.transformers import Sampling, prepare_step, stream_tokens
@@ -52,15 +53,17 @@ def test_packed_experts_run_and_generate_as_the_dense_model(path, recipe):
     model = load_gguf(contents_of(recipe).write(path), activations="float")
     dense = built(recipe)[1]
     assert type(model) is type(dense)
-    with torch.autograd.profiler.profile() as profile:
+    with native_calls() as calls:
         logits = logits_of(model)
-    assert sum(event.name == "cpuops::packed_experts" for event in profile.function_events) == 2
+    assert calls["packed_experts"] == 2
     assert relative_error(logits, logits_of(dense)) < 1e-4
 
     options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
     expected = dense.generate(PROMPT, **options)
     assert torch.equal(model.generate(PROMPT, **options), expected)
-    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling(), step=prepare_step(model))
+    step = prepare_step(model)
+    assert step is not None
+    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling(), step=step)
     assert list(itertools.islice(stream, 4)) == expected[0, -4:].tolist()
 
 

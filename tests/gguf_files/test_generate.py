@@ -11,7 +11,9 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from tests.models.small_models import native_calls
 from torch_cpuops.commands import generate, template
 from torch_cpuops.commands import prompt as prompts
 from torch_cpuops.commands.cli import main
@@ -215,3 +217,11 @@ def test_a_closed_stdout_is_quiet(path, contents, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdout", None)
     assert main(["generate", str(contents.write(path)), "-p", "hi"]) == 141
     assert not capsys.readouterr().err
+
+
+def test_the_answer_comes_from_the_prepared_step(path, contents, monkeypatch):
+    """That step never calls the model itself."""
+    monkeypatch.setattr(transformers.Qwen3_5ForCausalLM, "forward", None)
+    with native_calls() as calls:
+        run(generate, contents.write(path), "-p", "hi", "-n", "2", "--temp", "0")
+    assert calls["delta_net_step"]

@@ -2,12 +2,12 @@
 
 import dataclasses
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
+from tests.models.small_models import native_calls
 from torch_cpuops.gguf import load_gguf
 from torch_cpuops.transformers import prepare_step
 from torch_cpuops.transformers.growing_cache import growing_cache
@@ -123,13 +123,12 @@ def test_the_command_lines_step_calls_ops_and_not_modules(path, recipe, products
         if event == "call" and frame.f_code.co_name in ("_call_impl", "forward"):
             called.add(id(frame.f_locals.get("self")))
 
-    with torch.profiler.profile() as profile:
+    with native_calls() as ops:
         sys.setprofile(note)
         try:
             step([5], PROMPT.shape[1], cache)
         finally:
             sys.setprofile(None)
-    ops = Counter(event.name.removeprefix("cpuops::") for event in profile.events())
     assert {name: ops[name] for name in products} == products
     assert ops["delta_net_step"] == (recipe.architecture == "qwen35")
 

@@ -103,13 +103,117 @@ def test_a_mixture_of_experts(model_type):
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
-    [("gpt_oss", {}, "such as biases"), ("mixtral", {"hidden_act": "relu"}, "not plain SwiGLU")],
+    [
+        ("gpt_oss", {}, "such as biases"),
+        ("mixtral", {"hidden_act": "relu"}, "not plain SwiGLU"),
+        ("llama4_text", {"intermediate_size_mlp": 64}, "a forward of its own"),
+    ],
 )
 def test_experts_that_compute_something_else_are_left(model_type, settings, reason):
     model = build(model_type, num_local_experts=4, num_experts_per_tok=2, **settings)
     left = {entry.name: entry.detail for entry in cpuops.quantize(model).left}
-    assert reason in left["model.layers.0.mlp.experts"]
+    assert reason in next(detail for name, detail in left.items() if name.endswith(".experts"))
     assert model(TOKENS).logits.isfinite().all()
+
+
+def test_a_subclass_of_the_experts_keeps_its_forward():
+    block = build("mixtral", num_local_experts=4).model.layers[0].mlp
+
+    class Scaled(type(block.experts)):
+        def forward(self, *arguments):
+            return 5 * super().forward(*arguments)
+
+    block.experts.__class__ = Scaled
+    assert [entry.module_type for entry in cpuops.quantize(block).left] == ["Scaled"]
+    assert type(block.experts) is Scaled
+
+
+@torch.no_grad()
+def test_the_transposed_layers_of_gpt2():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    expected = model(TOKENS).logits
+    assert not cpuops.quantize(model).left
+    with native_calls() as calls:
+        assert (model(TOKENS).logits - expected).norm() < 0.03 * expected.norm()
+    assert calls["packed_linear"] == 5
+
+
+READER = """
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.free = nn.Embedding(8, 32), nn.Linear(32, 32)
+        self.blocks = nn.ModuleList([nn.Sequential(nn.Linear(32, 32))])
+
+    def logits(self, x):
+        return x @ self.table.weight.T
+"""
+
+
+class Grandparent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList([nn.Embedding(8, 32), nn.Sequential(nn.Linear(32, 32))])
+        self.inner = nn.ModuleDict({"read": nn.Linear(32, 32), "free": nn.Linear(32, 32)})
+
+    def forward(self, x):
+        return x @ self.inner.read.weight @ self.tables[0].weight.T
+
+
+def test_weights_that_an_ancestor_reads_are_left():
+    report = cpuops.quantize(model := Grandparent())
+    assert [entry.name for entry in report.left] == ["tables.0", "inner.read"]
+    assert report.left[0].detail == "Grandparent reads its weight directly"
+    assert model(torch.ones(32)).shape == (8,)
+
+
+def test_a_class_without_a_source_file():
+    exec(READER, scope := {"nn": nn})
+    report = cpuops.quantize(model := scope["Reader"]())
+    assert [entry.name for entry in report.left] == ["table"]
+    assert model.logits(torch.ones(32)).shape == (8,)
+
+
+def test_ties_of_every_kind_are_kept():
+    llama = build("llama", tie_word_embeddings=True)
+    first, second = nn.Linear(32, 32), nn.Linear(32, 32)
+    second.weight.data, second.bias = first.weight.data, first.bias
+    cpuops.quantize(model := nn.Sequential(llama, first, second))
+    llama.tie_weights()
+    assert llama.lm_head.packed_data is llama.model.embed_tokens.packed_data
+    assert model[1].packed_data is model[2].packed_data
+    assert model[1].bias is model[2].bias
+
+
+def test_a_global_hook_while_packing_costs_nothing_later():
+    model = build("llama")
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not cpuops.quantize(model).left
+    with native_calls() as calls:
+        model(TOKENS)
+    assert calls["packed_mlp"] == 2
+
+
+def test_skip_may_be_any_iterable():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    assert [entry.name for entry in cpuops.quantize(model, skip=iter(["1"])).left] == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("skip", "error", "message"),
+    [
+        (None, TypeError, "patterns of names"),
+        ([nn.Linear], TypeError, "patterns of names"),
+        (["0.0", "head"], ValueError, "'head' matches no layer"),
+        ("0", ValueError, r"'0\.\*' is all that it holds"),
+    ],
+)
+def test_a_bad_skip_changes_nothing(skip, error, message):
+    model = nn.Sequential(nn.Sequential(nn.Linear(32, 32)), nn.Linear(32, 32))
+    with pytest.raises(error, match=message):
+        cpuops.quantize(model, skip=skip)
+    assert not any(isinstance(module, PackedLinear) for module in model.modules())
 
 
 def test_an_mlp_that_is_not_plain_swiglu_is_not_fused():

@@ -34,6 +34,7 @@ from .binding import bind as bind
 from .binding import bind_shared as bind_shared
 from .composite import check_activations as check_activations
 from .conversion import replace_layers as replace_layers
+from .conversion import skip_patterns as skip_patterns
 from .formats import TERNARY as TERNARY
 from .linear import check_is_linear as check_is_linear
 from .matrix import check_blocks as check_blocks

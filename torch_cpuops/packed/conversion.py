@@ -2,15 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from .._core.fusing import may_fuse
+
+_SUBSCRIPT = r"\[[^][]*\]"
+_WEIGHT_READ = re.compile(rf"self\.(\w+(?:\.\w+|{_SUBSCRIPT})*)\.weight\b")
 
 
 def replace_layers(
@@ -24,7 +26,7 @@ def replace_layers(
     Nothing changes until every layer has been examined. A layer that appears under several names
     stays one layer. Returns the names that were replaced, and why each other one was left.
     """
-    patterns = [skip] if isinstance(skip, str) else skip
+    patterns = skip_patterns(skip)
     names: dict[Any, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, kinds):
@@ -46,10 +48,19 @@ def replace_layers(
     return list(packed), left
 
 
+def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
+    is_many = isinstance(skip, Iterable) and not isinstance(skip, str)
+    patterns = tuple(skip) if is_many else (skip,)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold patterns of names, such as '*.wo', got {pattern!r}")
+    return cast(tuple[str, ...], patterns)
+
+
 def _check_replaceable(layer: Any, kinds: tuple[type, ...]) -> None:
     if type(layer) not in kinds:
         raise ValueError(f"it is a {type(layer).__name__}, which may compute something else")
-    if not may_fuse(layer):
+    if not may_fuse(layer, for_good=True):
         raise ValueError("it has hooks or a replaced forward, which would be lost")
     if any(weight.is_meta for weight in layer.parameters()):
         raise ValueError("its weights are on the meta device")
@@ -58,27 +69,36 @@ def _check_replaceable(layer: Any, kinds: tuple[type, ...]) -> None:
 def _check_place(model: nn.Module, name: str, skipped: Sequence[str]) -> None:
     if any(fnmatchcase(name, pattern) for pattern in skipped):
         raise ValueError("it was skipped")
-    parent_name, _, child = name.rpartition(".")
-    if any(
-        child in _weights_read_by(kind) for kind in type(model.get_submodule(parent_name)).__mro__
-    ):
-        raise ValueError("its parent reads its weight directly")
+    steps = name.split(".")
+    for depth in range(len(steps)):
+        owner, path = model.get_submodule(".".join(steps[:depth])), ".".join(steps[depth:])
+        reads = (read for kind in type(owner).__mro__ for read in _weights_read_by(kind))
+        if any(re.fullmatch(read, path) for read in reads):
+            reader = "its parent" if depth == len(steps) - 1 else type(owner).__name__
+            raise ValueError(f"{reader} reads its weight directly")
 
 
 @cache
 def _weights_read_by(kind: type) -> set[str]:
-    """The children whose `weight` a class names in its methods, as T5's and Mamba's do."""
-    children: set[str] = set()
+    """Expressions for the descendants whose `weight` a class names, as T5's and Mamba's do."""
+    paths: set[str] = set()
     for name, method in vars(kind).items():
-        if inspect.isfunction(method) and "init" not in name:
-            with suppress(OSError):  # it has no source file
-                children.update(re.findall(r"self\.(\w+)\.weight\b", inspect.getsource(method)))
-    return children
+        if not inspect.isfunction(method) or "init" in name:
+            continue
+        try:
+            paths.update(_WEIGHT_READ.findall(inspect.getsource(method)))
+        except OSError:  # Without a source file, any attribute that it names may be the one.
+            names = inspect.unwrap(method).__code__.co_names
+            paths.update(names if "weight" in names else ())
+    return {re.sub(_SUBSCRIPT, "[.][^.]+", path) for path in paths}
 
 
 def _forget_ties(model: nn.Module, converted: Collection[str]) -> None:
     """Or transformers' `tie_weights` would give a packed head a dense `weight` again."""
     gone = {f"{name}.weight" for name in converted}
-    for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
-        if isinstance(ties := getattr(model, attribute, None), dict):
-            setattr(model, attribute, {k: v for k, v in ties.items() if not {k, v} & gone})
+    for name, module in model.named_modules():
+        prefix = f"{name}." if name else ""
+        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+            if isinstance(ties := getattr(module, attribute, None), dict):
+                kept = {k: v for k, v in ties.items() if not {prefix + k, prefix + v} & gone}
+                setattr(module, attribute, kept)

@@ -92,7 +92,7 @@ class PackedLinear(PackedModule):
         activations: str = "int8",
         rotation: Rotation | None = None,
     ) -> Self:
-        """A layer with the weights of `linear`, rounded; see `quantize`."""
+        """A layer with the weights of `linear`, rounded but not rotated; see `quantize`."""
         check_is_linear(linear)
         matrix = pack(quantize(linear.weight, format), format)
         layer = cls.from_matrix(matrix, linear.bias, activations=activations, rotation=rotation)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.fusing import may_fuse
 from ..delta_rule import delta_net_step
-from ..packed import bind, bind_shared
+from ..packed import PackedLinear, bind, bind_shared
 from .delta_functions import may_overwrite
 from .delta_net import DeltaNet, spent_state
 from .norms import KernelNorm
@@ -49,9 +49,9 @@ class FusedDeltaNet(DeltaNet):
             type(weight) is not nn.Parameter for weight in (conv_weight, *others)
         ):
             return None
-        gate_input, gate_weights = _gates(
-            parts["in_proj_a"], parts["in_proj_b"], own["A_log"], like
-        )
+        if (gates := _gates(parts["in_proj_a"], parts["in_proj_b"], like)) is None:
+            return None
+        gate_input, gate_weights = gates
         weights: Any = (conv_weight, *gate_weights, *others, norm.variance_epsilon)
         project = bind_shared((parts["in_proj_qkv"], parts["in_proj_z"]), like)
         out_proj = bind(parts["out_proj"], like)
@@ -69,17 +69,20 @@ class FusedDeltaNet(DeltaNet):
 
 
 def _gates(
-    a: nn.Module, b: nn.Module, per_head: Tensor, like: Tensor
-) -> tuple[Callable[[Tensor], Tensor], tuple[Any, ...]]:
+    a: Any, b: Any, like: Tensor
+) -> tuple[Callable[[Tensor], Tensor], tuple[Any, ...]] | None:
     """What makes the op's `x`, and the two weights that it multiplies that by.
 
-    Other layers than dense ones run beforehand, and the weights only pick their results apart.
+    Packed layers run beforehand, and the weights only pick their results apart. That would spread
+    an infinity over every head, so layers with hooks, which may mask a head that way, give None.
     """
     weights = _bare_weight(a, nn.Linear), _bare_weight(b, nn.Linear)
     if all(type(weight) is nn.Parameter for weight in weights):
         return lambda x: x, weights
-    both, heads = bind_shared((a, b), like), per_head.size(0)
-    pickers = torch.eye(2 * heads, dtype=like.dtype, device=like.device).chunk(2)
+    if not all(may_fuse(layer, PackedLinear) or may_fuse(layer, nn.Linear) for layer in (a, b)):
+        return None
+    both = bind_shared((a, b), like)
+    pickers = torch.eye(2 * a.out_features, dtype=like.dtype, device=like.device).chunk(2)
     return lambda x: torch.cat(list(both(x)), dim=-1), pickers
 
 

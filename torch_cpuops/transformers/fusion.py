@@ -59,7 +59,8 @@ def _is_stock(module: Any, *roles: str) -> bool:
 def _fuse_mlp(parent: Any, name: str) -> None:
     mlp: Any = getattr(parent, name, None)
     gated = None if mlp is None else installed(mlp)
-    if not (isinstance(gated, GatedMLP) and gated.is_plain_swiglu() and may_fuse(mlp)):
+    is_swiglu = isinstance(gated, GatedMLP) and gated.is_plain_swiglu()
+    if not (is_swiglu and may_fuse(mlp, for_good=True)):
         return
     projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     for part, kind in ((PQ2Linear, PQ2MLP), (PackedLinear, PackedMLP)):

@@ -50,7 +50,7 @@ class GatedMLP(Replacement):
             self.wiring == Wiring(["gate_proj", "up_proj"], ["down_proj"])
             and self.activation.function.func is silu_and_mul
             and not self.activation.swapped
-            and self.can_bypass(self.module())
+            and self.can_bypass(self.module(), for_good=True)
         )
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """Packs the linear layers, embeddings and routed experts of any model."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..packed import (
     PackedEmbedding,
@@ -12,6 +14,7 @@ from ..packed import (
     check_quantizable,
     pack,
     replace_layers,
+    skip_patterns,
 )
 from ..packed import quantize as quantize_weight
 from . import quantizing_experts
@@ -33,32 +36,57 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
     """
     require_module(model)
     check_quantizable(format)
-    if isinstance(model, _KINDS) or quantizing_experts.is_experts(model):
+    if _is_packable(model):
         raise ValueError(
             "model is one layer, which cannot replace itself: put it in an nn.Sequential"
         )
-    kinds = {name: type(m).__name__ for name, m in model.named_modules(remove_duplicate=False)}
-    matrices: dict[Tensor, PackedMatrix] = {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if _is_packable(module)}
+    skip = skip_patterns(skip)
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in layers):
+            remedy = f"; {pattern + '.*'!r} is all that it holds" if pattern in modules else ""
+            raise ValueError(f"skip's {pattern!r} matches no layer that could be packed{remedy}")
 
-    def packed_copy(layer: Any) -> nn.Module:
-        if not isinstance(layer, _KINDS):
-            return quantizing_experts.packed_copy(layer, format)
-        weight = layer.weight
-        if type(weight) is not nn.Parameter:
-            raise ValueError(f"its weight is a {type(weight).__name__}, not a plain parameter")
-        if getattr(layer, "max_norm", None) is not None:
-            raise ValueError("it has a max_norm, which rewrites its rows")
-        if weight not in matrices:
-            matrices[weight] = pack(quantize_weight(weight, format), format)
-        if isinstance(layer, nn.Embedding):
-            table = PackedEmbedding.from_matrix(matrices[weight], weight.dtype)
-            table.padding_idx = layer.padding_idx
-            return table
-        return PackedLinear.from_matrix(matrices[weight], layer.bias)
-
-    experts = {type(module) for module in model.modules() if quantizing_experts.is_experts(module)}
-    replaced, left = replace_layers(model, (*_KINDS, *experts), packed_copy, skip)
+    # A subclass of torch's layers is examined as one of them, and left.
+    others = {type(layer) for layer in layers.values() if not isinstance(layer, _KINDS)}
+    packed_copy = partial(_packed_copy, format=format, matrices={})
+    replaced, left = replace_layers(model, (*_KINDS, *others), packed_copy, skip)
     fuse(model)
-    entries = [Entry(name, kinds[name], True, format) for name in replaced]
-    entries += [Entry(name, kinds[name], False, reason) for name, reason in left.items()]
-    return Report(tuple(entries))
+    details = dict.fromkeys(replaced, format) | left
+    return Report(
+        tuple(Entry(n, type(layers[n]).__name__, n not in left, d) for n, d in details.items())
+    )
+
+
+def _is_packable(module: nn.Module) -> bool:
+    is_linear = isinstance(module, _KINDS) or _is_transposed_linear(module)
+    return is_linear or quantizing_experts.is_experts(module)
+
+
+def _is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's `Conv1D`."""
+    kind = type(module)
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _packed_copy(layer: Any, format: str, matrices: dict[Any, PackedMatrix]) -> nn.Module:
+    """`matrices` holds what has been packed so far, for layers that share a weight."""
+    if quantizing_experts.is_experts(layer):
+        return quantizing_experts.packed_copy(layer, format)
+    if type(layer.weight) is not nn.Parameter:
+        raise ValueError(f"its weight is a {type(layer.weight).__name__}, not a plain parameter")
+    if getattr(layer, "max_norm", None) is not None:
+        raise ValueError("it has a max_norm, which rewrites its rows")
+    weight = layer.weight.T if _is_transposed_linear(layer) else layer.weight
+    place = weight.device, weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
+    if place not in matrices:
+        matrices[place] = pack(quantize_weight(weight, format), format)
+    if isinstance(layer, nn.Embedding):
+        table = PackedEmbedding.from_matrix(matrices[place], weight.dtype)
+        table.padding_idx = layer.padding_idx
+        return table
+    linear = PackedLinear.from_matrix(matrices[place], layer.bias)
+    if isinstance(layer.bias, nn.Parameter):
+        linear.bias = layer.bias  # itself, which others may share
+    return linear

@@ -12,11 +12,19 @@ from .replacement import NotEquivalent, is_overridden
 
 
 def is_experts(module: nn.Module) -> bool:
-    return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
+    """transformers' shared kind, or a model's own, which is only reported."""
+    has_stacks = any(weight.dim() == 3 for weight in module.parameters(recurse=False))
+    return has_stacks and (hasattr(module, "_apply_gate") or "Experts" in type(module).__name__)
 
 
 def packed_copy(experts: Any, format: str) -> PackedExperts:
     """Raises a ValueError that says why, if `packed_experts` would compute something else."""
+    # The module that defines it shows in its globals, which `functools.wraps` leaves alone.
+    scope = getattr(type(experts).forward, "__globals__", {})
+    if scope.get("__name__") != "transformers.integrations.moe":
+        raise ValueError("it has a forward of its own, which may compute something else")
+    if not getattr(experts, "has_gate", True):
+        raise ValueError("its experts have no gate")
     if sorted(own_tensors(experts)) != ["down_proj", "gate_up_proj"] or any(
         True for child in experts.children() for _ in child.parameters()
     ):
@@ -43,7 +51,7 @@ def _activation_of(experts: Any) -> tuple[dict[str, Any], bool]:
     except NotEquivalent as reason:
         raise ValueError(str(reason)) from None
     if found is None or is_overridden(experts, "_apply_gate"):
-        raise ValueError("its gate is not plain SwiGLU, GeGLU or SiTU: it clamps or interleaves")
+        raise ValueError("its gate is not plain SwiGLU, GeGLU or SiTU")
     function, keywords = found.function.func, found.function.keywords
     if function is gelu_and_mul:
         return {"activation": f"gelu_{keywords['approximate']}"}, found.swapped

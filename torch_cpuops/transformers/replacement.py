@@ -46,10 +46,10 @@ class Replacement(EquivalentForward):
         module = self.module()
         return inspect.signature(MethodType(getattr(type(module), self.method), module))
 
-    def can_bypass(self, module: nn.Module) -> bool:
+    def can_bypass(self, module: nn.Module, for_good: bool = False) -> bool:
         """Whether the children that a kernel makes needless are still in place, and unchanged."""
         for name, child in self.bypassed.items():
-            if module._modules[name] is not child or not may_fuse(child):
+            if module._modules[name] is not child or not may_fuse(child, for_good=for_good):
                 return False
         return True
 
