@@ -57,7 +57,7 @@ double read_memory(int threads, const char* data, int64_t bytes) {
   for (int64_t piece = 0; piece < bytes / kPiece; ++piece) {
     VecU seen = {};
     for (const char* line = data + piece * kPiece; line < data + (piece + 1) * kPiece; line += 64) {
-      prefetch<Cache::kL2>(line, 4096);
+      prefetch(line, 4096);
       for (int i = 0; i < 64; i += sizeof(VecU)) seen |= load_as<VecU>(line + i);
     }
     launder(seen);

@@ -25,7 +25,7 @@ CPUOPS_INLINE void recall_rows(const Chunk& chunk, Rows state, int64_t first) {
     Vec key_sum = load(by_key + c), query_sum = load(by_query + c);
     CPUOPS_UNROLL
     for (int r = 0; r < Count; ++r) {
-      if (c % kLineFloats == 0) prefetch<Cache::kL2>(state[first + r] + c, kPageBytes);
+      if (c % kLineFloats == 0) prefetch(state[first + r] + c, kPageBytes);
       const Vec held = in_register(load(state[first + r] + c));
       key_sum = fma(key[r], held, key_sum);
       query_sum = fma(query[r], held, query_sum);

@@ -58,13 +58,11 @@ CPUOPS_INLINE void store(float* to, Vec value) {
   *reinterpret_cast<Unaligned*>(to) = value;
 }
 
-enum class Cache { kL1 = 3, kL2 = 2 };  // as __builtin_prefetch numbers them
-
-// Only a hint, so the address may lie past the end of a buffer.
-template <Cache Into = Cache::kL1>
+// Only a hint, so the address may lie past the end of a buffer. It asks for L2, which can wait for
+// more lines at once than L1: on Zen 4 that reads memory up to twice as fast.
 CPUOPS_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes_ahead;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, int(Into));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, /*locality=*/2);
 }
 
 // Makes the compiler compute a vector here and hold it. Left alone, GCC repeats a load for each

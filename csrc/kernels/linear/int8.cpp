@@ -14,8 +14,6 @@ constexpr int kHeight = kRegisters * 3 / 8 / kWidth;
 constexpr int kLoneHeight = kWidth == 2 ? kHeight + 1 : kHeight;
 constexpr int kFirstHeight = kLoneHeight / 2 + 1;  // of the tile that decodes for others
 
-// Into L2, which can wait for more lines at once than L1: on Zen 4 that reads a third faster.
-constexpr Cache kPrefetchInto = Cache::kL2;
 constexpr int64_t kPrefetchBytes = 4096;
 
 // Codes decoded into registers as they are used. With `Keep` they are also left in the panel.
@@ -30,7 +28,7 @@ struct PackedCodes {
     constexpr int kBits = F::kFile.code_bits();
     const bool starts_line = step * kBits % kGroupSteps < kBits;
     if (digit == 0 && starts_line && v * kLanes % kTile == 0)
-      prefetch<kPrefetchInto>(own + step * kBits / kGroupSteps * kLineBytes, prefetch_bytes);
+      prefetch(own + step * kBits / kGroupSteps * kLineBytes, prefetch_bytes);
     const VecU codes = Dots<F::kCoding>::operand(read_codes<F>(own, step), digit);
     if constexpr (Keep) kept[digit * kGroupSteps + step][v] = codes;
     return codes;
@@ -90,8 +88,7 @@ __attribute__((noinline)) void multiply_columns(Inputs<QuantizedBlock> inputs,
     for (int v = 0; v < Width; ++v) {
       const int64_t tile = v * kLanes / kTile + skips(kAhead + 1);
       for (int64_t i = 0; i < kScaleBytes && v * kLanes % kTile == 0; i += kLineBytes)
-        prefetch<kPrefetchInto>(scales,
-                                tile * weights.tile_scale_bytes + (kAhead + 1) * kScaleBytes + i);
+        prefetch(scales, tile * weights.tile_scale_bytes + (kAhead + 1) * kScaleBytes + i);
       read_scales<F>(weights, first_output + v * kLanes, block, [&](int span, Scale found) {
         panel.scales[span][v] = found.scale;
         if constexpr (F::kCoding.has_minimum) panel.minimums[span][v] = found.minimum;

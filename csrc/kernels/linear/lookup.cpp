@@ -67,7 +67,7 @@ void read_weights(const Weights weights, int64_t first_output, int64_t outputs, 
       }
       riffle<1>(offsets);
       std::memcpy(&to.picks[line / kPassLines][line % kPassLines][n], offsets, sizeof offsets);
-      if (n % kTile == 0) prefetch<Cache::kL2>(lines, kCodeBytes + line * kLineBytes);
+      if (n % kTile == 0) prefetch(lines, kCodeBytes + line * kLineBytes);
     }
   }
 }
