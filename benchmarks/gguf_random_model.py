@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-VOCABULARY, HEAD_SIZE, DELTA_HEAD_SIZE, KEY_HEADS = 248_320, 256, 128, 16
+VOCABULARY, HEAD_SIZE, DELTA_HEAD_SIZE = 248_320, 256, 128
 
 # Type id, weights to a block, and whether the scale precedes the codes.
 BLOCK_TYPES = {"PQ2_0": (142, 128, True), "Q2_0": (42, 64, True), "TQ2_0": (35, 256, False)}
@@ -28,9 +28,12 @@ class Shape:
     tied: bool
     rotation_block: int | None
     vocabulary: int = VOCABULARY
+    key_heads: int = 16
 
 
 SHAPES = {
+    # A quarter of the 2B's width: on two cores its products take as long as the 2B's on many.
+    "narrow": Shape(24, 512, 1536, 2, 1, 4, tied=True, rotation_block=512, key_heads=4),
     "2B": Shape(24, 2048, 6144, 8, 2, 16, tied=True, rotation_block=512),
     "27B": Shape(64, 5120, 17408, 24, 4, 48, tied=False, rotation_block=1024),
 }
@@ -126,7 +129,7 @@ def matrix_sizes(shape: Shape) -> Iterator[tuple[str, tuple[int, int]]]:
         "attn_output": (hidden, shape.heads * HEAD_SIZE),
     }
     delta_net = {
-        "attn_qkv": (2 * KEY_HEADS * DELTA_HEAD_SIZE + values, hidden),
+        "attn_qkv": (2 * shape.key_heads * DELTA_HEAD_SIZE + values, hidden),
         "attn_gate": (values, hidden),
         "ssm_out": (hidden, values),
     }
@@ -149,7 +152,7 @@ def side_tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
     delta_net = {
         "ssm_alpha.weight": (-bound, bound, (heads, hidden)),
         "ssm_beta.weight": (-bound, bound, (heads, hidden)),
-        "ssm_conv1d.weight": (-0.8, 0.8, ((2 * KEY_HEADS + heads) * DELTA_HEAD_SIZE, 4)),
+        "ssm_conv1d.weight": (-0.8, 0.8, ((2 * shape.key_heads + heads) * DELTA_HEAD_SIZE, 4)),
         "ssm_a": (-1, -0.05, heads),
         "ssm_dt.bias": (-3, 0, heads),
         "ssm_norm.weight": (0.9, 1.1, DELTA_HEAD_SIZE),
@@ -177,7 +180,7 @@ def model_keys(shape: Shape, architecture: str) -> dict[str, object]:
         "full_attention_interval": 4,
         "ssm.conv_kernel": 4,
         "ssm.state_size": DELTA_HEAD_SIZE,
-        "ssm.group_count": KEY_HEADS,
+        "ssm.group_count": shape.key_heads,
         "ssm.time_step_rank": shape.value_heads,
         "ssm.inner_size": shape.value_heads * DELTA_HEAD_SIZE,
     }

@@ -25,8 +25,7 @@ from torch import Tensor
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import check_agreement, race
-from torch_cpuops.transformers import prepare_step
-from torch_cpuops.transformers.growing_cache import growing_cache
+from torch_cpuops.transformers import growing_cache, prepare_step
 
 BATCHES = (1, 2, 4, 8, 16, 32, 128, 512)
 # Both sides round activations, each in its own way, and that changes a few choices of expert.

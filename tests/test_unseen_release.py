@@ -3,6 +3,7 @@
 import itertools
 import sys
 import warnings
+from types import FunctionType
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import torch_cpuops as cpuops
 from tests.gguf_files.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models.small_models import DELTA_FAMILIES, build, native_calls, tokens
-from torch_cpuops.transformers import Sampling, prepare_step, releases, stream_tokens
+from torch_cpuops.transformers import Sampling, releases, stream_tokens
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -34,7 +35,7 @@ def load(tmp_path, architecture="qwen35"):
 
 
 def command_line_tokens(model):
-    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling(), step=prepare_step(model))
+    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling())
     return list(itertools.islice(stream, 3))
 
 
@@ -79,9 +80,11 @@ def test_a_gguf_model_is_still_fused(tmp_path, architecture, warned):
     model, dense = load(tmp_path, architecture)
     with native_calls() as calls:
         actual = model.generate(PROMPT, **GREEDY)
-    assert calls["pq2_project"] == (5 if architecture == "qwen35" else 6)
-    assert calls["delta_net_step"] == (2 if architecture == "qwen35" else 0)
-    assert prepare_step(model) is not None
+        with torch.no_grad():
+            model(PROMPT[:, :1], cache=model(PROMPT).cache)
+    assert calls["decoder"] == 3
+    assert calls["pq2_project"] == (3 if architecture == "qwen35" else 4)
+    assert calls["delta_net_step"] == (architecture == "qwen35")
     assert torch.equal(actual, dense.generate(PROMPT, **GREEDY))
     assert not warned()
 
@@ -95,7 +98,10 @@ def test_a_layer_that_has_changed_runs_its_own_code(tmp_path, monkeypatch, warne
         out = forward(self, *args, **kwargs)
         return (out[0] + 1, *out[1:]) if isinstance(out, tuple) else out + 1
 
-    monkeypatch.setattr(changed, "forward", shifted)
+    # As the release's own code, which has transformers' globals.
+    own = FunctionType(shifted.__code__, vars(qwen))
+    own.__kwdefaults__ = shifted.__kwdefaults__
+    monkeypatch.setattr(changed, "forward", own)
     model, dense = load(tmp_path)
     assert command_line_tokens(model) == dense.generate(PROMPT, **GREEDY)[0, -3:].tolist()
     (message,) = warned()

@@ -19,6 +19,7 @@ from .activations import (
     silu_and_mul,
     situ_glu,
 )
+from .attention import DecodeAttention, decode_attention
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
 from .gguf import load_gguf, load_gguf_tokenizer
@@ -32,7 +33,7 @@ from .packed import (
     packed_linear,
 )
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm
-from .transformers import patch, quantize, unpatch
+from .transformers import PrefixCache, patch, quantize, unpatch
 
 _old_paths.restore()
 
@@ -41,6 +42,7 @@ __all__ = [
     "PQ2MLP",
     "CausalConv1d",
     "CustomOp",
+    "DecodeAttention",
     "GatedDeltaRule",
     "GeluAndMul",
     "PQ2Embedding",
@@ -49,11 +51,13 @@ __all__ = [
     "PackedExperts",
     "PackedLinear",
     "PackedMLP",
+    "PrefixCache",
     "RMSNorm",
     "SiluAndMul",
     "SituGLU",
     "causal_conv1d",
     "causal_conv1d_update",
+    "decode_attention",
     "disabled",
     "gated_delta_rule",
     "gated_delta_rule_update",

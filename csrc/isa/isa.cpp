@@ -18,6 +18,8 @@
   extern const RoundedProduct bfloat16_product;                              \
   extern const ConvKernels conv_kernels;                                     \
   extern const NormKernels norm_kernels;                                     \
+  extern const AttentionKernels attention_kernels;                           \
+  extern const DotKernels dot_kernels;                                       \
   extern const WidenedKernels widened_kernels;                               \
   extern const linear::FormatTable format_table;                             \
   extern const linear::RotationKernels rotation_kernels;                     \
@@ -26,10 +28,11 @@
   extern const linear::PackedProduct<linear::QuantizedBlock> lookup_product; \
   }
 
-#define CPUOPS_FLOAT_KERNELS(isa)                                             \
-  isa::tile_kernels, isa::activation_kernels, isa::delta_rule_kernels,        \
-      isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels, \
-      isa::widened_kernels, isa::format_table, isa::rotation_kernels, isa::float_kernels
+#define CPUOPS_FLOAT_KERNELS(isa)                                                        \
+  isa::tile_kernels, isa::activation_kernels, isa::delta_rule_kernels,                   \
+      isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels,            \
+      isa::attention_kernels, isa::widened_kernels, isa::dot_kernels, isa::format_table, \
+      isa::rotation_kernels, isa::float_kernels
 
 namespace cpuops {
 

@@ -4,8 +4,10 @@
 #include <span>
 
 #include "kernels/activation.h"
+#include "kernels/attention.h"
 #include "kernels/conv.h"
 #include "kernels/delta_rule.h"
+#include "kernels/dots.h"
 #include "kernels/linear/linear.h"
 #include "kernels/norm.h"
 #include "kernels/tile.h"
@@ -22,7 +24,9 @@ struct Isa {
   const DeltaRuleBackwardKernels& delta_rule_backward;
   const ConvKernels& conv;
   const NormKernels& norm;
+  const AttentionKernels& attention;
   const WidenedKernels& widened;
+  const DotKernels& dots;
   const linear::FormatTable& formats;
   const linear::RotationKernels& rotation;
   const linear::FloatKernels& linear_float;

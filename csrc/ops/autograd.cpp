@@ -188,9 +188,9 @@ constexpr const char* kDifferentiable[] = {"silu_and_mul",  "situ_glu",         
 constexpr const char* kInPlace[] = {
     "silu_and_mul_out",        "situ_glu_out",         "gelu_and_mul_out", "gelu_out",
     "gated_delta_rule_update", "causal_conv1d_update", "delta_net_step"};
-constexpr const char* kWithoutGradient[] = {"pq2_pack",       "pq2_unpack",      "pq2_project",
-                                            "pq2_embedding",  "packed_pack",     "packed_unpack",
-                                            "packed_project", "packed_embedding"};
+constexpr const char* kWithoutGradient[] = {
+    "pq2_pack",      "pq2_unpack",     "pq2_project",      "pq2_embedding",   "packed_pack",
+    "packed_unpack", "packed_project", "packed_embedding", "decode_attention"};
 constexpr const char* kLinear[] = {"pq2_gemm",      "pq2_project",    "pq2_mlp",
                                    "packed_linear", "packed_project", "packed_mlp",
                                    "packed_experts"};

@@ -73,6 +73,19 @@ void check_eps(double eps) {
   TORCH_CHECK_VALUE(eps >= 0 && eps <= 1e30, "eps must be between 0 and 1e+30, got ", eps);
 }
 
+Tensor checked_starts(const OptionalTensor& starts, int64_t batch, int64_t positions) {
+  if (!starts) return {};
+  check_integer("starts", *starts);
+  check_shape("starts", *starts, {batch}, "[B]");
+  Tensor copy = starts->to(at::kLong, false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  for (int64_t row = 0; row < batch; ++row) {
+    const int64_t start = copy.const_data_ptr<int64_t>()[row];
+    TORCH_CHECK_INDEX(start >= 0 && start <= positions, "starts must be from 0 to ", positions,
+                      ", got ", start);
+  }
+  return copy;
+}
+
 int check_choice(const char* name, std::string_view value,
                  std::initializer_list<std::string_view> choices) {
   const auto found = std::ranges::find(choices, value);

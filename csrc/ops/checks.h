@@ -33,6 +33,9 @@ void check_has_last_axis(const char* name, const Tensor& tensor);
 
 void check_eps(double eps);
 
+// A contiguous int64 copy of each row's first position that is not padding, or else undefined.
+Tensor checked_starts(const OptionalTensor& starts, int64_t batch, int64_t positions);
+
 // Returns the position of `value` among the choices.
 int check_choice(const char* name, std::string_view value,
                  std::initializer_list<std::string_view> choices);

@@ -36,6 +36,8 @@ TORCH_LIBRARY(cpuops, m) {
       "str? activation=None, Tensor? state_indices=None, Tensor? cu_seqlens=None) -> Tensor");
   def("rms_norm(Tensor x, Tensor weight, float eps=1e-06, bool zero_centered=False, "
       "Tensor? gate=None, str gate_activation='silu') -> Tensor");
+  def("decode_attention(Tensor q, Tensor k, Tensor v, float? scale=None, Tensor? starts=None, "
+      "Tensor? gate=None) -> Tensor");
   def("widened_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor");
 
   def("pq2_pack(Tensor blocks) -> Tensor");

@@ -8,9 +8,9 @@ namespace cpuops {
 
 View::View(const Tensor& tensor) {
   if (!tensor.defined() || tensor.numel() == 0) return;
-  data_ = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
-  dtype_ = dtype_of(tensor.scalar_type());
-  std::ranges::copy(tensor.strides(), strides_.begin());
+  data = const_cast<void*>(tensor.const_data_ptr());
+  dtype = dtype_of(tensor.scalar_type());
+  std::ranges::copy(tensor.strides(), strides.begin());
 }
 
 View View::writable(const Tensor& tensor) {

@@ -3,8 +3,8 @@
 
 #include <ATen/core/DimVector.h>
 
-#include "kernels/matrix.h"
 #include "ops/checks.h"
+#include "plans/strided.h"
 
 namespace cpuops {
 
@@ -15,24 +15,10 @@ inline DType dtype_of(at::ScalarType type) {
 }
 
 // A tensor of up to four axes, read once so that worker threads need not touch it.
-class View {
- public:
+struct View : Strided {
   View() = default;
   explicit View(const Tensor& tensor);  // may be undefined
   static View writable(const Tensor& tensor);
-
-  // The matrix along two axes whose corner is at `index`. An absent tensor gives an absent matrix.
-  Matrix matrix(int row_axis, int column_axis, std::array<int64_t, 4> index = {}) const {
-    if (!data_) return {};
-    int64_t offset = 0;
-    for (int d = 0; d < 4; ++d) offset += index[d] * strides_[d];
-    return {data_ + offset * size_of(dtype_), dtype_, strides_[row_axis], strides_[column_axis]};
-  }
-
- private:
-  char* data_ = nullptr;
-  DType dtype_ = {};
-  std::array<int64_t, 4> strides_ = {};
 };
 
 // A vector as a matrix of one row.

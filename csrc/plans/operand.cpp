@@ -64,7 +64,7 @@ void Operand::quantize(int64_t row, Range strip, const float* values) const {
 
 Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64_t rows,
                   int64_t all_outputs) {
-  const int64_t threads = host::threads();
+  const int64_t threads = available_threads();
   const auto cut_for = [&](const Tiles& tiles) {
     return Tiling::of(tiles, rows, all_outputs, threads);
   };

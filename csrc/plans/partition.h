@@ -22,6 +22,7 @@ struct Range {
 struct Partition {
   // Times are rough nanoseconds on one core.
   static constexpr double kWorthThreads = 4'000;  // saved; waking the pool costs up to that
+  static constexpr double kWorthTeam = 1'000;     // likewise, for threads that are awake
   static constexpr double kWorthClaims = 40'000;  // of one thread's share
   static constexpr double kLeastClaim = 10'000;
   static constexpr int64_t kMostClaimsPerThread = 32;
@@ -31,11 +32,12 @@ struct Partition {
   int64_t owned;  // the first items, dealt out evenly beforehand
   int64_t claim;  // how many of the others are claimed at a time
 
-  static Partition of(int64_t items, double item_time, int64_t available_threads) {
+  static Partition of(int64_t items, double item_time, int64_t available_threads,
+                      double worth_threads = kWorthThreads) {
     const double total = items * item_time;
     // The whole pool wakes however few threads are asked for, so all of them may as well work.
     const int64_t threads = std::min(items, available_threads);
-    if (threads <= 1 || total - total / threads < kWorthThreads) return {items, 1, items, 1};
+    if (threads <= 1 || total - total / threads < worth_threads) return {items, 1, items, 1};
     if (total / threads < kWorthClaims) return {items, threads, items, 1};
     const int64_t owned = std::max<int64_t>(items / threads / 2, 1) * threads;
     const int64_t claim = std::max<int64_t>(

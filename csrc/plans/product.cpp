@@ -38,7 +38,7 @@ void multiply_transposed(const Isa& isa, std::span<const Destination> sources, R
   const Matrix target = rotation ? float_matrix(unrotated.data(), features) : grad_x;
 
   const Tiles& tiles = isa.linear_float.product.tiles;
-  const Tiling tiling = Tiling::of(tiles, rows, features, host::threads());
+  const Tiling tiling = Tiling::of(tiles, rows, features, available_threads());
   const double item_time =
       sources.size() * (1 + first_layer.outputs) * tiles.time(tiling.rows, kBlock);
   parallel(tiling.row_batches() * blocks, item_time, [&](Work& work) {

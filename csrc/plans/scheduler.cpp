@@ -5,6 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "plans/team.h"
+
 namespace cpuops {
 namespace {
 
@@ -19,7 +21,9 @@ thread_local JobLog job_log;
 void run_job(int64_t items, double item_time, const Weighing* weighing,
              FunctionRef<void(Work&)> per_thread) {
   if (items == 0) return;
-  Partition partition = Partition::of(items, item_time, host::threads());
+  Team* const team = Team::current();
+  Partition partition = Partition::of(items, item_time, available_threads(),
+                                      team ? Partition::kWorthTeam : Partition::kWorthThreads);
   if (fixed_split) partition.owned = items;
 
   // The counter has two cache lines to itself, as some CPUs fetch them in pairs.
@@ -34,7 +38,11 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
       per_thread(work);
     }
   };
-  partition.threads == 1 ? run(0, 1) : host::run_on_threads(partition.threads, run);
+  if (partition.threads == 1) {
+    run(0, 1);
+  } else {
+    team ? team->share(partition.threads, run) : host::run_on_threads(partition.threads, run);
+  }
 
   if (runners.empty()) return;
   const int64_t distinct = std::set(runners.begin(), runners.end()).size();
@@ -42,6 +50,8 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
 }
 
 }  // namespace
+
+int64_t available_threads() { return Team::current() ? Team::current()->size() : host::threads(); }
 
 void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread) {
   run_job(items, item_time, nullptr, per_thread);

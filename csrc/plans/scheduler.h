@@ -1,5 +1,6 @@
-// The scheduler that every op uses: one parallel region on the host's pool, with no barrier inside.
-// Items never share a sum, so which thread runs one does not show in the result.
+// The scheduler that every op uses. A job is one parallel region on the host's pool, or one turn of
+// this thread's team (team.h). Items never share a sum, so which thread runs one does not show in
+// the result.
 #pragma once
 
 #include <atomic>
@@ -55,6 +56,9 @@ class Work {
   Range own_;
   std::atomic<int64_t>& unclaimed_;
 };
+
+// The most that a job started here can have.
+int64_t available_threads();
 
 // Calls `per_thread` once on each thread that takes part. `item_time` is in rough nanoseconds.
 void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread);

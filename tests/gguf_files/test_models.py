@@ -1,16 +1,14 @@
 """Loaded models against an independently built dense model, and against llama.cpp."""
 
 import dataclasses
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests.models.small_models import native_calls
+from tests.generation.models import planned
 from torch_cpuops.gguf import load_gguf
-from torch_cpuops.transformers import prepare_step
-from torch_cpuops.transformers.growing_cache import growing_cache
+from torch_cpuops.transformers import growing_cache, prepare_step
 
 from .comparing import logits_of, relative_error
 from .encoders import FLOAT_TYPES, KERNEL_TYPES, TERNARY_TYPES
@@ -90,53 +88,11 @@ def test_bad_arguments(path, options):
 
 @pytest.mark.parametrize("name", RECIPES | MORE_RECIPES)
 @torch.inference_mode()
-def test_the_command_lines_steps_match_the_dense_model(path, name):
+def test_the_plans_steps_match_the_dense_model(path, name):
     tiny = TinyModel((RECIPES | MORE_RECIPES)[name])
     model = load_gguf(tiny.contents.write(path), activations="float", packed=True)
     step, cache = prepare_step(model), growing_cache(model.config)
-    step(PROMPT[0, :1].tolist(), 0, cache)
-    steps = [step([int(PROMPT[0, i])], i, cache) for i in range(1, PROMPT.shape[1])]
-    assert relative_error(torch.cat(steps, dim=1)[0], logits_of(tiny.dense())[1:]) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("recipe", "products"),
-    [
-        (Recipe(), {"pq2_project": 2, "pq2_mlp": 2, "pq2_gemm": 3}),
-        (Recipe(matrix_type="Q4_0", side_type="Q8_0"), {"packed_project": 3}),
-        (Recipe(matrix_type="Q4_K"), {}),
-        (Recipe("qwen3", ("Q4_K", "Q6_K"), tied=True), {}),
-        (Recipe("llama", KERNEL_TYPES, llama3_rope=True), {}),
-        (Recipe("qwen2", "Q8_0", biases=QKV), {}),
-    ],
-)
-@torch.inference_mode()
-def test_the_command_lines_step_calls_ops_and_not_modules(path, recipe, products):
-    if recipe.matrix_type != "PQ2_0":
-        products = {"packed_project": 2, "packed_mlp": 2, "packed_linear": 3} | products
-    model = load_gguf(TinyModel(recipe).contents.write(path))
-    step, cache = prepare_step(model), growing_cache(model.config)
-    step(PROMPT[0].tolist(), 0, cache)
-    called = set()
-
-    def note(frame, event, _):  # A hook would itself turn the prepared path off.
-        if event == "call" and frame.f_code.co_name in ("_call_impl", "forward"):
-            called.add(id(frame.f_locals.get("self")))
-
-    with native_calls() as ops:
-        sys.setprofile(note)
-        try:
-            step([5], PROMPT.shape[1], cache)
-        finally:
-            sys.setprofile(None)
-    assert {name: ops[name] for name in products} == products
-    assert ops["delta_net_step"] == (recipe.architecture == "qwen35")
-
-    expected = {"model.embed_tokens", "model.rotary_emb"}
-    for name, _ in model.named_modules():
-        # Attention calls its own parts, and a reordered input needs its `Sequential`.
-        if name.endswith((".q_norm", ".k_norm", ".o_proj")) or (
-            ".out_proj" in name and recipe.matrix_type == "Q4_K"
-        ):
-            expected.add(name)
-    assert {name for name, module in model.named_modules() if id(module) in called} == expected
+    with planned() as counts:
+        steps = [step([int(token)], i, cache) for i, token in enumerate(PROMPT[0])]
+    assert counts.layers == 2 * len(steps)
+    assert relative_error(torch.cat(steps, dim=1)[0], logits_of(tiny.dense())) < 1e-4

@@ -78,7 +78,7 @@ def test_the_command_line_keeps_q8_0_packed(path):
     file = TinyModel(RELEASED).contents.write(path)
     with torch.profiler.profile() as profile:
         assert main(["generate", str(file), "-p", "a", "--raw", "-n", "1"]) == 0
-    assert "cpuops::packed_mlp" in {event.name for event in profile.events()}
+    assert "cpuops::packed_embedding" in {event.name for event in profile.events()}
 
 
 def test_unpacked_matrices_are_exact_and_trainable(path):

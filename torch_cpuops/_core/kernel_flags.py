@@ -34,4 +34,4 @@ def targets(csrc: Path, machine: str) -> dict[str, Target]:
 
 def baseline_sources(csrc: Path) -> list[Path]:
     """Those that are compiled once, for every CPU."""
-    return sorted([*csrc.glob("isa/*.cpp"), *csrc.glob("plans/*.cpp")])
+    return sorted([*csrc.glob("isa/*.cpp"), *csrc.glob("plans/**/*.cpp")])

@@ -12,23 +12,25 @@ _PATCH_MODULES = (
     *("activations", "delta_net", "experts", "gates", "linear", "mlp", "norms"),
     *("packed_groups", "packing", "report"),
 )
-_DECODER_MODULES = (
-    *("decoding", "fused_attention", "fused_delta_net", "fusion", "growing_cache", "stepper"),
-)
+_FUSED_MODULES = ("fused_attention", "fused_delta_net", "fusion")
 
 # Each old module, and those that now hold its names.
 MOVED = {
     "cli": ["commands.cli"],
     "custom_op": ["_core.custom_op"],
     "delta_rule.net_step": ["delta_rule.functions"],
-    "gguf.qwen35": ["gguf.value_heads", "gguf.architectures.qwen35"],
+    "gguf.decoding": ["transformers.generation.streaming"],
+    "gguf.growing_cache": ["transformers.generation.caches"],
+    "gguf.qwen35": ["transformers.value_heads", "gguf.architectures.qwen35"],
+    "gguf.stepper": ["transformers.generation.streaming"],
     "gguf.text": ["_core.text", "commands.terminal"],
+    "gguf.value_heads": ["transformers.value_heads"],
     "pq2.embedding": ["pq2.layers"],
     "pq2.linear": ["pq2.layers", "packed.linear"],
     "pq2.mlp": ["pq2.layers"],
     "pq2.module": ["packed.module"],
     "pq2.rotation": ["packed.rotation"],
-    **{f"gguf.{name}": [f"transformers.{name}"] for name in _DECODER_MODULES},
+    **{f"gguf.{name}": [f"transformers.{name}"] for name in _FUSED_MODULES},
     **{f"transformers._{name}": [f"transformers.{name}"] for name in _PATCH_MODULES},
 }
 _OLD_NAMES = {"KernelActivation": "NativeActivation", "KernelNorm": "NativeNorm"}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._core.text import quoted
 from ..packed import TERNARY, PackedEmbedding, PackedLinear, Rotation, describe, hadamard, pack
 from ..pq2 import PQ2Embedding, PQ2Linear
+from ..transformers import TileValueHeads, grouped_order
 from .architectures import Architecture
 from .hadamard import Hadamard
 from .layout import StoredTensor
@@ -15,7 +16,6 @@ from .names import gguf_name
 from .packing import is_matrix
 from .reader import Read, Weights
 from .stacks import fill_dense_experts, read_packed_experts
-from .value_heads import TileValueHeads, grouped_order
 
 
 class WeightInstaller:

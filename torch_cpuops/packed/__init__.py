@@ -39,6 +39,7 @@ from .formats import TERNARY as TERNARY
 from .linear import check_is_linear as check_is_linear
 from .matrix import check_blocks as check_blocks
 from .matrix import row_slices as row_slices
+from .mlp import activation_arguments as activation_arguments
 from .module import PackedModule as PackedModule
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks

@@ -64,7 +64,7 @@ class PackedMLP(CustomOp):
 def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
     """None if the parts must be called one by one."""
     gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    activation = _activation_arguments(mlp.activation)
+    activation = activation_arguments(mlp.activation)
     if not (
         activation
         and can_share_input(x, (gate, up))
@@ -87,7 +87,7 @@ def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
     return _mlp, data + formats + rest
 
 
-def _activation_arguments(layer: Any) -> tuple[str, float, float | None] | None:
+def activation_arguments(layer: Any) -> tuple[str, float, float | None] | None:
     """The op's `activation`, `beta` and `linear_beta`, or None if the layer cannot be fused."""
     if may_fuse(layer, SiluAndMul):
         return "silu", 1.0, None

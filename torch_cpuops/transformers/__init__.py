@@ -2,15 +2,33 @@
 
 Each kind of module has a file with a `recognise` function, which checks a module by running it, and
 the `Replacement` that then stands in for one of its methods. `patch` walks the model with them.
-`fuse` adds the replacements that only packed models gain from.
+`fuse` adds the replacements that only packed models gain from, among them the `generate` of
+`generation`.
 """
 
-from .decoding import Sampling as Sampling
-from .decoding import stream_tokens as stream_tokens
 from .fusion import fuse
+from .generation.caches import growing_cache
+from .generation.generate import describe_plan
+from .generation.prefix_cache import PrefixCache
 from .patching import patch, unpatch
 from .quantizing import quantize
 from .report import Entry, Report
-from .stepper import prepare_step as prepare_step
 
-__all__ = ["Entry", "Report", "fuse", "patch", "quantize", "unpatch"]
+__all__ = [
+    "Entry",
+    "PrefixCache",
+    "Report",
+    "describe_plan",
+    "fuse",
+    "growing_cache",
+    "patch",
+    "quantize",
+    "unpatch",
+]
+
+# For the packages above this one.
+from .generation.streaming import Sampling as Sampling
+from .generation.streaming import prepare_step as prepare_step
+from .generation.streaming import stream_tokens as stream_tokens
+from .value_heads import TileValueHeads as TileValueHeads
+from .value_heads import grouped_order as grouped_order

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention import decode_attention
 from ..packed import project
 from .replacement import Replacement
 
@@ -22,11 +22,8 @@ class FusedAttention(Replacement):
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None = None,
         cache: Any = None,
-        *,
-        follows_cache: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """With `follows_cache` there is no mask, and each token sees all that came before it."""
         module = self.module()
         if (
             cache is None
@@ -52,12 +49,8 @@ class FusedAttention(Replacement):
         value = value.view(batch, tokens, -1, size).transpose(1, 2)
         key, value = cache.update(key, value, module.layer_idx, kwargs=kwargs)
 
-        if tokens == 1 and attention_mask is None:
-            # As queries of one head, the heads of a group read their keys and values only once.
-            grouped = query.view(batch, key.size(1), -1, size)
-            out = F.scaled_dot_product_attention(grouped, key, value, scale=module.scaling)
-        elif follows_cache and key.size(2) > tokens:
-            out = _attend_after_past(query, key, value, module.scaling).transpose(1, 2)
+        if tokens == 1 and attention_mask is None and query.is_cpu:
+            out = decode_attention(query, key, value, scale=module.scaling)
         else:
             from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -67,16 +60,6 @@ class FusedAttention(Replacement):
         if gate is not None:
             out = out.reshape(gate.shape) * gate.sigmoid()
         return parts["o_proj"](out.reshape(batch, tokens, -1)), None
-
-
-def _attend_after_past(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Attends to the past and to the new tokens apart, since a mask over both is much slower."""
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    sizes = [key.size(2) - query.size(2), query.size(2)]
-    keys, values = key.split(sizes, dim=2), value.split(sizes, dim=2)
-    past, past_log_sum = attend(query, keys[0], values[0], scale=scale)
-    new, new_log_sum = attend(query, keys[1], values[1], is_causal=True, scale=scale)
-    return past.lerp_(new, (new_log_sum - past_log_sum).sigmoid().unsqueeze(-1).to(new.dtype))
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -16,8 +16,12 @@ from ..activations import SiluAndMul
 from ..packed import PackedLinear, PackedMLP
 from ..pq2 import PQ2MLP, PQ2Linear
 from .delta_net import DeltaNet
+from .families import is_stock
 from .fused_attention import FusedAttention
 from .fused_delta_net import FusedDeltaNet
+from .generation.caches import growing_cache
+from .generation.generate import PlannedGenerate
+from .generation.plan import Plan
 from .mlp import GatedMLP
 from .patching import patch
 from .releases import is_safe
@@ -25,21 +29,21 @@ from .replacement import install, installed, is_overridden
 from .report import Report
 from .trials import agrees_with_stock
 
-# The models whose layers the fused ones restate, by the start of their classes' names.
-_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe")
-
 
 def fuse(model: nn.Module) -> Report:
     """`patch`, and for a Llama or Qwen with packed layers, one call wherever several will share.
 
     Its MLPs become `PackedMLP`, its attention projects q, k and v at once, and its delta-net layers
-    decode through `delta_net_step`. Returns the report of `patch`.
+    decode through `delta_net_step`. Its `generate` runs in a native plan.
+
+    Returns:
+        The report of `patch`.
     """
-    report = patch(model)
+    report, fused = patch(model), []
     for text in [
         module
         for module in model.modules()
-        if _is_stock(module, "Model", "TextModel") and hasattr(module, "layers")
+        if is_stock(module, "Model", "TextModel") and hasattr(module, "layers")
     ]:
         for layer in text.layers:  # type: ignore[union-attr]
             _fuse_mlp(layer, "mlp")
@@ -47,13 +51,13 @@ def fuse(model: nn.Module) -> Report:
         trial = partial(agrees_with_stock, text.config, _fused_runner)
         if is_safe(trial, "a packed model's attention and delta-net layers are not fused"):
             fuse_mixers(text)
+            fused.append(text)
+    for lm in model.modules():
+        if is_stock(lm, "ForCausalLM") and lm.model in fused and not is_overridden(lm, "generate"):
+            trial = partial(agrees_with_stock, lm.config, _planned_runner)
+            if is_safe(trial, "generate runs through the model's slower Python"):
+                install(PlannedGenerate(lm))
     return report
-
-
-def _is_stock(module: Any, *roles: str) -> bool:
-    kind = type(module)
-    is_known = any(kind.__name__ == family + role for family in _FAMILIES for role in roles)
-    return is_known and kind.__module__.startswith("transformers.models.")
 
 
 def _fuse_mlp(parent: Any, name: str) -> None:
@@ -77,11 +81,17 @@ def _fused_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
     return lambda tokens, _: model(torch.tensor([tokens]), cache=cache).logits[0, -1]
 
 
+def _planned_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
+    fuse_mixers(model.model)
+    plan, cache = Plan(model), growing_cache(model.config)
+    return lambda tokens, _: plan(input_ids=torch.tensor([tokens]), cache=cache).logits[0, -1]
+
+
 def fuse_mixers(text: Any) -> None:
     for layer in text.layers:
         attention: Any = getattr(layer, "self_attn", None)
         net: Any = getattr(layer, "linear_attn", None)
-        if _is_stock(attention, "Attention") and not is_overridden(attention):
+        if is_stock(attention, "Attention") and not is_overridden(attention):
             install(FusedAttention(attention))
-        elif _is_stock(net, "GatedDeltaNet") and isinstance(installed(net), DeltaNet):
+        elif is_stock(net, "GatedDeltaNet") and isinstance(installed(net), DeltaNet):
             install(FusedDeltaNet(net))

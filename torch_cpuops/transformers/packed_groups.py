@@ -22,6 +22,8 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
 class PackedGroups(Replacement):
+    is_reported = False
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "long packed rows in groups")
 

@@ -45,7 +45,7 @@ def patch(model: nn.Module) -> Report:
                 if delta_net.is_named_so(type(module)) and not is_tested_release():
                     warn_once(f"{type(module).__name__} keeps its slow stock code: {reason}")
                 continue
-            if replacement is None or isinstance(replacement, packing.PackedGroups):
+            if replacement is None or not replacement.is_reported:
                 continue
             entries.append(Entry(name, type(module).__name__, True, replacement.description))
             for child in replacement.bypassed.values():

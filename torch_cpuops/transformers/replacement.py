@@ -23,6 +23,7 @@ class Replacement(EquivalentForward):
     """A callable that stands in for one method of one module."""
 
     method = "forward"
+    is_reported = True  # by `patch`
 
     def __init__(self, module: nn.Module, description: str, bypassed: Sequence[str] = ()) -> None:
         # Weak, so that dropping a patched model frees its weights without a garbage collection.

@@ -1,4 +1,4 @@
-"""Tries the fused layers and the command line's step on a tiny model of the same architecture.
+"""Tries the fused layers and the plan on a tiny model of the same architecture.
 
 Both restate code of the tested transformers releases. Under another, they must first agree with it.
 """

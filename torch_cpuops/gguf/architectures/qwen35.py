@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...transformers import grouped_order
 from ..metadata import Metadata
 from ..rope import partial_rotary_parameters
 from ..settings import (
@@ -17,7 +18,6 @@ from ..settings import (
     dense_mlp_settings,
     transformer_settings,
 )
-from ..value_heads import grouped_order
 from .common import FUSED_QKV, LAYER_NAMES, Architecture
 
 _KV_HEADS = "attention.head_count_kv"

@@ -1,8 +1,4 @@
-"""Generates one answer a token at a time, for the command line.
-
-`model.generate` gives the same greedy tokens, but to sample it sorts the whole vocabulary at
-each step, which for 248,320 tokens is a large share of a small model's time.
-"""
+"""Generates one answer a token at a time, for the command line."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-# Bounds the activations of a long prompt.
-_PREFILL_CHUNK = 1024
+from .choosing import argmax, top_k
+from .generate import plan_of
+from .prefix_cache import PrefixCache
 
 # From tokens, the first's position and the cache to the next token's logits, `[1, 1, vocabulary]`.
 Step = Callable[[list[int], int, Any], Tensor]
@@ -51,7 +48,7 @@ class Sampling:
             said = torch.tensor(history[-answer_length:])
             logits = logits.scatter(0, said, logits[said] - self.presence_penalty)
         if self.temperature == 0:
-            return _argmax(logits)
+            return int(argmax(logits[None]))
         tokens, weights = self._candidates(logits)
         return int(tokens[torch.multinomial(weights, 1, generator=generator)])
 
@@ -60,20 +57,28 @@ class Sampling:
         return logits.scatter(0, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        scores, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
+        (scores,), (tokens,) = top_k(logits[None], self.top_k or len(logits))
         chances = ((scores - scores[0]).double() / self.temperature).softmax(0)
         keep = (chances.cumsum(0) - chances < self.top_p) & (chances >= self.min_p * chances[0])
         keep[0] = True
         return tokens, chances * keep
 
 
-def _argmax(logits: Tensor) -> int:
-    if logits.is_cpu and logits.dtype is torch.float32:
-        return int(logits.detach().numpy().argmax())  # ten times as fast as torch's
-    return int(logits.argmax())
+def prepare_step(model: Any) -> Step | None:
+    """A step through the plan of the model as it is now, or None if it has none."""
+    plan = plan_of(model)
+    return None if plan is None else _step_of(plan)
 
 
-@torch.inference_mode()
+def _step_of(forward: Callable[..., Any]) -> Step:
+    @torch.no_grad()
+    def step(tokens: list[int], _position: int, cache: Any) -> Tensor:
+        inputs = torch.tensor([tokens])
+        return forward(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1).logits
+
+    return step
+
+
 def stream_tokens(
     model: Any,
     prompt: list[int],
@@ -81,26 +86,18 @@ def stream_tokens(
     generator: torch.Generator | None = None,
     *,
     step: Step | None = None,
+    prefixes: PrefixCache | None = None,
 ) -> Iterator[int]:
     """Never ends. The first token costs the prefill, and each later one a decode step.
 
-    `step`, from `prepare_step`, runs in the model's place.
+    `step` runs in the plan's place. `prefixes` gets the turn when the iterator is closed.
     """
-    from transformers import DynamicCache
-
-    from .growing_cache import growing_cache
-
-    def own_step(tokens: list[int], _position: int, cache: Any) -> Tensor:
-        return model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1).logits
-
-    cache = growing_cache(model.config) if step else DynamicCache(config=model.config)
-    history, step = list(prompt), step or own_step
-    for start in range(0, len(prompt), _PREFILL_CHUNK):
-        logits = step(prompt[start : start + _PREFILL_CHUNK], start, cache)
-    while True:
-        token = sampling.choose(
-            logits[0, -1].float(), history, generator, len(history) - len(prompt)
-        )
-        yield token
-        logits = step([token], len(history), cache)
-        history.append(token)
+    plan = plan_of(model)
+    step = step or _step_of(plan or model)
+    with (prefixes or PrefixCache(model, 0)).resume(prompt, plan) as turn:
+        history, done = turn.tokens, int(turn.cache.get_seq_length())
+        while True:
+            logits = step(history[done:], done, turn.cache)[0, -1].float()
+            done = len(history)
+            history.append(sampling.choose(logits, history, generator, done - len(prompt)))
+            yield history[-1]

@@ -4,7 +4,7 @@ import torch
 from transformers import DynamicCache, Qwen3Config
 
 from tests.support import assert_same_bits
-from torch_cpuops.transformers.growing_cache import growing_cache
+from torch_cpuops.transformers import growing_cache
 
 
 def test_a_long_answer_is_kept_whole_and_seldom_copied():

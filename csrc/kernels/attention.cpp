@@ -1,0 +1,199 @@
+#include "kernels/attention.h"
+
+#include "kernels/elements.h"
+#include "kernels/matmul.h"
+#include "kernels/tile.h"
+#include "simd/math.h"
+
+namespace cpuops::CPUOPS_ISA {
+namespace {
+
+constexpr float kNoScore = -__builtin_inff();
+// Keys and values are widened a square at a time, which stays in L1 while the queries pass it.
+constexpr int64_t kSquare = 64;
+
+struct Summary {
+  float* values;
+  int64_t floats;
+
+  float& largest() const { return values[floats]; }
+  float& total() const { return values[floats + 1]; }
+};
+
+CPUOPS_INLINE Summary summary_of(const AttentionTile& tile, float* summaries, int64_t query) {
+  return {summaries + query * tile.summary_floats(), tile.summary_floats() - kLineFloats};
+}
+
+void fold(const AttentionTile& tile, float* summaries, float* later) {
+  for (int64_t query = 0; query < tile.queries(); ++query) {
+    const Summary to = summary_of(tile, summaries, query), from = summary_of(tile, later, query);
+    if (from.total() == 0) continue;
+    if (to.total() == 0) {
+      std::memcpy(to.values, from.values, tile.summary_floats() * sizeof(float));
+      continue;
+    }
+    const float largest = to.largest() > from.largest() ? to.largest() : from.largest();
+    const Vec kept = exp(splat(to.largest() - largest)),
+              added = exp(splat(from.largest() - largest));
+    for (int64_t i = 0; i < tile.value_size; i += kLanes)
+      store(to.values + i, fma(load(from.values + i), added, load(to.values + i) * kept));
+    to.largest() = largest;
+    to.total() = to.total() * kept[0] + from.total() * added[0];
+  }
+}
+
+// Turns the first `seen` scores into weights, and the others up to `count` into zeros.
+void weigh(float* scores, int64_t seen, int64_t count, Summary summary) {
+  for (int64_t i = seen < 0 ? 0 : seen; i < whole_vectors(count); ++i) scores[i] = kNoScore;
+  Vec tops = splat(kNoScore), totals = {};
+  for (int64_t i = 0; i < count; i += kLanes) tops = at_least(tops, load(scores + i));
+  float largest = kNoScore;
+  for (int lane = 0; lane < kLanes; ++lane) largest = tops[lane] > largest ? tops[lane] : largest;
+  const Vec shift = splat(largest == kNoScore ? 0 : largest);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec weights = exp(load(scores + i) - shift);
+    store(scores + i, weights);
+    totals += weights;
+  }
+  summary.largest() = largest;
+  summary.total() = reduce_add(totals);
+}
+
+struct Pass {
+  Pass(const AttentionTile& tile, Arena& arena)
+      : tile(tile),
+        queries(take_rows(arena, tile.key_size)),
+        scores(take_rows(arena, kSpanKeys)),
+        square{arena.take(kSquare * kSquare), kSquare},
+        latest(arena.take(tile.queries() * tile.summary_floats())) {}
+
+  // The extra line keeps a column of rows from landing in a few cache sets.
+  Rows take_rows(Arena& arena, int64_t columns) const {
+    const int64_t stride = round_up(columns, kLineFloats) + kLineFloats;
+    return {arena.take(tile.queries() * stride), stride};
+  }
+
+  void read_queries() const {
+    for (int64_t t = 0; t < tile.tokens; ++t)
+      load_tile(tile.q.of(t), tile.heads, tile.key_size, queries[t * tile.heads], queries.stride);
+    for (int64_t query = 0; query < tile.queries(); ++query) {
+      for (int64_t i = 0; i < tile.key_size; i += kLanes)
+        store(queries[query] + i, load(queries[query] + i) * tile.scale);
+    }
+  }
+
+  void summarize(int64_t span, float* summaries) const {
+    const int64_t first = span * kSpanKeys, count = lesser(kSpanKeys, tile.last_sees() - first);
+    score(first, count);
+    for (int64_t query = 0; query < tile.queries(); ++query) {
+      const int64_t seen = tile.first_sees + query / tile.heads - first;
+      weigh(scores[query], lesser(seen, count), count, summary_of(tile, summaries, query));
+    }
+    mix(first, count, {summaries, tile.summary_floats()});
+  }
+
+  // The keys go along the lanes, so that a score is summed in order for any number of queries.
+  void score(int64_t first, int64_t count) const {
+    for (int64_t k = 0; k < count; k += kSquare) {
+      const int64_t keys = lesser(kSquare, count - k);
+      const Matrix next =
+          k + kSquare < count ? tile.keys.from(first + k + kSquare) : tile.values.from(first);
+      for (int64_t d = 0; d < tile.key_size; d += kSquare) {
+        const int64_t depth = lesser(kSquare, tile.key_size - d);
+        for (int64_t i = 0; i < keys; i += kLineFloats) {
+          for (int64_t row = i; row < i + kLineFloats; ++row)
+            prefetch_row(next.from(0, d), row, depth);
+          load_tile(tile.keys.from(first + k + i, d).transposed(), depth,
+                    lesser(kLineFloats, keys - i), square.data + i, square.stride);
+        }
+        add({tile.queries(),
+             whole_vectors(keys),
+             depth,
+             {queries.data + d, queries.stride, 1},
+             square},
+            d > 0, {scores.data + k, scores.stride});
+      }
+    }
+  }
+
+  void mix(int64_t first, int64_t count, Rows sums) const {
+    for (int64_t k = 0; k < count; k += kSquare) {
+      const int64_t keys = lesser(kSquare, count - k);
+      const Matrix next = k + kSquare < count ? tile.values.from(first + k + kSquare)
+                                              : tile.keys.from(first + count);
+      for (int64_t c = 0; c < tile.value_size; c += kSquare) {
+        const int64_t columns = lesser(kSquare, tile.value_size - c);
+        for (int64_t i = 0; i < keys; i += kLineFloats) {
+          for (int64_t row = i; row < i + kLineFloats; ++row)
+            prefetch_row(next.from(0, c), row, columns);
+          load_tile(tile.values.from(first + k + i, c), lesser(kLineFloats, keys - i), columns,
+                    square[i], square.stride);
+        }
+        add({tile.queries(),
+             whole_vectors(columns),
+             keys,
+             {scores.data + k, scores.stride, 1},
+             square},
+            k > 0, {sums.data + c, sums.stride});
+      }
+    }
+  }
+
+  static void add(const Product& product, bool has_begun, Rows sums) {
+    has_begun ? multiply_add(product, nullptr, sums, sums) : multiply(product, sums);
+  }
+
+  const AttentionTile& tile;
+  const Rows queries, scores, square;
+  float* const latest;
+};
+
+// Reading a key and its value takes about as long as eight queries' arithmetic.
+double key_time(int64_t queries, int64_t sizes) {
+  return (queries + 8) * (sizes + 16) * kFmaTime / kLanes;
+}
+
+int64_t scratch_floats(const AttentionTile& tile) {
+  Arena arena{};
+  const Pass sized(tile, arena);
+  return arena.used;
+}
+
+void summarize(const AttentionTile& tile, int64_t first, int64_t last, float* summaries,
+               float* scratch) {
+  if (first >= lesser(last, tile.spans())) {
+    std::memset(summaries, 0, tile.queries() * tile.summary_floats() * sizeof(float));
+    return;
+  }
+  Arena arena{scratch, 0};
+  const Pass pass(tile, arena);
+  pass.read_queries();
+  pass.summarize(first, summaries);
+  for (int64_t span = first + 1; span < lesser(last, tile.spans()); ++span) {
+    pass.summarize(span, pass.latest);
+    fold(tile, summaries, pass.latest);
+  }
+}
+
+void finish(const AttentionTile& tile, float* summaries, int64_t count, float* scratch) {
+  for (int64_t set = 1; set < count; ++set)
+    fold(tile, summaries, summaries + set * tile.queries() * tile.summary_floats());
+  for (int64_t query = 0; query < tile.queries(); ++query) {
+    const Summary summary = summary_of(tile, summaries, query);
+    const int64_t token = query / tile.heads, head = query % tile.heads;
+    const Matrix gate = tile.gate.of(token).from(head);
+    if (gate.data) load_tile(gate, 1, tile.value_size, scratch, 0);
+    const Vec total = splat(summary.total());
+    for (int64_t i = 0; i < tile.value_size; i += kLanes) {
+      const Vec divisor = gate.data ? total * inverse_sigmoid(load(scratch + i)) : total;
+      store(summary.values + i, total[0] == 0 ? Vec{} : load(summary.values + i) / divisor);
+    }
+    store_tile(summary.values, 0, 1, tile.value_size, tile.out.of(token).from(head));
+  }
+}
+
+}  // namespace
+
+extern const AttentionKernels attention_kernels = {key_time, scratch_floats, summarize, finish};
+
+}  // namespace cpuops::CPUOPS_ISA

@@ -1,0 +1,90 @@
+#include "plans/attention.h"
+
+#include "plans/flush_subnormals.h"
+#include "plans/scheduler.h"
+#include "plans/tiling.h"
+
+namespace cpuops {
+namespace {
+
+// The tiles of a call. Each is a run of tokens of one key head's group, which reads its keys once.
+class AttentionTiles {
+ public:
+  AttentionTiles(const Attention& call, Strided out)
+      : call_(call),
+        out_(out),
+        group_(call.heads / call.key_heads),
+        tokens_(even_share(call.tokens, std::max<int64_t>(kMostQueries / group_, 1), 1)),
+        runs_(ceil_div(call.tokens, tokens_)) {}
+
+  int64_t count() const { return call_.batch * call_.key_heads * runs_; }
+
+  AttentionTile operator[](int64_t index) const {
+    const int64_t token = index % runs_ * tokens_, key_head = index / runs_ % call_.key_heads;
+    const int64_t row = index / runs_ / call_.key_heads;
+    const int64_t start = call_.starts ? call_.starts[row] : 0;
+    const auto heads_of = [&](const Strided& all) {
+      return TokenHeads{all.matrix(1, 3, {row, key_head * group_, token}), all.strides[2]};
+    };
+    return {std::min(tokens_, call_.tokens - token),
+            group_,
+            call_.key_size,
+            call_.value_size,
+            call_.positions - call_.tokens + token + 1 - start,
+            call_.scale,
+            heads_of(call_.q),
+            heads_of(out_),
+            heads_of(call_.gate),
+            call_.keys.matrix(2, 3, {row, key_head, start}),
+            call_.values.matrix(2, 3, {row, key_head, start})};
+  }
+
+ private:
+  const Attention& call_;
+  const Strided out_;
+  const int64_t group_, tokens_, runs_;
+};
+
+}  // namespace
+
+void Attention::run(const Isa& isa, Strided out) const {
+  if (batch * heads * tokens * value_size == 0) return;
+  const AttentionKernels& kernels = isa.attention;
+  const AttentionTiles tiles(*this, out);
+  const AttentionTile largest = tiles[0];
+  const int64_t spans = ceil_div(positions, kSpanKeys),
+                scratch_floats = kernels.scratch_floats(largest),
+                tile_floats = largest.queries() * largest.summary_floats();
+  const double time = 200 + positions * kernels.key_time(largest.queries(), key_size + value_size);
+
+  if (spans == 1 || tiles.count() >= 8 * available_threads()) {
+    parallel(tiles.count(), time, [&](Work& work) {
+      const FlushSubnormals flush;
+      float* const scratch = thread_scratch(scratch_floats + tile_floats);
+      work.for_each([&](int64_t index) {
+        const AttentionTile tile = tiles[index];
+        kernels.summarize(tile, 0, spans, scratch + scratch_floats, scratch);
+        kernels.finish(tile, scratch + scratch_floats, 1, scratch);
+      });
+    });
+    return;
+  }
+
+  // Too few tiles for the threads, so each span is an item. Whoever ends a tile's last finishes it.
+  const Buffer summaries(tiles.count() * spans * tile_floats);
+  std::vector<std::atomic<int64_t>> done(tiles.count());
+  parallel(tiles.count() * spans, time / spans, [&](Work& work) {
+    const FlushSubnormals flush;
+    float* const scratch = thread_scratch(scratch_floats);
+    work.for_each([&](int64_t item) {
+      const int64_t index = item / spans, span = item % spans;
+      const AttentionTile tile = tiles[index];
+      float* const own = summaries.data() + index * spans * tile_floats;
+      kernels.summarize(tile, span, span + 1, own + span * tile.queries() * tile.summary_floats(),
+                        scratch);
+      if (++done[index] == spans) kernels.finish(tile, own, spans, scratch);
+    });
+  });
+}
+
+}  // namespace cpuops

@@ -1,0 +1,134 @@
+#include "plans/delta_net.h"
+
+#include <cmath>
+
+#include "plans/flush_subnormals.h"
+#include "plans/scheduler.h"
+
+namespace cpuops {
+namespace {
+
+// A head's state stays in the cache for this many tokens, beside their q, k and v.
+constexpr int64_t kRunTokens = 32;
+
+float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
+
+float float_at(Matrix floats, int64_t row, int64_t column) {
+  return *static_cast<const float*>(floats.from(row, column).data);
+}
+
+// One thread's way through its items.
+class Stepper {
+ public:
+  Stepper(const Isa& isa, const DeltaNet& net, const DeltaNetCall& call)
+      : isa_(isa), net_(net), call_(call), group_(net.heads / net.key_heads) {
+    conv_.channels = std::max(net.key_size, net.value_size);
+    conv_.taps = conv_.history = net.taps;
+    conv_.silu = true;
+    rule_.tokens = rule_.head_count = 1;
+    rule_.key_size = net.key_size;
+    rule_.value_size = norm_.width = net.value_size;
+    rule_.scale = 1 / std::sqrt(double(net.key_size));
+    rule_.normalize = true;
+    norm_.eps = net.eps;
+    norm_.weight = net.norm_weight;
+
+    const int64_t stride = round_up(conv_.channels, kLineFloats),
+                  run_floats = std::min(call.tokens, kRunTokens) * stride;
+    scratch_ = thread_scratch(4 * run_floats + std::max({isa.conv.scratch_floats(conv_),
+                                                         isa.delta_rule.scratch_floats(rule_),
+                                                         norm_scratch_floats(norm_.width)}));
+    for (Matrix* run : {&q_, &k_, &v_, &recalled_}) {
+      *run = float_matrix(scratch_, stride);
+      scratch_ += run_floats;
+    }
+  }
+
+  void run(int64_t sequence, int64_t key_head) const {
+    const int64_t keys = net_.key_size, values = net_.value_size;
+    for (int64_t first = 0; first < call_.tokens; first += kRunTokens) {
+      const Range tokens = {first, std::min(first + kRunTokens, call_.tokens)};
+      const int64_t row = sequence * call_.tokens + first;
+      convolve(sequence, tokens, key_head * keys, keys, q_);
+      convolve(sequence, tokens, (net_.key_heads + key_head) * keys, keys, k_);
+      for (int64_t member = 0; member < group_; ++member) {
+        const int64_t head = key_head * group_ + member;
+        convolve(sequence, tokens, 2 * net_.key_heads * keys + head * values, values, v_);
+        recall(sequence, tokens, head);
+        NormRows norm = norm_;
+        norm.rows = tokens.size();
+        norm.x = recalled_;
+        norm.gate = call_.z.from(row, head * values);
+        const int64_t place = net_.tiles_heads ? member * net_.key_heads + key_head : head;
+        isa_.norm.forward(norm, call_.out.from(row, place * values), scratch_);
+      }
+    }
+  }
+
+ private:
+  void convolve(int64_t sequence, Range tokens, int64_t first, int64_t channels, Matrix to) const {
+    ConvStrip strip = conv_;
+    strip.tokens = tokens.size();
+    strip.channels = channels;
+    strip.x = call_.qkv.from(sequence * call_.tokens + tokens.begin, first);
+    strip.weight = net_.conv_weight.from(0, first);
+    strip.initial_state = call_.conv_state.matrix(2, 1, {sequence, first});
+    isa_.conv.forward(strip, to, strip.initial_state, scratch_);
+  }
+
+  void recall(int64_t sequence, Range tokens, int64_t head) const {
+    const float rate = -std::exp(element(net_.A_log, head)), shift = element(net_.dt_bias, head);
+    const Matrix state = call_.state.matrix(2, 3, {sequence, head});
+    const FlushSubnormals flush;
+    for (int64_t i = 0; i < tokens.size(); ++i) {
+      const int64_t token = tokens.begin + i, row = sequence * call_.tokens + token;
+      if (const int64_t place = token - call_.tokens + call_.recorded_tokens; place >= 0)
+        record(state, (place * call_.batch + sequence) * net_.heads + head);
+      const float g = rate * softplus(float_at(call_.a, row, head) + shift);
+      const float beta = 1 / (1 + std::exp(-float_at(call_.b, row, head)));
+      const DeltaHead member = {
+          v_.from(i), recalled_.from(i), float_matrix(&g, 0), float_matrix(&beta, 0), state, state};
+      DeltaGroup rule = rule_;
+      rule.q = q_.from(i);
+      rule.k = k_.from(i);
+      rule.heads = &member;
+      isa_.delta_rule.forward(rule, scratch_);
+    }
+  }
+
+  void record(Matrix state, int64_t index) const {
+    float* to = call_.earlier_states + index * net_.key_size * net_.value_size;
+    for (int64_t r = 0; r < net_.key_size; ++r) {
+      for (int64_t c = 0; c < net_.value_size; ++c) *to++ = float_at(state, r, c);
+    }
+  }
+
+  float element(Matrix vector, int64_t index) const {
+    float line[kLineFloats];
+    isa_.tile.load(vector.from(0, index), 1, 1, line, 0);
+    return line[0];
+  }
+
+  const Isa& isa_;
+  const DeltaNet& net_;
+  const DeltaNetCall& call_;
+  const int64_t group_;
+  // The three kernels' arguments, apart from those that differ between heads.
+  ConvStrip conv_ = {};
+  DeltaGroup rule_ = {};
+  NormRows norm_ = {};
+  Matrix q_, k_, v_, recalled_;
+  float* scratch_;
+};
+
+}  // namespace
+
+void DeltaNet::run(const Isa& isa, const DeltaNetCall& call) const {
+  const double item_time = call.tokens * (heads / key_heads) * (1000 + 0.2 * key_size * value_size);
+  parallel(call.batch * key_heads, item_time, [&](Work& work) {
+    const Stepper stepper(isa, *this, call);
+    work.for_each([&](int64_t item) { stepper.run(item / key_heads, item % key_heads); });
+  });
+}
+
+}  // namespace cpuops

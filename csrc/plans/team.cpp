@@ -1,0 +1,88 @@
+#include "plans/team.h"
+
+#include <thread>
+#include <utility>
+
+#include "plans/host.h"
+
+namespace cpuops {
+namespace {
+
+thread_local Team* led_team = nullptr;
+
+// Most waits end within the spin. After it, the core may be needed by the very thread awaited.
+template <class Condition>
+void wait_until(Condition holds) {
+  constexpr int kSpins = 256;
+  for (int spins = 0; !holds(); ++spins) {
+    if (spins >= kSpins) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+}
+
+}  // namespace
+
+int64_t Team::run(FunctionRef<void()> program) {
+  Team team(host::threads());
+  std::atomic<int64_t> arrivals = 0;
+  host::run_on_threads(team.size(), [&](int64_t, int64_t) {
+    const int64_t seat = arrivals++;
+    seat == 0 ? team.lead(program) : team.follow(seat);
+  });
+  return team.shared_jobs_;
+}
+
+Team* Team::current() { return led_team; }
+
+void Team::lead(FunctionRef<void()> program) {
+  struct Leading {
+    Team& team;
+    ~Leading() {
+      led_team = nullptr;
+      for (Seat& seat : team.seats_) seat.state.store(kDismissed, std::memory_order_release);
+    }
+  } const leading{*(led_team = this)};
+  program();
+}
+
+void Team::follow(int64_t seat) {
+  for (State state = kIdle; state != kDismissed; take(seat)) {
+    wait_until([&] {
+      state = seats_[seat].state.load(std::memory_order_acquire);
+      return state == kOffered || state == kDismissed;
+    });
+  }
+}
+
+void Team::take(int64_t index) {
+  Seat& seat = seats_[index];
+  State offered = kOffered;
+  if (!seat.state.compare_exchange_strong(offered, kTaken, std::memory_order_acquire)) return;
+  try {
+    (*seat.run)(index, index + 1);
+  } catch (...) {
+    seat.error = std::current_exception();
+  }
+  seat.state.store(kIdle, std::memory_order_release);
+}
+
+void Team::share(int64_t shares, FunctionRef<void(int64_t, int64_t)> run) {
+  ++shared_jobs_;
+  for (int64_t i = shares - 1; i >= 0; --i) {
+    seats_[i].run = &run;
+    seats_[i].state.store(kOffered, std::memory_order_release);
+  }
+  for (int64_t i = 0; i < shares; ++i) take(i);
+  std::exception_ptr error;
+  for (int64_t i = 0; i < shares; ++i) {
+    wait_until([&] { return seats_[i].state.load(std::memory_order_acquire) == kIdle; });
+    if (seats_[i].error) error = std::exchange(seats_[i].error, nullptr);
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace cpuops

@@ -1,0 +1,124 @@
+"""Whatever is done to a model takes effect in `generate`, and costs only that layer its plan."""
+
+import pytest
+import torch
+from torch import nn
+
+import torch_cpuops as cpuops
+from tests.gguf_files.test_changed_models import CHANGES, halve, new_parameter
+from torch_cpuops.transformers import describe_plan
+
+from .models import answer, assert_alike, fresh, pair, planned, prompt
+
+MASK = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
+STILL_PLANNED = ("grandchild", "attribute", "parameter", "bias", "buffer", "values")
+
+
+class LoRA(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.change = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)) / 16
+
+    def forward(self, x):
+        return self.base(x) + x @ self.change
+
+
+def load_other_weights(layer):
+    generator, state = torch.Generator().manual_seed(0), layer.state_dict()
+    blocks = state["self_attn.o_proj.blocks"]
+    state["self_attn.o_proj.blocks"] = blocks[torch.randperm(len(blocks), generator=generator)]
+    layer.load_state_dict(state)
+
+
+def double_hidden(module, inputs, output):
+    output.last_hidden_state *= 2
+
+
+def second(model):
+    return model.model.layers[1]
+
+
+# Each with the layers that stay in the plan.
+OTHER_CHANGES = {
+    "LoRA": (lambda m: setattr(second(m).self_attn, "o_proj", LoRA(second(m).self_attn.o_proj)), 1),
+    "state dict": (lambda m: load_other_weights(second(m)), 2),
+    "scaling": (lambda m: setattr(second(m).self_attn, "scaling", 1.0), 2),
+    "layer": (lambda m: second(m).register_forward_hook(lambda _, __, out: out + 1), 1),
+    "router": (lambda m: second(m).mlp.gate.register_forward_pre_hook(lambda _, x: -x[0]), 1),
+    "router's weight": (
+        lambda m: new_parameter(second(m).mlp.gate, "weight", torch.empty(5, 256)),
+        2,
+    ),
+    "top k": (lambda m: setattr(second(m).mlp.gate, "top_k", 4), 2),
+    "experts": (lambda m: second(m).mlp.experts.register_forward_hook(halve), 1),
+    "shared gate": (lambda m: second(m).mlp.shared_expert_gate.register_forward_hook(halve), 1),
+    "embedding": (lambda m: m.model.embed_tokens.register_forward_hook(halve), 2),
+    "rotary": (lambda m: m.model.rotary_emb.inv_freq.mul_(2), 2),
+    "last norm": (lambda m: m.model.norm.register_forward_hook(halve), 2),
+    "head": (lambda m: m.lm_head.register_forward_hook(halve), 2),
+    "text model": (lambda m: m.model.register_forward_hook(double_hidden), 0),
+}
+
+
+def check(name, change, planned_layers):
+    model, stock, inputs = fresh(name), fresh(name), prompt(7, batch=2)
+    cpuops.unpatch(stock)
+    before = answer(model, inputs, attention_mask=MASK)
+    change(model)
+    change(stock)
+    with planned() as counts:
+        found, expected = (answer(each, inputs, attention_mask=MASK) for each in (model, stock))
+    assert counts.layers == 4 * planned_layers
+    assert_alike(found, expected)
+    assert not torch.allclose(found[1], before[1], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_a_delta_net_layer(name):
+    check("qwen35", lambda model: CHANGES[name](model.model.layers[0]), 1 + (name in STILL_PLANNED))
+
+
+@pytest.mark.parametrize("name", OTHER_CHANGES)
+def test_a_change_to_another_part(name):
+    check("qwen35moe", *OTHER_CHANGES[name])
+
+
+def test_weights_that_are_not_renormalized():
+    check("qwen3moe", lambda model: setattr(second(model).mlp.gate, "norm_topk_prob", False), 2)
+
+
+def test_a_forward_replaced_on_the_class(monkeypatch):
+    kind = type(second(pair("llama")[0]))
+
+    def shifted(self, *args, forward=kind.forward, **kwargs):
+        return forward(self, *args, **kwargs) + 1
+
+    shifted.__wrapped__ = kind.forward
+    check("llama", lambda _: monkeypatch.setattr(kind, "forward", shifted), 0)
+
+
+def test_hooks_on_the_model_and_global_ones_see_every_step():
+    model, seen = fresh("llama"), []
+    with model.register_forward_hook(lambda module, *_: seen.append(module)):
+        answer(model, prompt(5))
+    assert seen == [model] * 4
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        answer(model, prompt(5))
+    assert seen.count(second(model).mlp.up_proj) == 4
+
+
+def test_the_switch_turns_the_plan_off():
+    with cpuops.disabled(), planned() as counts:
+        answer(pair("llama")[0], prompt(5))
+    assert counts.calls == 0
+
+
+def test_the_report_names_the_cause():
+    model = fresh("llama")
+    second(model).mlp.up_proj.register_forward_hook(halve)
+    (left,) = describe_plan(model).left
+    assert left.name == "model.layers.1"
+    assert left.detail == "a hook or another forward is on its PackedLinear"
+    (left,) = describe_plan(pair("llama")[1]).left
+    assert "load_gguf, quantize or fuse" in left.detail

@@ -1,0 +1,30 @@
+"""Decode attention as a layer."""
+
+from torch import Tensor
+
+from .._core.checks import check_number
+from .._core.custom_op import CustomOp
+from .functions import decode_attention
+
+
+class DecodeAttention(CustomOp):
+    """See `decode_attention`."""
+
+    def __init__(self, scale: float | None = None) -> None:
+        super().__init__()
+        if scale is not None:
+            check_number("scale", scale)
+        self.scale = scale
+
+    def forward_cpu(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        starts: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        return decode_attention(q, k, v, scale=self.scale, starts=starts, gate=gate)
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}"

@@ -1,0 +1,84 @@
+"""An attention cache that appends in place. transformers' own copies it all at each step.
+
+This module imports transformers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+_LEAST_SPARE_TOKENS = 256
+
+
+class GrowingLayer(DynamicLayer):
+    """`keys` and `values` are views of two rooms, `[B, heads, length and more, size]`."""
+
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        self.held_dtype = dtype  # None is that of the first keys
+        self.rooms: list[Any] = [None, None]
+        self.length = 0
+        self._owns_rooms = False  # A tensor that was assigned may be somebody else's.
+        super().__init__()
+
+    def _view(self, index: int) -> Tensor | None:
+        room = self.rooms[index]
+        return None if room is None else room.narrow(2, 0, self.length)
+
+    def _assign(self, index: int, tensor: Tensor | None) -> None:
+        self.rooms[index], self._owns_rooms = tensor, False
+        self.length = 0 if tensor is None else tensor.size(2)
+
+    keys = property(lambda self: self._view(0), lambda self, new: self._assign(0, new))
+    values = property(lambda self: self._view(1), lambda self, new: self._assign(1, new))
+
+    def reserve(
+        self, like: Tensor, heads: int, sizes: tuple[int, int], tokens: int
+    ) -> list[Tensor]:
+        """The rooms, with space for more tokens. `like` has the batch, the dtype and the device."""
+        needed = self.length + tokens
+        if self._owns_rooms and needed <= self.rooms[0].size(2) and self.length:
+            return self.rooms
+        capacity = needed + max(_LEAST_SPARE_TOKENS, needed // 8)
+        dtype = self.held_dtype or like.dtype
+        rooms = [like.new_empty(len(like), heads, capacity, size, dtype=dtype) for size in sizes]
+        if self.length:
+            if len(self.rooms[0]) != len(like):
+                raise ValueError(f"the cache has {len(self.rooms[0])} rows, the input {len(like)}")
+            for index, room in enumerate(rooms):
+                room.narrow(2, 0, self.length).copy_(self._view(index))  # type: ignore[arg-type]
+        self.rooms, self._owns_rooms = rooms, True
+        self.device, self.is_initialized = like.device, True
+        return rooms
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.update(key_states[:, :, :0], value_states[:, :, :0])
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        _, heads, tokens, size = key_states.shape
+        rooms = self.reserve(key_states, heads, (size, value_states.size(3)), tokens)
+        for room, new in zip(rooms, (key_states, value_states), strict=True):
+            room.narrow(2, self.length, tokens).copy_(new)
+        self.length += tokens
+        return self.keys.to(key_states.dtype), self.values.to(value_states.dtype)
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            super().crop(tokens_to_remove)
+        else:
+            self.length = max(self.length + int(tokens_to_remove), 0)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self.length:
+            self.rooms = [room.index_select(0, beam_idx) for room in self.rooms]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the spare room, whose memory holds whatever was there before."""
+        rooms = [None if view is None else view.clone() for view in (self.keys, self.values)]
+        return {**vars(self), "rooms": rooms, "_owns_rooms": False}

@@ -1,0 +1,184 @@
+"""Keeps what a model has computed of conversations, so that a turn starts where they part."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..._core.fusing import may_fuse
+from ..patching import require_module
+from .caches import check_cache_dtype, growing_cache
+from .conversation import Conversation
+from .generate import generate_with, plan_of
+from .plan import Plan
+
+# A template may write a prompt's last tokens differently once the answer follows them.
+_UNSETTLED_TOKENS = 16
+_MOST_CONVERSATIONS = 64
+# With any of these, `generate` has several rows, rolls back, or wants the prompt's own outputs.
+_UNSHARED = (
+    *("cache", "past_key_values", "cache_implementation", "inputs_embeds", "position_ids"),
+    *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate"),
+    *("output_attentions", "output_hidden_states", "token_healing"),
+)
+
+
+class PrefixCache:
+    """Generates as `model.generate` does, but computes only the part of a prompt that is new.
+
+    Args:
+        model: from `load_gguf` or `quantize`. While it has a layer that the plan cannot run, such
+            as one with a hook, every prompt is computed whole.
+        max_bytes: the most that is kept between calls. The least recently used goes first.
+        dtype: of the attention caches; the model's by default.
+    """
+
+    def __init__(
+        self, model: Any, max_bytes: int = 2 << 30, *, dtype: torch.dtype | None = None
+    ) -> None:
+        require_module(model)
+        check_cache_dtype(dtype)
+        if type(max_bytes) is not int or max_bytes < 0:
+            raise ValueError(f"max_bytes must be an integer of at least 0, got {max_bytes!r}")
+        self.model, self.max_bytes, self.dtype = model, max_bytes, dtype
+        self.reused = 0  # tokens of the last prompt
+        self._conversations: list[Conversation] = []  # the most recent last
+        self._fingerprint: object = None
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(conversation.nbytes for conversation in self._conversations)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._conversations = []
+
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: Any = None, **kwargs: Any
+    ) -> Any:
+        """See `model.generate`. Batches, beams and assisted decoding run, but share nothing."""
+        model, plan = self.model, plan_of(self.model)
+        prompt = kwargs.get("input_ids") if inputs is None else inputs
+        if prompt is None or not _is_one_plain_row(
+            prompt, kwargs, generation_config or model.generation_config
+        ):
+            self.reused = 0
+            return model.generate(inputs, generation_config, **kwargs)
+        kwargs["attention_mask"] = torch.ones_like(prompt)
+        with self.resume(prompt[0].tolist(), plan) as turn:
+            out = generate_with(model, plan, inputs, generation_config, cache=turn.cache, **kwargs)
+            turn.tokens = (out if isinstance(out, Tensor) else out.sequences)[0].tolist()
+            if not isinstance(out, Tensor):
+                out.cache = copy.deepcopy(turn.cache)  # ours will be overwritten
+            return out
+
+    @contextmanager
+    def resume(self, prompt: list[int], plan: Plan | None) -> Iterator[Conversation]:
+        """A conversation whose cache holds a start of `prompt`, to go on with. It is then kept."""
+        self.reused = 0
+        if plan is None or not self.max_bytes or not _is_repeatable(plan):
+            yield Conversation(self._new_cache(plan), prompt)
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            turn, shared = self._closest(prompt, plan)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                for stop in (shared, len(prompt) - _UNSETTLED_TOKENS):
+                    turn.snapshot_at(stop, plan)
+            yield turn
+        except BaseException as error:
+            turn.settle(is_whole=isinstance(error, GeneratorExit))
+            raise
+        else:
+            turn.settle(is_whole=True)
+        finally:
+            self._keep(turn)
+
+    def _new_cache(self, plan: Plan | None) -> Any:
+        from transformers import DynamicCache
+
+        if plan is None and self.dtype in (None, self.model.dtype):
+            return DynamicCache(config=self.model.config)
+        return growing_cache(self.model.config, self.dtype)
+
+    def _closest(self, prompt: list[int], plan: Plan) -> tuple[Conversation, int]:
+        """Also where the prompt parts from the earlier ones, if that is worth a snapshot."""
+        fingerprint = _fingerprint(plan, self.dtype)
+        with self._lock:
+            if fingerprint != self._fingerprint:
+                self._conversations, self._fingerprint = [], fingerprint
+            turn = Conversation(self._new_cache(plan), prompt)
+            # The last token is always computed, for its logits.
+            found = [
+                (each, each.shared_with(prompt[:-1])) for each in reversed(self._conversations)
+            ]
+            if not found:
+                return turn, 0
+            best, shared = max(found, key=lambda pair: pair[0].resumable(pair[1]))
+            self._conversations.remove(best)
+            is_continued = shared >= best.prompt_length - _UNSETTLED_TOKENS
+            if not is_continued:
+                self._conversations.append(best)
+            self.reused = best.resumable(shared)
+            turn.start_from(best, self.reused, takes_rooms=is_continued)
+        furthest = max(shared for _, shared in found)
+        return turn, furthest if furthest >= self.reused + 4 * _UNSETTLED_TOKENS else 0
+
+    def _keep(self, turn: Conversation) -> None:
+        turn.shrink_to(self.max_bytes)
+        with self._lock:
+            if turn.tokens and turn.nbytes <= self.max_bytes:
+                self._conversations.append(turn)
+            while self.nbytes > self.max_bytes or len(self._conversations) > _MOST_CONVERSATIONS:
+                del self._conversations[0]
+
+
+def _is_one_plain_row(prompt: Tensor, kwargs: dict[str, Any], config: Any) -> bool:
+    def setting(name: str) -> Any:
+        return kwargs.get(name, getattr(config, name, None))
+
+    mask = kwargs.get("attention_mask")
+    return (
+        isinstance(prompt, Tensor)
+        and prompt.shape[:-1] == (1,)
+        and (mask is None or bool(mask.all()))
+        and all(setting(name) is None or setting(name) is False for name in _UNSHARED)
+        and all(setting(name) in (None, 1) for name in ("num_beams", "num_return_sequences"))
+        and setting("use_cache") is not False
+    )
+
+
+def _is_repeatable(plan: Plan) -> bool:
+    """Whether a token's states depend on nothing but the weights and the tokens up to it."""
+    text = plan.model.model
+    rope = plan.model.config.rope_parameters
+    is_fixed = rope["rope_type"] != "dynamic" and rope.get("short_factor") == rope.get(
+        "long_factor"
+    )
+    return (
+        plan.has_all_layers
+        and is_fixed
+        and may_fuse(text.embed_tokens)
+        and may_fuse(text.rotary_emb)
+    )
+
+
+def _fingerprint(plan: Plan, dtype: torch.dtype | None) -> object:
+    """Changes with the model. A write through `.data` leaves no version, but moves the logits."""
+    text = plan.model.model
+    ends = [[*part.parameters(), *part.buffers()] for part in (text.embed_tokens, text.rotary_emb)]
+    marks = [
+        (leaf.data_ptr(), leaf.is_inference() or leaf._version)
+        if isinstance(leaf, Tensor)
+        else leaf
+        for leaf in tree_leaves([plan.halves, ends])
+    ]
+    cache = growing_cache(plan.model.config, dtype)
+    logits = plan(input_ids=torch.tensor([[1, 0]]), cache=cache, logits_to_keep=1).logits
+    return marks, logits.view(torch.uint8).numpy().tobytes()
