@@ -1,16 +1,12 @@
 #include "kernels/attention.h"
 
-#include "kernels/elements.h"
-#include "kernels/matmul.h"
-#include "kernels/tile.h"
+#include "kernels/attention_products.h"
 #include "simd/math.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {
 
 constexpr float kNoScore = -__builtin_inff();
-// Keys and values are widened a square at a time, which stays in L1 while the queries pass it.
-constexpr int64_t kSquare = 64;
 
 struct Summary {
   float* values;
@@ -84,63 +80,14 @@ struct Pass {
 
   void summarize(int64_t span, float* summaries) const {
     const int64_t first = span * kSpanKeys, count = lesser(kSpanKeys, tile.last_sees() - first);
-    score(first, count);
+    const Matrix keys = tile.keys.from(first), values = tile.values.from(first);
+    score({keys, values, count, tile.key_size}, tile.queries(), queries, scores, square);
     for (int64_t query = 0; query < tile.queries(); ++query) {
       const int64_t seen = tile.first_sees + query / tile.heads - first;
       weigh(scores[query], lesser(seen, count), count, summary_of(tile, summaries, query));
     }
-    mix(first, count, {summaries, tile.summary_floats()});
-  }
-
-  // The keys go along the lanes, so that a score is summed in order for any number of queries.
-  void score(int64_t first, int64_t count) const {
-    for (int64_t k = 0; k < count; k += kSquare) {
-      const int64_t keys = lesser(kSquare, count - k);
-      const Matrix next =
-          k + kSquare < count ? tile.keys.from(first + k + kSquare) : tile.values.from(first);
-      for (int64_t d = 0; d < tile.key_size; d += kSquare) {
-        const int64_t depth = lesser(kSquare, tile.key_size - d);
-        for (int64_t i = 0; i < keys; i += kLineFloats) {
-          for (int64_t row = i; row < i + kLineFloats; ++row)
-            prefetch_row(next.from(0, d), row, depth);
-          load_tile(tile.keys.from(first + k + i, d).transposed(), depth,
-                    lesser(kLineFloats, keys - i), square.data + i, square.stride);
-        }
-        add({tile.queries(),
-             whole_vectors(keys),
-             depth,
-             {queries.data + d, queries.stride, 1},
-             square},
-            d > 0, {scores.data + k, scores.stride});
-      }
-    }
-  }
-
-  void mix(int64_t first, int64_t count, Rows sums) const {
-    for (int64_t k = 0; k < count; k += kSquare) {
-      const int64_t keys = lesser(kSquare, count - k);
-      const Matrix next = k + kSquare < count ? tile.values.from(first + k + kSquare)
-                                              : tile.keys.from(first + count);
-      for (int64_t c = 0; c < tile.value_size; c += kSquare) {
-        const int64_t columns = lesser(kSquare, tile.value_size - c);
-        for (int64_t i = 0; i < keys; i += kLineFloats) {
-          for (int64_t row = i; row < i + kLineFloats; ++row)
-            prefetch_row(next.from(0, c), row, columns);
-          load_tile(tile.values.from(first + k + i, c), lesser(kLineFloats, keys - i), columns,
-                    square[i], square.stride);
-        }
-        add({tile.queries(),
-             whole_vectors(columns),
-             keys,
-             {scores.data + k, scores.stride, 1},
-             square},
-            k > 0, {sums.data + c, sums.stride});
-      }
-    }
-  }
-
-  static void add(const Product& product, bool has_begun, Rows sums) {
-    has_begun ? multiply_add(product, nullptr, sums, sums) : multiply(product, sums);
+    mix({values, keys.from(count), count, tile.value_size}, tile.queries(), scores,
+        {summaries, tile.summary_floats()}, square);
   }
 
   const AttentionTile& tile;

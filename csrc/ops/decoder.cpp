@@ -1,4 +1,7 @@
 // torch.classes.cpuops._Decoder, which torch_cpuops/generation fills in half a layer at a time.
+// GCC warns about torch's way of reading a long tuple.
+#pragma GCC diagnostic ignored "-Warray-bounds"
+
 #include <ATen/record_function.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
@@ -93,10 +96,11 @@ class BoundDecoder : public torch::CustomClassHolder {
     decoder_.head = {parts_.norm(norm, width()), parts_.projection("lm_head", logits, width())};
   }
 
-  // `caches` has two tensors for each layer. `records` is empty, or has two for each delta net.
+  // `caches` has two tensors for each layer, and `counts` the tokens that each delta net has seen.
+  // `records` is empty, or has two for each delta net.
   Tensor run(const Tensor& x, const Tensor& cos, const Tensor& sin, const OptionalTensor& starts,
-             int64_t past, const std::vector<Tensor>& caches, const std::vector<Tensor>& records,
-             int64_t kept) const {
+             int64_t past, const std::vector<Tensor>& caches, const std::vector<Tensor>& counts,
+             const std::vector<Tensor>& records, int64_t kept) const {
     RECORD_FUNCTION("cpuops::decoder", std::vector<c10::IValue>());
     const Stopwatch watch(totals.seconds);
     check_float("x", x);
@@ -112,7 +116,9 @@ class BoundDecoder : public torch::CustomClassHolder {
       check_float(name, given);
       check_shape(name, given, {cos.size(0) == 1 ? 1 : batch, tokens, rotated / 2 * 2},
                   "[B, T, R]");
-      return given.to(at::kFloat).contiguous().expand({batch, tokens, rotated});
+      const bool is_ready = given.scalar_type() == at::kFloat && given.stride(2) == 1;
+      const Tensor floats = is_ready ? given : given.to(at::kFloat).contiguous();
+      return given.size(0) == batch ? floats : floats.expand({batch, tokens, rotated});
     };
     const Tensor cosines = angles("cos", cos), sines = angles("sin", sin);
     const Tensor firsts = checked_starts(starts, batch, std::numeric_limits<int32_t>::max());
@@ -126,10 +132,15 @@ class BoundDecoder : public torch::CustomClassHolder {
                        rotated,
                        totals.times};
     const std::vector<Cache> checked = checked_caches(step, caches, records);
+    for (const Tensor& count : counts) {
+      check_dtype("a count", count, at::kLong);
+      check_rank("a count", count, 0, "[]");
+    }
 
     const int64_t outputs = decoder_.head ? decoder_.head->logits.outputs() : width();
     Tensor out = new_tensor({batch, kept, outputs}, x.scalar_type());
     totals.waits += decoder_.run(step, checked, RowMajor(x).matrix, kept, RowMajor(out).matrix);
+    for (const Tensor& count : counts) *count.mutable_data_ptr<int64_t>() += tokens;
     totals.layers += decoder_.layers.size();
     ++totals.calls;
     return out;

@@ -87,18 +87,18 @@ def test_filters_on_the_best_tokens_give_the_same_scores(kind, later):
     assert torch.equal(found, expected)
 
 
-def test_generate_samples_as_the_stock_model_does_and_sorts_only_the_best():
-    options = {
-        "do_sample": True,
-        "top_k": 8,
-        "top_p": 0.9,
-        "temperature": 2.0,
-        "max_new_tokens": 12,
-    }
-    model, dense = pair("qwen35")
-    torch.manual_seed(1)
-    expected = dense.generate(prompt(5, batch=2), **GREEDY | options)
-    torch.manual_seed(1)
+def test_generate_samples_from_the_stock_distribution_and_sorts_only_the_best():
+    options = GREEDY | {"do_sample": True, "top_k": 8, "top_p": 0.9, "temperature": 2.0}
+    options |= {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    (model, dense), inputs = pair("qwen2"), torch.tensor([[7], [9]])
+    expected = dense.generate(inputs, **options).scores[0].softmax(1)
     with torch.profiler.profile(record_shapes=True) as profile:
-        assert torch.equal(model.generate(prompt(5, batch=2), **GREEDY | options), expected)
-    assert {e.input_shapes[0][1] for e in profile.events() if e.name == "aten::sort"} == {9}
+        draws = model.generate(inputs, num_return_sequences=1500, **options).sequences[:, 1]
+    shapes = {e.name: e.input_shapes[0] for e in profile.events() if e.input_shapes}
+    assert shapes["aten::sort"][1] == 9
+    assert shapes["aten::multinomial"][1] <= 16
+    shares = (
+        torch.stack([row.bincount(minlength=expected.size(1)) for row in draws.view(2, -1)]) / 1500
+    )
+    assert torch.equal(shares > 0, expected > 0)
+    torch.testing.assert_close(shares, expected, atol=0.04, rtol=0)

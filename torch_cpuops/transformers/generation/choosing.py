@@ -28,6 +28,12 @@ def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best, tokens.gather(1, places)
 
 
+def multinomial(chances: Tensor, num_samples: int) -> Tensor:
+    """As torch's on `[B, vocabulary]`, which draws a number even for a token that has no chance."""
+    tokens = torch.from_numpy((chances.numpy() != 0).any(0).nonzero()[0])
+    return tokens[torch.multinomial(chances.index_select(1, tokens), num_samples)]
+
+
 def with_top_k_first(processors: Any) -> Any:
     """transformers' list, with top-k and the filters that follow it run on the best tokens only."""
     import transformers as t
@@ -65,7 +71,7 @@ class _OnBestTokens:
 class QuickerTorch:
     """Stands for the module `torch` in transformers' sampling loop."""
 
-    argmax = staticmethod(argmax)
+    argmax, multinomial = staticmethod(argmax), staticmethod(multinomial)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

@@ -13,6 +13,7 @@ from ..._core.dispatch import uses_kernel
 from ..replacement import NotEquivalent
 from ..report import Entry, Report
 from . import arguments
+from .angles import Angles
 from .segment import Inputs, Segment
 
 # Of one native call: bounds a long prompt's activations, and how long Ctrl-C waits.
@@ -29,7 +30,7 @@ class Plan:
     def __init__(self, model: Any) -> None:
         _require_plannable(model)
         self.model, text, config = model, model.model, model.config
-        self._embed, self._rotary = text.embed_tokens, text.rotary_emb
+        self._embed, self.angles = text.embed_tokens, Angles(text.rotary_emb)
         self.halves: list[arguments.Half] = []
         self._stages: list[Segment | int] = []  # or the index of a layer that runs its own code
         entries = [
@@ -106,7 +107,7 @@ class Plan:
         x = self._embed(input_ids) if inputs_embeds is None else inputs_embeds
         if position_ids is None:
             position_ids = torch.arange(past, past + tokens)[None]
-        cos, sin = self._rotary(x, position_ids)
+        cos, sin = self.angles(x, position_ids)
         inputs = Inputs(cos, sin, starts, past)
         kept = min(logits_to_keep or tokens, tokens)
         if self.has_all_layers and self._has_head:

@@ -156,17 +156,7 @@ def _is_one_plain_row(prompt: Tensor, kwargs: dict[str, Any], config: Any) -> bo
 
 def _is_repeatable(plan: Plan) -> bool:
     """Whether a token's states depend on nothing but the weights and the tokens up to it."""
-    text = plan.model.model
-    rope = plan.model.config.rope_parameters
-    is_fixed = rope["rope_type"] != "dynamic" and rope.get("short_factor") == rope.get(
-        "long_factor"
-    )
-    return (
-        plan.has_all_layers
-        and is_fixed
-        and may_fuse(text.embed_tokens)
-        and may_fuse(text.rotary_emb)
-    )
+    return plan.has_all_layers and plan.angles.are_fixed and may_fuse(plan.model.model.embed_tokens)
 
 
 def _fingerprint(plan: Plan, dtype: torch.dtype | None) -> object:

@@ -77,12 +77,11 @@ class Segment:
                 records.append(state.new_empty(count, *state.shape))
             caches += conv_state, state
 
-        out = self._run(x, *inputs, caches, records, kept)
+        counts = [layer.cumulative_length_linear for layer in nets]
+        out = self._run(x, *inputs, caches, counts, records, kept)
 
         for index in self._attentions:
             layers[index].length += tokens
-        if nets:
-            torch._foreach_add_([layer.cumulative_length_linear for layer in nets], tokens)
         for layer, conv_inputs, states in zip(nets, records[::2], records[1::2], strict=False):
             layer.conv_states[0] = torch.cat([layer.conv_states[0], conv_inputs.mT], dim=2)
             layer.recurrent_states_history[0] += states.unbind()
