@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_cpuops.commands import generate, inspect
+from torch_cpuops.commands import answer, generate, inspect
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf_tokenizer
 
@@ -27,15 +27,21 @@ def run(command, *arguments):
     command.run(parser.parse_args(list(map(str, arguments))))
 
 
-def say(monkeypatch, tokens):
-    """Makes the model give these tokens, and returns the list of the prompts that it gets."""
+def say(monkeypatch, *answers):
+    """Makes the model give these lists of tokens in turn, and returns the prompts that it gets.
+
+    An exception among the tokens is raised.
+    """
     prompts = []
 
-    def stream_tokens(model, prompt, sampling, generator, step):
+    def stream_tokens(model, prompt, sampling, generator, prefixes):
         prompts.append(prompt)
-        return iter(tokens)
+        for token in answers[(len(prompts) - 1) % len(answers)]:
+            if not isinstance(token, int):
+                raise token
+            yield token
 
-    monkeypatch.setattr(generate, "stream_tokens", stream_tokens)
+    monkeypatch.setattr(answer, "stream_tokens", stream_tokens)
     return prompts
 
 
@@ -83,7 +89,7 @@ load_gguf({str(path)!r})
     assert "ImportError: loading a GGUF model needs transformers" in result.stderr
 
 
-@pytest.mark.parametrize("command", [["inspect"], ["generate", "-p", "hi"]])
+@pytest.mark.parametrize("command", [["inspect"], ["generate", "-p", "hi"], ["chat"], ["serve"]])
 def test_an_error_is_one_line(path, contents, capsys, command):
     assert main([*command, str(path)]) == 1  # absent
     assert capsys.readouterr().err.count("\n") == 1

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from tests.models.small_models import native_calls
-from torch_cpuops.commands import generate, template
+from torch_cpuops.commands import answer, generate, template
 from torch_cpuops.commands import prompt as prompts
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, model
@@ -68,7 +68,7 @@ def test_the_files_sampling_is_the_default(path, contents, monkeypatch):
     contents.metadata |= {f"general.sampling.{key}": value for key, value in keys.items()}
     used = []
     monkeypatch.setattr(
-        generate, "stream_tokens", lambda _, __, s, *a, **k: used.append(s) or [END]
+        answer, "stream_tokens", lambda _, __, s, *a, **k: (used.append(s) or END for _ in "1")
     )
     run(generate, contents.write(path), "-p", "hi")
     run(generate, path, "-p", "hi", "--top-k", 0, "--temperature", 0, "--presence-penalty", 1.5)

@@ -1,22 +1,26 @@
-"""From the command line's prompt and template flags to tokens."""
+"""From text, or messages and the template's flags, to tokens that fit the model's context."""
 
 import argparse
-import io
 import itertools
 import json
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.text import quoted
-from .template import render
+from .template import Message, check_options, render
 
 MOST_CHARACTERS = 1 << 23
 _PIECE = 1 << 16  # characters; tokenizing takes some 300 bytes for each
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-p", "--prompt", default="-", metavar="TEXT", help="(standard input)")
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
+class Prompt(NamedTuple):
+    tokens: list[int]
+    opens_reasoning: bool = False  # the template has written the answer's `<think>`
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, has_system: bool) -> None:
+    if has_system:
+        parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--no-thinking", action="store_true", help="ask for no reasoning block")
     parser.add_argument(
         "--template-option",
@@ -26,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a variable for the chat template, such as reasoning_effort=low; may be repeated",
     )
-    parser.add_argument("--raw", action="store_true", help="continue the prompt; no chat template")
 
 
 def _option(argument: str) -> tuple[str, Any]:
@@ -39,55 +42,50 @@ def _option(argument: str) -> tuple[str, Any]:
         return name, value
 
 
-def read(args: argparse.Namespace) -> str:
-    prompt = _from_standard_input() if args.prompt == "-" else args.prompt
-    if len(prompt) > MOST_CHARACTERS:
-        raise ValueError(f"the prompt is longer than the limit of {MOST_CHARACTERS:,} characters")
-    return prompt
+def first_messages(args: argparse.Namespace) -> list[Message]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]
 
 
-def _from_standard_input() -> str:
-    if sys.stdin is None:
-        raise ValueError("standard input is closed: pass the prompt with -p")
-    if sys.stdin.isatty():
-        print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
-    try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MOST_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        raise ValueError("standard input is not valid UTF-8: save the prompt as UTF-8") from None
-    if not text.strip():
-        raise ValueError("the prompt is empty: pass it with -p, or on standard input")
-    return text if len(text) > MOST_CHARACTERS else text.rstrip("\n")
-
-
-def encode(
-    prompt: str, tokenizer: Any, context: int, args: argparse.Namespace
-) -> tuple[list[int], bool]:
-    """The tokens, and whether the template has opened a reasoning block at their end."""
+def template_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+    """The variables that the flags set. One that the template never names gets a note."""
     options = dict(args.template_option) | ({"enable_thinking": False} if args.no_thinking else {})
-    chat = bool(tokenizer.chat_template) and not args.raw
-    if not chat and (args.system is not None or options):
-        reason = "--raw turns it off" if args.raw else "this file has none"
-        flags = "--system, --no-thinking and --template-option"
-        raise ValueError(f"{flags} need a chat template, and {reason}")
-    if chat:
-        system = [] if args.system is None else [{"role": "system", "content": args.system}]
-        prompt = render(tokenizer, [*system, {"role": "user", "content": prompt}], options)
-        for name in options:
-            if name not in tokenizer.chat_template:
-                print(f"note: this file's chat template does not use {name}", file=sys.stderr)
+    check_options(tokenizer, options)
+    for name in options:
+        if name not in (tokenizer.chat_template or ""):
+            print(f"note: this file's chat template does not use {name}", file=sys.stderr)
+    return options
+
+
+def check_size(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"the prompt is longer than the limit of {MOST_CHARACTERS:,} characters")
+
+
+def from_text(text: str, tokenizer: Any, context: int) -> Prompt:
+    return Prompt(_tokenize(text, tokenizer, context, add_special_tokens=True))
+
+
+def from_messages(
+    messages: list[Message], options: dict[str, Any], tokenizer: Any, context: int
+) -> Prompt:
+    text = render(tokenizer, messages, options)
+    tokens = _tokenize(text, tokenizer, context, add_special_tokens=False)
+    return Prompt(tokens, text.rstrip().endswith("<think>"))
+
+
+def _tokenize(text: str, tokenizer: Any, context: int, add_special_tokens: bool) -> list[int]:
     try:
-        prompt.encode()
+        text.encode()
     except UnicodeEncodeError:
         raise ValueError("the prompt is not valid UTF-8") from None
-    if len(prompt) > _PIECE and _is_clearly_longer(prompt, tokenizer, context):
+    if len(text) > _PIECE and _is_clearly_longer(text, tokenizer, context):
         raise ValueError(f"the prompt has more tokens than the model's context of {context}")
-    tokens = tokenizer.encode(prompt, add_special_tokens=not chat)
+    tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
     if len(tokens) >= context:
         raise ValueError(f"the prompt has {len(tokens)} tokens; the model's context is {context}")
     if not tokens:
         raise ValueError("the prompt is empty")
-    return tokens, chat and prompt.rstrip().endswith("<think>")
+    return tokens
 
 
 def _is_clearly_longer(prompt: str, tokenizer: Any, context: int) -> bool:

@@ -21,13 +21,22 @@ MOST_ADDED_CHARACTERS = 1 << 18  # beyond twice its input
 MOST_SECONDS = 5
 MOST_MEBIBYTES = 512
 
+Message = dict[str, Any]
 
-def render(tokenizer: Any, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
-    """The text that asks for the next answer. `options` become the template's variables."""
+
+class TemplateError(ValueError):
+    """The template raised an error, or passed a limit."""
+
+
+def check_options(tokenizer: Any, options: dict[str, Any]) -> None:
     taken = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
     for name in options.keys() & taken - {"tools", "documents"}:
         raise ValueError(f"{quoted(name)} cannot be a template option: transformers sets it")
 
+
+def render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> str:
+    """The text that asks for the next answer. `options` become the template's variables."""
+    check_options(tokenizer, options)
     context = multiprocessing.get_context("fork")  # a fresh process would import torch again
     answers, answer = context.Pipe(duplex=False)
     child = context.Process(target=_render_bounded, args=(tokenizer, messages, options, answer))
@@ -48,15 +57,16 @@ def render(tokenizer: Any, messages: list[dict[str, str]], options: dict[str, An
         child.join()
         answers.close()
     if failure is not None:
-        raise ValueError(f"key 'tokenizer.chat_template' failed (--raw skips it): {failure}")
+        raise TemplateError(f"key 'tokenizer.chat_template' failed: {failure}")
     return text
 
 
 def _render_bounded(
-    tokenizer: Any, messages: list[dict[str, str]], options: dict[str, Any], answer: Connection
+    tokenizer: Any, messages: list[Message], options: dict[str, Any], answer: Connection
 ) -> None:
     # The system ends it, so that it cannot outlive a parent that was killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which kills this
     signal.alarm(MOST_SECONDS)
     _limit_memory()
     text, failure = "", None

@@ -1,0 +1,69 @@
+"""Chat with a GGUF model in the terminal."""
+
+import argparse
+import sys
+
+from .._core import interrupts
+from . import flags, lines
+from . import prompt as prompts
+from .answer import AnswerPrinter
+from .template import Message
+
+_CLEAR = "/clear"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    prompts.add_arguments(parser, has_system=True)
+    flags.add_arguments(parser, keeps_prefixes=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    if sys.stdin is None:
+        raise ValueError("standard input is closed, so there is nothing to answer")
+    file = flags.open_file(args)
+    tokenizer, context = file.tokenizer(), file.context_length
+    if not tokenizer.chat_template:
+        raise ValueError(f"{args.model} has no chat template: use `generate` to continue a text")
+    options, history = prompts.template_options(args, tokenizer), prompts.first_messages(args)
+    # A bad template or system message would refuse every turn, so it is found before the load.
+    prompts.from_messages([*history, {"role": "user", "content": "?"}], options, tokenizer, context)
+    printer = AnswerPrinter(file, tokenizer, args)
+
+    def take_turn(text: str) -> list[Message]:
+        """What the turn adds to the history."""
+        message = {"role": "user", "content": text}
+        try:
+            prompts.check_size(text)
+            prompt = prompts.from_messages([*history, message], options, tokenizer, context)
+        except ValueError as error:
+            _say(f"the message was left out: {error}. {_CLEAR} starts a new conversation")
+            return []
+        return [message, _as_message(printer.answer(prompt))]
+
+    if sys.stdin.isatty():
+        _say(f"Ctrl-C stops an answer, {_CLEAR} starts a new conversation, and Ctrl-D leaves.")
+    with interrupts.raising():
+        for line in lines.typed() if sys.stdin.isatty() else lines.piped():
+            try:
+                if line.strip() == _CLEAR:
+                    history = prompts.first_messages(args)
+                elif line.strip():
+                    history += take_turn(line)
+            except KeyboardInterrupt:
+                _say("\nstopped before the answer began, so the message was left out")
+
+
+def _as_message(answer: str) -> Message:
+    """Reasoning goes in a field of its own, which the template keeps or drops as it was trained."""
+    if not answer.lstrip().startswith("<think>"):
+        return {"role": "assistant", "content": answer}
+    reasoning, _, content = answer.partition("<think>")[2].partition("</think>")
+    return {
+        "role": "assistant",
+        "content": content.lstrip("\n"),
+        "reasoning_content": reasoning.strip("\n"),
+    }
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

@@ -1,0 +1,112 @@
+"""The flags that `generate`, `chat` and `serve` share, and the model that they ask for."""
+
+import argparse
+import os
+from typing import Any
+
+import torch
+
+from ..gguf import ModelFile
+from ..transformers import PrefixCache, Sampling
+
+RANGES = {
+    **Sampling.RANGES,
+    "max_new_tokens": (1, 1 << 31),
+    "seed": (0, (1 << 63) - 1),
+    "threads": (1, 1024),
+    "prefix_cache": (0, 1 << 30),
+    "port": (0, 65535),
+}
+# Each one's default where the file has none, and its meaning.
+_SAMPLING = {
+    "temperature": (0.7, "0 is greedy"),
+    "top_k": (20, "sample among this many tokens; 0 is all"),
+    "top_p": (0.95, "sample within this much probability"),
+    "min_p": (0.0, "drop tokens under this share of the likeliest"),
+    "repetition_penalty": (1.0, "over 1 discourages tokens already seen"),
+    "presence_penalty": (0.0, "taken from the logits of tokens already in the answer"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> None:
+    parser.add_argument(
+        "model", help="a GGUF file, or repo[@revision]:file on the Hugging Face Hub"
+    )
+    parser.add_argument(
+        "-n",
+        "--max-new-tokens",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="the longest answer (1024)",
+    )
+    for name, (default, meaning) in _SAMPLING.items():
+        source = f"the file's, or {default}" if name != "presence_penalty" else default
+        parser.add_argument(
+            _flag(name), type=type(default), metavar="N", help=f"{meaning} ({source})"
+        )
+    add_abbreviations(parser, "--te", "--tem", "--temp", dest="temperature", type=float)
+    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    parser.add_argument("-t", "--threads", type=int, metavar="N", help="(PyTorch's default)")
+    parser.add_argument(
+        "--activations", choices=("int8", "float"), default="int8", help="(int8, the faster)"
+    )
+    parser.add_argument(
+        "--cache-dtype",
+        choices=("float32", "float16", "bfloat16"),
+        default="float32",
+        help="the attention cache's type (float32)",
+    )
+    if keeps_prefixes:
+        parser.add_argument(
+            "--prefix-cache",
+            type=int,
+            default=2048,
+            metavar="MIB",
+            help="the memory for earlier turns, so that they are not computed again (2048)",
+        )
+    else:
+        parser.set_defaults(prefix_cache=0)
+    parser.add_argument(
+        "--no-memory-check",
+        dest="check_memory",
+        action="store_false",
+        help="load a model that needs more memory than is available",
+    )
+
+
+def add_abbreviations(parser: argparse.ArgumentParser, *names: str, **options: Any) -> None:
+    """For those that release 0.1 took, and that newer flags would make ambiguous."""
+    parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def open_file(args: argparse.Namespace) -> ModelFile:
+    """Checks the flags and the file's headers, and sets the threads. It reads no weights."""
+    for name, (low, high) in RANGES.items():
+        value = getattr(args, name, None)
+        if value is not None and not low <= value <= high:
+            raise ValueError(f"{_flag(name)} is {value}; expected {low} to {high}")
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    # One prompt at a time gains nothing from the tokenizer's own pool of threads.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    return ModelFile(args.model)
+
+
+def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, PrefixCache]:
+    model = file.load(
+        activations=args.activations, progress=True, packed=True, check_memory=args.check_memory
+    )
+    dtype = getattr(torch, args.cache_dtype)
+    return model, PrefixCache(model, args.prefix_cache << 20, dtype=dtype)
+
+
+def sampling(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
+    """Each field of `Sampling`, from its flag, or else the file, or else the default."""
+    defaults = {name: default for name, (default, _) in _SAMPLING.items()}
+    given = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
+    return defaults | file.sampling | given

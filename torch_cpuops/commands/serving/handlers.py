@@ -1,0 +1,114 @@
+"""transformers' request handlers, with the prompts, limits and settings of the other commands."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.cli.serving.chat_completion import ChatCompletionHandler
+from transformers.cli.serving.completion import CompletionHandler
+from transformers.cli.serving.model_manager import EngineClient, ModelManager
+from transformers.cli.serving.response import ResponseHandler
+from transformers.cli.serving.utils import BaseHandler, Modality, prompt_length
+
+from ..._core.text import one_line, quoted
+from .. import prompt as prompts
+from ..template import Message
+from . import settings
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@contextmanager
+def _reading(field: str) -> Iterator[None]:
+    """transformers does not check a request's shape. A ValueError is its way to a 400."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"`{field}` lacks the key {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"`{field}` is malformed: {one_line(str(error))}") from None
+
+
+class _Handler(BaseHandler):
+    prompt_field: str
+
+    def __init__(
+        self, manager: ModelManager, defaults: dict[str, Any], template_options: dict[str, Any]
+    ) -> None:
+        super().__init__(manager, manager.generation_state, template_options)
+        engine = manager.get_engine(None)
+        self._defaults, self._tokenizer = defaults, engine.processor
+        self._context = engine.model_config.max_position_embeddings
+        self._vocabulary_size = engine.model_config.vocab_size
+        self._unused_fields = self._unused_fields - {"presence_penalty", "reasoning_effort"}
+
+    def _validate_request(self, body: dict[str, Any]) -> None:
+        super()._validate_request({k: v for k, v in body.items() if k not in settings.EXTRA_FIELDS})
+        settings.check_supported(body)
+        if not body.get(self.prompt_field):
+            raise ValueError(f"`{self.prompt_field}` is missing or empty")
+        for name in ("stream_options", "chat_template_kwargs"):
+            if not isinstance(body.get(name) or {}, dict):
+                raise ValueError(f"`{name}` must be an object")
+
+    def render_messages(
+        self, engine: EngineClient, messages: list[Message], body: dict[str, Any]
+    ) -> dict[str, Any]:
+        if not self._tokenizer.chat_template:
+            raise ValueError("this model's file has no chat template: use /v1/completions")
+        options = self._chat_template_kwargs(body)
+        if body.get("reasoning_effort"):
+            options["reasoning_effort"] = body["reasoning_effort"]
+        if body.get("tools") and body.get("tool_choice") != "none":
+            with _reading("tools"):
+                options["tools"] = self._normalize_tools(body["tools"])
+        with _reading(self.prompt_field):
+            messages = [self._for_template(message) for message in messages]
+        prompt = prompts.from_messages(messages, options, self._tokenizer, self._context)
+        tokens = torch.tensor([prompt.tokens])
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+    def _for_template(self, message: Message) -> Message:
+        """transformers would drop an image or the reasoning in silence."""
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            if part["type"] not in _TEXT_PARTS:
+                raise ValueError(f"this model takes only text, not {quoted(str(part['type']))}")
+        (plain,) = self.get_processor_inputs_from_messages([message], Modality.LLM)
+        if message.get("reasoning_content"):
+            plain["reasoning_content"] = message["reasoning_content"]
+        return plain
+
+    def _build_generation_kwargs(self, body: dict[str, Any], _: Any) -> dict[str, Any]:
+        return settings.generation_arguments(body, self._defaults, self._vocabulary_size)
+
+    def _log_request(  # type: ignore[override]
+        self, _id: str, _engine: Any, inputs: Any, arguments: dict[str, Any], *_: Any
+    ) -> None:
+        """Ends the answer with the context. No other hook sees the prompt and the settings."""
+        room = self._context - prompt_length(inputs)
+        arguments["max_new_tokens"] = min(arguments["max_new_tokens"], room)
+
+
+class Chat(_Handler, ChatCompletionHandler):
+    prompt_field = "messages"
+
+
+class Completions(_Handler, CompletionHandler):
+    prompt_field = "prompt"
+
+    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
+        # transformers would tokenize megabytes of text before it looked at the context.
+        if isinstance(text := body.get("prompt"), str):
+            await self.run_in_thread(prompts.from_text, text, self._tokenizer, self._context)
+        return await super().handle_request(body, request_id)
+
+
+class Responses(_Handler, ResponseHandler):
+    prompt_field = "input"
+
+    @staticmethod
+    def _normalize_input(body: dict[str, Any]) -> list[Message]:
+        with _reading("input"):
+            return ResponseHandler._normalize_input(body)
