@@ -339,7 +339,7 @@ def test_memory_is_flat_over_500_requests(server):
     full = resident_after(range(50))  # The prefix cache is, by then.
     growth = resident_after(range(50, 550)) - full
     print(f"growth: {growth >> 10} KiB")
-    assert growth < 4 << 20  # Keeping each request's cache would take 100 MB.
+    assert growth < 4 << 20  # 8 KiB a request; one token's keys and values take 1 KiB
 
 
 def test_ctrl_c_ends_it_in_the_middle_of_an_answer(contents, path):

@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 from contextlib import closing
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from .terminal import show, text_stream
 
 
 class AnswerPrinter:
-    def __init__(self, file: ModelFile, tokenizer: object, args: argparse.Namespace) -> None:
+    def __init__(self, file: ModelFile, tokenizer: Any, args: argparse.Namespace) -> None:
         """Loads the model."""
         self._model, self._prefixes = flags.load(file, args)
         self._tokenizer, self._context = tokenizer, file.context_length
@@ -35,7 +36,7 @@ class AnswerPrinter:
         pieces = ["<think>\n" if prompt.opens_reasoning else ""]
         show(pieces[0])
         times = [time.perf_counter()]
-        tokens = stream_tokens(
+        tokens: Any = stream_tokens(
             self._model, prompt.tokens, self._sampling, self._generator, prefixes=self._prefixes
         )
         try:
