@@ -1,9 +1,12 @@
-"""Makes the files that gguf_model.py measures, with llama.cpp's own quantizer where it has one."""
+"""Makes the files that the benchmarks measure, with llama.cpp's own quantizer where it has one."""
 
 import ctypes
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import moe_random_model
 from gguf_random_model import BLOCK_TYPES, SHAPES, write_model
 
 REAL = {
@@ -17,10 +20,18 @@ TYPES = [*BLOCK_TYPES, *QUANTIZED]
 
 def file_of(folder: Path, model: str, kind: str) -> Path:
     """Random weights of a shape, or a real model's. A file that is there already is kept."""
-    path = folder / f"{model}-{kind}.gguf"
+    return _kept(folder / f"{model}-{kind}.gguf", partial(_write, model=model, kind=kind))
+
+
+def moe_file(folder: Path, layers: int) -> Path:
+    path = folder / f"35B-A3B-{layers}-layers-Q4_K_S.gguf"
+    return _kept(path, partial(moe_random_model.write_model, layers=layers))
+
+
+def _kept(path: Path, write: Callable[[Path], None]) -> Path:
     if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        _write(path.with_suffix(".part"), model, kind)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
     return path
 

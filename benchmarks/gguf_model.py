@@ -8,7 +8,6 @@ The models 2B and 27B have random weights: Bonsai-2's shape in a ternary type, e
 """
 
 import argparse
-import itertools
 import multiprocessing
 import re
 import tempfile
@@ -28,7 +27,6 @@ from llama_peer import open_llama_cpp
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import race_answers
-from torch_cpuops.transformers import Sampling, prepare_step, stream_tokens
 
 PROMPT = np.random.default_rng(0).integers(100, 49_000, size=256).tolist()
 DECODE_STEPS = 32
@@ -37,16 +35,10 @@ Files = Callable[[str], Path]
 Tick = Callable[[], None]  # Each contender answers greedily, and calls this at each token.
 
 
-def command_line(model: Any, prompt: list[int], count: int, tick: Tick) -> None:
-    tokens = stream_tokens(model, prompt, Sampling(), step=prepare_step(model))
-    for _ in itertools.islice(tokens, count):
-        tick()
-
-
-def model_generate(model: Any, prompt: list[int], count: int, tick: Tick) -> None:
+def model_generate(model: Any, prompt: list[int], count: int, tick: Tick, **options: Any) -> None:
     # A streamer gets the prompt first.
     clock = SimpleNamespace(put=lambda new: new.numel() == 1 and tick(), end=lambda: None)
-    options = {"eos_token_id": None, "do_sample": False, "streamer": clock}
+    options |= {"eos_token_id": None, "do_sample": False, "streamer": clock}
     model.generate(torch.tensor([prompt]), max_new_tokens=count, **options)
 
 
@@ -67,11 +59,7 @@ def speed(files: Files, kind: str, args: argparse.Namespace) -> None:
         f"llama.cpp {theirs}": partial(llama_cpp, open_llama_cpp(files(theirs)))
         for theirs in ([kind] if kind in QUANTIZED else ["TQ2_0", "Q2_0"])
     }
-    answers = {
-        "torch-cpuops generate": partial(command_line, model),
-        "load_gguf(...).generate": partial(model_generate, model),
-        **peers,
-    }
+    answers = {"torch-cpuops": partial(model_generate, model), **peers}
     for answer in answers.values():
         answer(PROMPT[:8], 2, lambda: None)
     contenders = {name: partial(each, PROMPT, 1 + DECODE_STEPS) for name, each in answers.items()}
@@ -103,7 +91,7 @@ def report_load(path: Path, threads: int) -> None:
     size, before, start = path.stat().st_size, resident("VmRSS"), time.perf_counter()
     model = cpuops.load_gguf(path, packed=True)
     seconds, loading = time.perf_counter() - start, resident("VmHWM") - before
-    command_line(model, PROMPT[:16], 4, lambda: None)
+    model_generate(model, PROMPT[:16], 4, lambda: None)
     running = resident("VmHWM") - before
     print(f"{path.name}, {size / 1e6:.0f} MB, loads in {seconds:.1f} s")
     print(

@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from gguf_files import moe_file
 from gguf_model import report_load
 from llama_peer import open_llama_cpp
-from moe_random_model import write_model
 from torch import Tensor
 
 import torch_cpuops as cpuops
@@ -35,10 +35,10 @@ Forward = Callable[[list[int]], Tensor]  # the last token's logits, from an empt
 
 
 def our_forward(model: Any) -> Forward:
-    """The pass that `torch-cpuops generate` makes."""
+    """The pass that `model.generate` makes."""
     step = prepare_step(model)
     if step is None:
-        raise RuntimeError("this model has no prepared step, so it would run slower than it should")
+        raise RuntimeError("this model has no plan, so it would run slower than it should")
     return lambda tokens: step(tokens, 0, growing_cache(model.config))[0, -1]
 
 
@@ -137,11 +137,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
 
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(args.folder or scratch) / f"35B-A3B-{args.layers}-layers-Q4_K_S.gguf"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_model(unfinished := path.with_suffix(".part"), args.layers)
-            unfinished.rename(path)
+        path = moe_file(Path(args.folder or scratch), args.layers)
         print(f"{path.name}, {cpuops.isa()}")
         for name in args.parts or parts:
             parts[name](path, args)

@@ -36,7 +36,7 @@ class AnswerPrinter:
         pieces = ["<think>\n" if prompt.opens_reasoning else ""]
         show(pieces[0])
         times = [time.perf_counter()]
-        tokens: Any = stream_tokens(
+        tokens = stream_tokens(
             self._model, prompt.tokens, self._sampling, self._generator, prefixes=self._prefixes
         )
         try:

@@ -30,8 +30,6 @@ __all__ = [
 ]
 
 # For the packages above this one.
-from .binding import bind as bind
-from .binding import bind_shared as bind_shared
 from .composite import check_activations as check_activations
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns

@@ -1,6 +1,5 @@
 """Qwen3.5's delta-net layer at one token: its projections, and one op for all between them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,15 +7,12 @@ from torch import Tensor, nn
 
 from .._core.fusing import may_fuse
 from ..delta_rule import delta_net_step
-from ..packed import PackedLinear, bind, bind_shared
+from ..packed import PackedLinear, project
 from .delta_functions import may_overwrite
 from .delta_net import DeltaNet, spent_state
 from .norms import KernelNorm
 from .packing import boundaries_of
 from .replacement import installed
-
-# From the layer's input and the cache to its output, or to None if the cache does not allow it.
-TokenStep = Callable[[Tensor, Any], Tensor | None]
 
 
 class FusedDeltaNet(DeltaNet):
@@ -33,14 +29,13 @@ class FusedDeltaNet(DeltaNet):
             and cache is not None
             and attention_mask is None
             and boundaries_of(kwargs) is None
-            and (step := self.token_step(hidden_states)) is not None
-            and (out := step(hidden_states, cache)) is not None
+            and (out := self._step(hidden_states, cache)) is not None
         ):
             return out
         return super().__call__(hidden_states, cache, attention_mask, **kwargs)
 
-    def token_step(self, like: Tensor) -> TokenStep | None:
-        """For the layer as it is now. None if the op would skip somebody's code."""
+    def _step(self, x: Tensor, cache: Any) -> Tensor | None:
+        """None if the op would skip somebody's code, or the cache does not allow it."""
         net = self.module()
         parts, own, index = net._modules, net._parameters, net.layer_idx
         norm, conv_weight = parts["norm"], _bare_weight(parts["conv1d"], nn.Conv1d)
@@ -49,41 +44,32 @@ class FusedDeltaNet(DeltaNet):
             type(weight) is not nn.Parameter for weight in (conv_weight, *others)
         ):
             return None
-        if (gates := _gates(parts["in_proj_a"], parts["in_proj_b"], like)) is None:
+        conv_state, state = cache.get_conv_state(index), spent_state(cache, index)
+        if state is None or not may_overwrite(conv_state, cache, index):
             return None
-        gate_input, gate_weights = gates
+        if (gates := _gates(x, parts["in_proj_a"], parts["in_proj_b"])) is None:
+            return None
+        gate_input, *gate_weights = gates
+        qkv, z = project(x, (parts["in_proj_qkv"], parts["in_proj_z"]))
         weights: Any = (conv_weight, *gate_weights, *others, norm.variance_epsilon)
-        project = bind_shared((parts["in_proj_qkv"], parts["in_proj_z"]), like)
-        out_proj = bind(parts["out_proj"], like)
-
-        def step(x: Tensor, cache: Any) -> Tensor | None:
-            conv_state, state = cache.get_conv_state(index), spent_state(cache, index)
-            if state is None or not may_overwrite(conv_state, cache, index):
-                return None
-            qkv, z = project(x)
-            out = delta_net_step(gate_input(x), qkv, z, conv_state, state, *weights)
-            cache.increase_count(index, 0)
-            return out_proj(out)
-
-        return step
+        out = delta_net_step(gate_input, qkv, z, conv_state, state, *weights)
+        cache.increase_count(index, 0)
+        return parts["out_proj"](out)
 
 
-def _gates(
-    a: Any, b: Any, like: Tensor
-) -> tuple[Callable[[Tensor], Tensor], tuple[Any, ...]] | None:
-    """What makes the op's `x`, and the two weights that it multiplies that by.
+def _gates(x: Tensor, a: Any, b: Any) -> tuple[Any, ...] | None:
+    """The op's `x`, and the two weights that it multiplies that by.
 
     Packed layers run beforehand, and the weights only pick their results apart. That would spread
     an infinity over every head, so layers with hooks, which may mask a head that way, give None.
     """
     weights = _bare_weight(a, nn.Linear), _bare_weight(b, nn.Linear)
     if all(type(weight) is nn.Parameter for weight in weights):
-        return lambda x: x, weights
+        return x, *weights
     if not all(may_fuse(layer, PackedLinear) or may_fuse(layer, nn.Linear) for layer in (a, b)):
         return None
-    both = bind_shared((a, b), like)
-    pickers = torch.eye(2 * a.out_features, dtype=like.dtype, device=like.device).chunk(2)
-    return lambda x: torch.cat(list(both(x)), dim=-1), pickers
+    pickers = torch.eye(2 * a.out_features, dtype=x.dtype, device=x.device).chunk(2)
+    return torch.cat(project(x, (a, b)), dim=-1), *pickers
 
 
 def _bare_weight(module: nn.Module, kind: type) -> Tensor | None:

@@ -19,12 +19,14 @@ class Angles:
         self.are_fixed = _are_fixed(rotary)  # by the position alone
         self._ahead: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.are_fixed or positions.size(1) != 1:
-            return self._rotary(like, positions)
-        now = tuple(row[0] for row in positions.tolist())
+    def __call__(self, x: Tensor, positions: Tensor | None, past: int) -> tuple[Tensor, Tensor]:
+        """Without `positions`, the tokens of `x` follow `past` others."""
+        if not self.are_fixed or x.size(1) != 1:
+            following = torch.arange(past, past + x.size(1))[None]
+            return self._rotary(x, following if positions is None else positions)
+        now = (past,) if positions is None else tuple(row[0] for row in positions.tolist())
         if now not in self._ahead:
-            cos, sin = self._rotary(like, positions + torch.arange(_STEPS_AHEAD))
+            cos, sin = self._rotary(x, torch.tensor(now)[:, None] + torch.arange(_STEPS_AHEAD))
             steps = enumerate(zip(cos.split(1, dim=1), sin.split(1, dim=1), strict=True))
             self._ahead = {tuple(position + i for position in now): both for i, both in steps}
         return self._ahead[now]

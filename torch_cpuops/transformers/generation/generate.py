@@ -113,6 +113,13 @@ def _stand_in_class(kind: Any) -> type:
             super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
             self._loans.enter_context(growing(model_kwargs.get("cache"), self.config, is_seen))
 
+        def _prepare_position_ids_for_generation(self, inputs: Any, model_kwargs: Any) -> Any:
+            """Without padding they follow from the cache, and need no upkeep at each step."""
+            mask = model_kwargs.get("attention_mask")
+            if mask is not None and mask.all():
+                return None
+            return super()._prepare_position_ids_for_generation(inputs, model_kwargs)
+
         def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
             return with_top_k_first(super()._get_logits_processor(*args, **kwargs))
 

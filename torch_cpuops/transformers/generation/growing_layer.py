@@ -19,7 +19,7 @@ class GrowingLayer(DynamicLayer):
         self.held_dtype = dtype  # None is that of the first keys
         self.rooms: list[Any] = [None, None]
         self.length = 0
-        self._owns_rooms = False  # A tensor that was assigned may be somebody else's.
+        self._capacity = 0  # A tensor that was assigned has none: it may be somebody else's.
         super().__init__()
 
     def _view(self, index: int) -> Tensor | None:
@@ -27,7 +27,7 @@ class GrowingLayer(DynamicLayer):
         return None if room is None else room.narrow(2, 0, self.length)
 
     def _assign(self, index: int, tensor: Tensor | None) -> None:
-        self.rooms[index], self._owns_rooms = tensor, False
+        self.rooms[index], self._capacity = tensor, 0
         self.length = 0 if tensor is None else tensor.size(2)
 
     keys = property(lambda self: self._view(0), lambda self, new: self._assign(0, new))
@@ -38,7 +38,7 @@ class GrowingLayer(DynamicLayer):
     ) -> list[Tensor]:
         """The rooms, with space for more tokens. `like` has the batch, the dtype and the device."""
         needed = self.length + tokens
-        if self._owns_rooms and needed <= self.rooms[0].size(2) and self.length:
+        if needed <= self._capacity and self.length:
             return self.rooms
         capacity = needed + max(_LEAST_SPARE_TOKENS, needed // 8)
         dtype = self.held_dtype or like.dtype
@@ -48,7 +48,7 @@ class GrowingLayer(DynamicLayer):
                 raise ValueError(f"the cache has {len(self.rooms[0])} rows, the input {len(like)}")
             for index, room in enumerate(rooms):
                 room.narrow(2, 0, self.length).copy_(self._view(index))  # type: ignore[arg-type]
-        self.rooms, self._owns_rooms = rooms, True
+        self.rooms, self._capacity = rooms, capacity
         self.device, self.is_initialized = like.device, True
         return rooms
 
@@ -81,4 +81,4 @@ class GrowingLayer(DynamicLayer):
     def __getstate__(self) -> dict[str, Any]:
         """Without the spare room, whose memory holds whatever was there before."""
         rooms = [None if view is None else view.clone() for view in (self.keys, self.values)]
-        return {**vars(self), "rooms": rooms, "_owns_rooms": False}
+        return {**vars(self), "rooms": rooms, "_capacity": 0}

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._core.dispatch import uses_kernel
+from ..._core.fusing import may_fuse
+from ...packed import PackedEmbedding
 from ..replacement import NotEquivalent
 from ..report import Entry, Report
 from . import arguments
@@ -24,13 +26,21 @@ _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _LAYER_TYPES = {"full_attention", "linear_attention"}
 
 
+class _Output(dict[str, Any]):
+    """What `generate` needs of a `ModelOutput`, which takes longer to make than a small layer."""
+
+    __getattr__ = dict.get
+
+
 class Plan:
     """Raises `NotEquivalent` if no layer of the model could run in it."""
 
     def __init__(self, model: Any) -> None:
         _require_plannable(model)
         self.model, text, config = model, model.model, model.config
-        self._embed, self.angles = text.embed_tokens, Angles(text.rotary_emb)
+        table, self.angles = text.embed_tokens, Angles(text.rotary_emb)
+        self._embed = table.forward_cpu if may_fuse(table, PackedEmbedding) else table
+        self._layer_count = config.num_hidden_layers
         self.halves: list[arguments.Half] = []
         self._stages: list[Segment | int] = []  # or the index of a layer that runs its own code
         entries = [
@@ -63,12 +73,10 @@ class Plan:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As calling the model, which it does with arguments that the plan does not take."""
-        from transformers.modeling_outputs import CausalLMOutputWithPast
-
         logits = None if args else self._logits(**kwargs)
         if logits is None:
             return self.model(*args, **kwargs)
-        return CausalLMOutputWithPast(logits=logits, cache=kwargs["cache"])
+        return _Output(logits=logits, cache=kwargs["cache"])
 
     def _logits(
         self,
@@ -91,7 +99,7 @@ class Plan:
             or return_dict is False
             or torch.is_grad_enabled()
             or any(value is not None and value is not False for value in others.values())
-            or len(getattr(cache, "layers", ())) < self.model.config.num_hidden_layers
+            or len(getattr(cache, "layers", ())) < self._layer_count
         ):
             return None
         batch, tokens = given.shape[:2]
@@ -105,14 +113,14 @@ class Plan:
             return None
 
         x = self._embed(input_ids) if inputs_embeds is None else inputs_embeds
-        if position_ids is None:
-            position_ids = torch.arange(past, past + tokens)[None]
-        cos, sin = self.angles(x, position_ids)
+        cos, sin = self.angles(x, position_ids, past)
         inputs = Inputs(cos, sin, starts, past)
         kept = min(logits_to_keep or tokens, tokens)
         if self.has_all_layers and self._has_head:
             pieces = list(self._run_in_pieces(x, inputs, cache, kept))
             return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+        if position_ids is None:
+            position_ids = torch.arange(past, past + tokens)[None]
         return self._run_mixed(x, inputs, cache, kept, attention_mask, position_ids)
 
     def _run_in_pieces(self, x: Tensor, inputs: Inputs, cache: Any, kept: int) -> Iterator[Tensor]:

@@ -1,6 +1,6 @@
 """Generates one answer a token at a time, for the command line."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -87,7 +87,7 @@ def stream_tokens(
     *,
     step: Step | None = None,
     prefixes: PrefixCache | None = None,
-) -> Iterator[int]:
+) -> Generator[int, None, None]:
     """Never ends. The first token costs the prefill, and each later one a decode step.
 
     `step` runs in the plan's place. `prefixes` gets the turn when the iterator is closed.

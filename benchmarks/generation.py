@@ -1,0 +1,227 @@
+"""Decoding through `model.generate`: beside llama.cpp, by batch and threads, and in conversation.
+
+    pip install gguf llama-cpp-python==0.3.38
+    python benchmarks/generation.py [decode] [batches] [threads] [turns] [attention]
+
+Only `decode` needs llama.cpp itself, and the files that its quantizer makes.
+"""
+
+import argparse
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import limits
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gguf_files import file_of, moe_file
+from gguf_model import Tick, llama_cpp, model_generate
+from llama_peer import open_llama_cpp
+from moe_model import print_row
+
+import torch_cpuops as cpuops
+from torch_cpuops.commands.timing import check_agreement, race, race_answers
+from torch_cpuops.transformers import growing_cache
+
+STEPS = 48
+# The model, its type and the tokens before the answer.
+CASES = [
+    ("narrow", "PQ2_0", 16),
+    ("SmolLM2-135M", "Q8_0", 16),
+    ("SmolLM2-135M", "Q8_0", 3000),
+    ("2B", "Q4_K_M", 16),
+    ("2B", "PQ2_0", 16),
+    ("MoE", "Q4_K_S", 16),
+]
+
+
+def tokens(count: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(100, 49_000, size=count).tolist()
+
+
+def path_of(folder: Path, name: str, kind: str) -> Path:
+    return moe_file(folder, 4) if name == "MoE" else file_of(folder, name, kind)
+
+
+def load(folder: Path, name: str, kind: str) -> Any:
+    return cpuops.load_gguf(path_of(folder, name, kind), packed=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def weight_bytes(model: Any) -> float:
+    """What one token reads: all but the idle experts and an embedding that is not the head."""
+    sizes = {}
+    for name, tensor in [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]:
+        if "embed_tokens" not in name:
+            is_stack = ".experts." in name
+            share = model.config.num_experts_per_tok / len(tensor) if is_stack else 1
+            sizes[tensor.data_ptr()] = share * tensor.nbytes
+    return sum(sizes.values())
+
+
+def decode(folder: Path, rounds: int) -> None:
+    print_header(
+        *("model", "after", "tokens/s", "16-bit cache", "llama.cpp", "waits a layer"),
+        *("outside", "delta nets", "GB/s of weights", "llama.cpp's", "read limit"),
+    )
+    for name, kind, length in CASES:
+        model, prompt, steps = load(folder, name, kind), tokens(length), []
+
+        def watched(
+            tick: Tick, model: Any = model, prompt: Any = prompt, steps: Any = steps
+        ) -> None:
+            marks: list[list[float]] = []
+
+            def mark() -> None:
+                marks.append([time.perf_counter(), *torch.ops.cpuops._decoder_totals()])
+                tick()
+
+            model_generate(model, prompt, 1 + STEPS, mark)
+            steps.append(np.subtract(marks[-1], marks[0]))
+
+        def halved(tick: Tick, model: Any = model, prompt: Any = prompt) -> None:
+            cache = growing_cache(model.config, torch.float16)
+            model_generate(model, prompt, 1 + STEPS, tick, cache=cache)
+
+        def read(tick: Tick) -> None:
+            for _ in range(4):
+                limits.read().run()
+                tick()
+
+        contenders = {"ours": watched, "halved": halved, "read": read}
+        for theirs in ["TQ2_0", "Q2_0"] if kind == "PQ2_0" else [kind]:
+            peer = open_llama_cpp(path_of(folder, name, theirs), n_ctx=length + 256)
+            contenders[theirs] = partial(llama_cpp, peer, prompt, 1 + STEPS)
+        rates = {
+            key: 1 / later.median for key, (_, later) in race_answers(contenders, rounds).items()
+        }
+        ours, half, reads, *peers = rates.values()
+        seconds, calls, layers, waits, _, products, attention, delta_nets = np.median(steps, 0)
+        if calls != STEPS:
+            raise RuntimeError("the model did not run in the plan")
+        print_row(
+            *(f"{name} {kind}", f"{length:,}"),
+            *(f"{rate:.1f} ({rate / max(peers):.2f}×)" for rate in (ours, half)),
+            *(f"{max(peers):.1f}", f"{waits / layers:.1f}"),
+            f"{1 - (products + attention + delta_nets) / seconds:.0%}",
+            f"{delta_nets / seconds:.0%}",
+            *(f"{rate * weight_bytes(model) / 1e9:.1f}" for rate in (ours, max(peers))),
+            f"{reads * limits.read().work / 1e9:.1f}",
+        )
+
+
+def answer_batch(model: Any, batch: int, threads: int, tick: Tick) -> None:
+    """Rows of unequal lengths, padded on the left."""
+    torch.set_num_threads(threads)
+    inputs = torch.tensor([tokens(16, seed) for seed in range(batch)])
+    mask = torch.arange(16) >= torch.arange(batch)[:, None] % 8
+    clock = SimpleNamespace(put=lambda new: new.dim() == 1 and tick(), end=lambda: None)
+    options = {"eos_token_id": None, "do_sample": False, "streamer": clock}
+    model.generate(inputs, attention_mask=mask.long(), max_new_tokens=17, **options)
+
+
+def sweep(folder: Path, rounds: int, title: str, settings: dict[int, tuple[int, int]]) -> None:
+    """`settings` has each column's batch and threads."""
+    print_header(title, *map(str, settings))
+    threads = torch.get_num_threads()
+    for name, kind in dict.fromkeys(case[:2] for case in CASES):
+        model = load(folder, name, kind)
+        contenders = {
+            str(key): partial(answer_batch, model, *each) for key, each in settings.items()
+        }
+        timings = zip(settings.values(), race_answers(contenders, rounds).values(), strict=True)
+        print_row(
+            f"{name} {kind}", *(f"{batch / later.median:.1f}" for (batch, _), (_, later) in timings)
+        )
+    torch.set_num_threads(threads)
+
+
+def batches(folder: Path, rounds: int) -> None:
+    settings = {batch: (batch, torch.get_num_threads()) for batch in (1, 2, 4, 8, 16)}
+    sweep(folder, rounds, "tokens/s, by the batch", settings)
+
+
+def threads(folder: Path, rounds: int) -> None:
+    cores = os.cpu_count() or 1
+    settings = {count: (1, count) for count in (1, cores, 2 * cores, 4 * cores, 8 * cores)}
+    sweep(folder, rounds, "tokens/s, by the threads", settings)
+
+
+def turns(folder: Path, rounds: int) -> None:
+    """The second turn drops the prompt's last four tokens, and has 64 others for the answer."""
+    print_header("first token, s", "2,000 tokens", "the next turn", "ratio", "MB kept")
+    first = tokens(2000)
+    second = first[:-4] + tokens(64, seed=1) + tokens(32, seed=2)
+    for name, kind in (("SmolLM2-135M", "Q8_0"), ("2B", "Q4_K_M")):
+        prefixes, seconds = cpuops.PrefixCache(load(folder, name, kind)), []
+        for prompt in (first, second) * rounds:
+            if prompt is first:
+                prefixes.clear()
+            times = [time.perf_counter()]
+            model_generate(
+                prefixes, prompt, 8, lambda times=times: times.append(time.perf_counter())
+            )
+            seconds.append(times[1] - times[0])
+        cold, warm = np.median(np.reshape(seconds, (-1, 2)), 0)
+        print_row(
+            f"{name} {kind}",
+            f"{cold:.2f}",
+            f"{warm:.2f}",
+            f"{cold / warm:.0f}×",
+            f"{prefixes.nbytes / 1e6:.0f}",
+        )
+
+
+def attention(_: Path, rounds: int) -> None:
+    """One token after 3,000, on caches that together exceed the CPU's. PyTorch's heads are grouped."""
+    print_header("heads, key heads, size", "cache", "decode_attention", "PyTorch's", "ratio")
+    shapes = [(9, 3, 64), (32, 32, 64), (16, 8, 128), (8, 2, 256)]
+    for (heads, key_heads, size), dtype in itertools.product(
+        shapes, (torch.float32, torch.float16)
+    ):
+        q, shape = torch.randn(1, heads, 1, size).to(dtype), (2, 1, key_heads, 3000, size)
+        count = (1 << 28) // (np.prod(shape) * dtype.itemsize)
+        caches = itertools.cycle([tuple(torch.randn(shape).to(dtype)) for _ in range(count)])
+        functions = [
+            partial(cpuops.decode_attention, q),
+            partial(F.scaled_dot_product_attention, q.view(1, key_heads, -1, size)),
+        ]
+        cache = next(caches)
+        check_agreement("decode_attention", *(f(*cache).flatten() for f in functions), 2e-3)
+        contenders = {str(f): lambda f=f, caches=caches: f(*next(caches)) for f in functions}
+        ours, theirs = race(contenders, rounds, turn=0.1).values()
+        cells = (f"{heads}, {key_heads}, {size}", str(dtype).removeprefix("torch."))
+        print_row(*cells, str(ours), str(theirs), f"{theirs.median / ours.median:.1f}×")
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Path, int], None]] = {
+        part.__name__: part for part in (decode, batches, threads, turns, attention)
+    }
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)} (all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, help="keep the files here for the next run")
+    args = parser.parse_args()
+    if not set(args.parts) <= set(parts):
+        parser.error(f"the parts are {', '.join(parts)}")
+    print(f"{cpuops.isa()}, {torch.get_num_threads()} threads")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.parts or parts:
+            parts[name](Path(args.folder or scratch), args.rounds)
+
+
+if __name__ == "__main__":
+    main()
