@@ -185,7 +185,7 @@ def turns(folder: Path, rounds: int) -> None:
 
 
 def attention(_: Path, rounds: int) -> None:
-    """One token after 3,000, on caches that together exceed the CPU's. PyTorch's heads are grouped."""
+    """One token after 3,000, from memory. PyTorch gets each group as the queries of one head."""
     print_header("heads, key heads, size", "cache", "decode_attention", "PyTorch's", "ratio")
     shapes = [(9, 3, 64), (32, 32, 64), (16, 8, 128), (8, 2, 256)]
     for (heads, key_heads, size), dtype in itertools.product(
