@@ -101,6 +101,18 @@ def delta_net_step(x, qkv, z, conv_state, state, conv, a, b, A_log, dt_bias, nor
     return rms_norm(out, norm, eps, gate=z.view(out.shape)).flatten(2), conv_state, state
 
 
+def decode_attention(q, k, v, scale=None, starts=None, gate=None):
+    (batch, heads, tokens, size), positions = q.shape, k.size(2)
+    out = torch.zeros(batch, heads, tokens, v.size(3), dtype=torch.float64)
+    k, v = (x.double().repeat_interleave(heads // x.size(1), dim=1) for x in (k, v))
+    for b in range(batch):
+        for t in range(tokens):
+            seen = slice(0 if starts is None else int(starts[b]), positions - tokens + t + 1)
+            scores = (k[b, :, seen] * q[b, :, t, None]).sum(-1) * (scale or size**-0.5)
+            out[b, :, t] = (scores.softmax(-1)[..., None] * v[b, :, seen]).sum(1)
+    return out if gate is None else out * torch.sigmoid(gate.double())
+
+
 def pq2_blocks(codes, scales):
     """GGUF's bytes for `[N, K]` codes and `[N, K / 128]` scales."""
     fours = codes.numpy().reshape(*scales.shape, 32, 4)

@@ -47,7 +47,7 @@ def test_the_readme_packs_a_real_model_that_answers(capsys):
     (block,) = (block for block in python_blocks(ROOT / "README.md") if DOWNLOAD in block)
     with native_calls() as calls:
         exec(block, {})
-    assert calls["packed_mlp"]
+    assert calls["decoder"]
     assert "Paris" in capsys.readouterr().out
 
 

@@ -28,6 +28,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   TORCH_CHECK_VALUE(key_size > 0, "q must have K of at least 1, got ", q.sizes());
   TORCH_CHECK_VALUE(positions >= tokens, "k must hold at least q's ", tokens, " tokens, got ",
                     positions);
+  check_scale(scale);
   const at::DimVector sizes = {batch, heads, tokens, value_size};
   if (gate) {
     check_float("gate", *gate);

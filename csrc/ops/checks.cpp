@@ -73,6 +73,11 @@ void check_eps(double eps) {
   TORCH_CHECK_VALUE(eps >= 0 && eps <= 1e30, "eps must be between 0 and 1e+30, got ", eps);
 }
 
+void check_scale(std::optional<double> scale) {
+  TORCH_CHECK_VALUE(!scale || (*scale >= -1e30 && *scale <= 1e30),
+                    "scale must be between -1e+30 and 1e+30, got ", *scale);
+}
+
 Tensor checked_starts(const OptionalTensor& starts, int64_t batch, int64_t positions) {
   if (!starts) return {};
   check_integer("starts", *starts);

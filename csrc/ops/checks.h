@@ -32,6 +32,7 @@ void check_shape(const char* name, const Tensor& tensor, at::IntArrayRef expecte
 void check_has_last_axis(const char* name, const Tensor& tensor);
 
 void check_eps(double eps);
+void check_scale(std::optional<double> scale);
 
 // A contiguous int64 copy of each row's first position that is not padding, or else undefined.
 Tensor checked_starts(const OptionalTensor& starts, int64_t batch, int64_t positions);

@@ -50,8 +50,7 @@ class DeltaRule {
         v_(v),
         g_(g),
         beta_(beta) {
-    TORCH_CHECK_VALUE(!scale || std::abs(*scale) <= 1e30,
-                      "scale must be between -1e+30 and 1e+30, got ", *scale);
+    check_scale(scale);
     shape_.key_size = q.size(3);
     shape_.value_size = v.size(3);
     shape_.scale = scale.value_or(1 / std::sqrt(double(shape_.key_size)));

@@ -4,6 +4,8 @@
 #include "plans/experts.h"
 #include "plans/mlp.h"
 #include "plans/product.h"
+#include "plans/projection.h"
+#include "plans/team.h"
 
 namespace cpuops::test {
 namespace {
@@ -115,9 +117,50 @@ void check_experts(const Isa& isa, Precision precision, int64_t tokens) {
       [&](int64_t t, int64_t j) { return result(t * kTopK + j, kOutputs - 1); }, tolerance);
 }
 
+void check_dense(const Isa& isa, DType dtype, int64_t rows, int64_t outputs, int64_t inputs) {
+  start_case("a dense %ld x %ld on %ld rows, dtype %d", outputs, inputs, rows, int(dtype));
+  const Tensor x({}, rows, inputs, uniform(-1, 1)), bias(any(dtype), 1, outputs, uniform(-1, 1));
+  const Tensor weight({dtype, Layout::kPaddedRows}, outputs, inputs, uniform(-1, 1));
+  const Tensor out(any(DType::kFloat32), rows, outputs);
+  Projection dense = Projection::of_dense(weight, outputs, inputs);
+  dense.layer.bias = bias;
+  project(isa, x, rows, {{&dense, out}});
+  const auto expected = [&](int64_t r, int64_t n) {
+    double sum = bias(0, n);
+    for (int64_t k = 0; k < inputs; ++k) sum += x(r, k) * weight(n, k);
+    return sum;
+  };
+  expect_close("out", out, expected, {.absolute = 1e-5});
+}
+
+// Every item of every job runs once, and an item's exception reaches the team's caller.
+void check_team() {
+  start_case("a team");
+  std::vector<int> runs(50);
+  const auto job = [&](auto body) {
+    parallel(runs.size(), 1e4, [&](Work& work) { work.for_each(body); });
+  };
+  const int64_t waits = Team::run([&] {
+    for (int i = 0; i < 100; ++i) job([&](int64_t item) { ++runs[item]; });
+  });
+  expect(waits == 100 && std::count(runs.begin(), runs.end(), 100) == 50, "each item ran once");
+  int64_t thrown = 0;
+  try {
+    Team::run([&] { job([](int64_t item) { item == 17 ? throw item : 0; }); });
+  } catch (int64_t item) {
+    thrown = item;
+  }
+  expect(thrown == 17 && !Team::current(), "the exception ended the team");
+}
+
 }  // namespace
 
 void check_plans(const Isa& isa) {
+  check_team();
+  for (DType dtype : kDTypes) {
+    check_dense(isa, dtype, 1, 1, 3);
+    check_dense(isa, dtype, 21, 19, 71);
+  }
   for (Precision precision : {Precision::kInt8, Precision::kFloat}) {
     for (int64_t rows : {3, 21}) {
       check_destinations(isa, precision, rows);

@@ -1,4 +1,4 @@
-"""The convolution, the norm and the widened product."""
+"""The convolution, the norm, attention and the widened product."""
 
 import torch_cpuops as cpuops
 from tests.samples.draw import sequences
@@ -33,6 +33,21 @@ def _norm(draw):
     }
 
 
+def _attention(draw):
+    batch, key_heads = draw.size(1, 2, large=2), draw.size(1, 2, large=2, may_be_zero=False)
+    heads, tokens = key_heads * draw.size(1, 3, large=2), draw.tokens(1, 2, 5, 19)
+    positions = tokens + draw.size(1, 40, 270, large=20)
+    keys, values = draw.size(3, 16, 70, large=32, may_be_zero=False), draw.size(5, 16, large=32)
+    return {
+        "q": draw.floats(batch, heads, tokens, keys),
+        "k": draw.floats(batch, key_heads, positions, keys),
+        "v": draw.floats(batch, key_heads, positions, values),
+        "scale": draw.option("scale", None, 0.5),
+        "starts": draw.maybe("starts", draw.integers(draw.below(min(positions, 2) + 1, batch))),
+        "gate": draw.maybe("gate", draw.floats(batch, heads, tokens, values)),
+    }
+
+
 def _widened(draw):
     outputs, inputs = draw.size(1, 17, 70, large=200), draw.size(3, 32, 131, large=300)
     return {
@@ -56,5 +71,11 @@ OPS = [
         {"conv_update": {}, "conv_update_contiguous": {"channels_last": False}},
     ),
     Op("rms_norm", _norm, cpuops.rms_norm, {"norm": {"gate": True}}),
+    Op(
+        "decode_attention",
+        _attention,
+        cpuops.decode_attention,
+        {"attention": {"gate": True, "starts": True}},
+    ),
     Op("widened_linear", _widened, widened_linear, {"widened": {"bias": True}}, own_backward=True),
 ]

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from .._core.checks import (
+    check_between,
     check_float,
     check_integer,
-    check_no_gradients,
     check_rank,
     check_shape,
-    check_tensor,
     has_values,
 )
 from .._core.composite import register_fake, widen, without_autocast
@@ -19,14 +18,21 @@ def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, starts: Tensor | None, gate: Tensor | None
 ) -> Tensor:
     _check(q, k, v, starts, gate)
-    check_no_gradients(q=q, k=k, v=v, gate=gate)
+    if scale is not None:
+        check_between("scale", scale, -1e30, 1e30)
+    for name, tensor in {"q": q, "k": k, "v": v, "gate": gate}.items():
+        if torch.is_grad_enabled() and tensor is not None and tensor.requires_grad:
+            raise ValueError(
+                f"{name} requires a gradient, which cpuops::decode_attention does not give; "
+                "call it under torch.no_grad()"
+            )
     (_, heads, tokens, size), (_, key_heads, positions, _) = q.shape, k.shape
     place = torch.arange(positions, device=q.device)
     is_real = torch.ones_like(place, dtype=torch.bool)[None]
     if starts is not None:
         if has_values(starts) and len(wrong := starts[(starts < 0) | (starts > positions)]):
             raise IndexError(f"starts must be from 0 to {positions}, got {int(wrong[0])}")
-        is_real = place >= starts[:, None]
+        is_real = place >= starts.to(q.device)[:, None]
     is_seen = (is_real[:, None] & (place <= place[positions - tokens :, None]))[:, None, None]
 
     grouped = widen(q).unflatten(1, (key_heads, heads // key_heads))
@@ -60,7 +66,6 @@ def _check(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, gate: Tensor 
         check_float("gate", gate, beside=q)
         check_shape("gate", gate, [batch, heads, tokens, v.size(3)], "[B, H, T, V]")
     if starts is not None:
-        check_tensor("starts", starts, beside=q)
         check_integer("starts", starts)
         check_shape("starts", starts, [batch], "[B]")
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._core.checks import check_number
+from .._core.checks import check_between
 from .._core.custom_op import CustomOp
 from .functions import decode_attention
 
@@ -13,7 +13,7 @@ class DecodeAttention(CustomOp):
     def __init__(self, scale: float | None = None) -> None:
         super().__init__()
         if scale is not None:
-            check_number("scale", scale)
+            check_between("scale", scale, -1e30, 1e30)
         self.scale = scale
 
     def forward_cpu(

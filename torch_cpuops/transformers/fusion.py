@@ -20,7 +20,7 @@ from .families import is_stock
 from .fused_attention import FusedAttention
 from .fused_delta_net import FusedDeltaNet
 from .generation.caches import growing_cache
-from .generation.generate import PlannedGenerate
+from .generation.generate import PlannedGenerate, generate_with
 from .generation.plan import Plan
 from .mlp import GatedMLP
 from .patching import patch
@@ -83,8 +83,14 @@ def _fused_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
 
 def _planned_runner(model: Any) -> Callable[[list[int], int], torch.Tensor]:
     fuse_mixers(model.model)
-    plan, cache = Plan(model), growing_cache(model.config)
-    return lambda tokens, _: plan(input_ids=torch.tensor([tokens]), cache=cache).logits[0, -1]
+    plan, cache, seen = Plan(model), growing_cache(model.config), []
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+
+    def last_logits(tokens: list[int], _position: int) -> torch.Tensor:
+        seen.extend(tokens)
+        return generate_with(model, plan, torch.tensor([seen]), cache=cache, **options).logits[0]
+
+    return last_logits
 
 
 def fuse_mixers(text: Any) -> None:

@@ -43,11 +43,10 @@ class Conversation:
 
     def start_from(self, other: "Conversation", position: int, takes_rooms: bool) -> None:
         """With `takes_rooms` it appends in the other's memory, which ends that one."""
-        if not position:
-            return
         for layer, theirs in zip(self._attentions, other._attentions, strict=True):
             if takes_rooms:
-                vars(layer).update(vars(theirs), length=position)
+                vars(layer).update(vars(theirs))
+                layer.crop(position - layer.length)
             else:
                 layer.keys, layer.values = (room[:, :, :position].clone() for room in theirs.rooms)
                 layer.is_initialized = True

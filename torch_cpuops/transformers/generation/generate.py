@@ -18,6 +18,7 @@ from .plan import Plan
 
 
 class PlannedGenerate(Replacement):
+    __name__ = "generate"
     method, is_reported = "generate", False
 
     def __init__(self, module: nn.Module) -> None:

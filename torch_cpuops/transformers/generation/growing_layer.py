@@ -23,12 +23,12 @@ class GrowingLayer(DynamicLayer):
         super().__init__()
 
     def _view(self, index: int) -> Tensor | None:
-        room = self.rooms[index]
-        return None if room is None else room.narrow(2, 0, self.length)
+        return self.rooms[index].narrow(2, 0, self.length) if self._capacity else self.rooms[index]
 
     def _assign(self, index: int, tensor: Tensor | None) -> None:
-        self.rooms[index], self._capacity = tensor, 0
-        self.length = 0 if tensor is None else tensor.size(2)
+        self.rooms, self._capacity = [self.keys, self.values], 0
+        self.rooms[index] = tensor
+        self.length = 0 if self.rooms[0] is None else self.rooms[0].size(2)
 
     keys = property(lambda self: self._view(0), lambda self, new: self._assign(0, new))
     values = property(lambda self: self._view(1), lambda self, new: self._assign(1, new))
@@ -42,7 +42,10 @@ class GrowingLayer(DynamicLayer):
             return self.rooms
         capacity = needed + max(_LEAST_SPARE_TOKENS, needed // 8)
         dtype = self.held_dtype or like.dtype
-        rooms = [like.new_empty(len(like), heads, capacity, size, dtype=dtype) for size in sizes]
+        with torch.inference_mode(False):  # so that a later turn may write them in any mode
+            rooms = [
+                like.new_empty(len(like), heads, capacity, size, dtype=dtype) for size in sizes
+            ]
         if self.length:
             if len(self.rooms[0]) != len(like):
                 raise ValueError(f"the cache has {len(self.rooms[0])} rows, the input {len(like)}")
@@ -69,7 +72,7 @@ class GrowingLayer(DynamicLayer):
         return self.length
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
+        if tokens_to_remove > 0 or not self._capacity:
             super().crop(tokens_to_remove)
         else:
             self.length = max(self.length + int(tokens_to_remove), 0)

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -87,17 +87,16 @@ class PrefixCache:
             return
         with torch.inference_mode(False), torch.no_grad():
             turn, shared = self._closest(prompt, plan)
+        is_whole = False
         try:
             with torch.inference_mode(False), torch.no_grad():
                 for stop in (shared, len(prompt) - _UNSETTLED_TOKENS):
                     turn.snapshot_at(stop, plan)
-            yield turn
-        except BaseException as error:
-            turn.settle(is_whole=isinstance(error, GeneratorExit))
-            raise
-        else:
-            turn.settle(is_whole=True)
+            with suppress(GeneratorExit):  # of a stream that is closed between two tokens
+                yield turn
+            is_whole = True
         finally:
+            turn.settle(is_whole)
             self._keep(turn)
 
     def _new_cache(self, plan: Plan | None) -> Any:
@@ -121,12 +120,12 @@ class PrefixCache:
             if not found:
                 return turn, 0
             best, shared = max(found, key=lambda pair: pair[0].resumable(pair[1]))
-            self._conversations.remove(best)
-            is_continued = shared >= best.prompt_length - _UNSETTLED_TOKENS
-            if not is_continued:
-                self._conversations.append(best)
             self.reused = best.resumable(shared)
-            turn.start_from(best, self.reused, takes_rooms=is_continued)
+            if self.reused:
+                is_continued = shared >= best.prompt_length - _UNSETTLED_TOKENS
+                self._conversations.remove(best)
+                self._conversations += [] if is_continued else [best]
+                turn.start_from(best, self.reused, takes_rooms=is_continued)
         furthest = max(shared for _, shared in found)
         return turn, furthest if furthest >= self.reused + 4 * _UNSETTLED_TOKENS else 0
 

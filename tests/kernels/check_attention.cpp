@@ -1,0 +1,73 @@
+#include <vector>
+
+#include "checks.h"
+#include "plans/attention.h"
+#include "plans/team.h"
+
+namespace cpuops::test {
+namespace {
+
+// Rows of `tensor` as [1, heads, rows / heads, columns].
+Strided by_head(Matrix tensor, int64_t rows_of_a_head) {
+  return {tensor.data,
+          tensor.dtype,
+          {0, rows_of_a_head * tensor.row_stride, tensor.row_stride, tensor.column_stride}};
+}
+
+void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int64_t positions,
+                int64_t key_size, int64_t value_size) {
+  const int64_t start = random_below(2) * random_below(positions), rows = heads * tokens;
+  const bool gated = random_below(2), in_team = random_below(2);
+  start_case("attention of %ld x %ld to %ld from %ld, sizes %ld and %ld, dtype %d", heads, tokens,
+             positions, start, key_size, value_size, int(cache.dtype));
+  const auto padded = [&](int64_t r, int64_t) { return r < start ? NAN : random_between(-2, 2); };
+  const Tensor q(any(cache.dtype), rows, key_size, uniform(-2, 2));
+  const Tensor k(cache, positions, key_size, padded), v(cache, positions, value_size, padded);
+  const Tensor gate(any(cache.dtype), rows, value_size, uniform(-4, 4));
+  const Tensor out(any(DType::kFloat32), rows, value_size);
+
+  std::vector<double> expected(rows * value_size);
+  for (int64_t r = 0; r < rows; ++r) {
+    double total = 0, *const sums = &expected[r * value_size];
+    for (int64_t j = start; j <= positions - tokens + r % tokens; ++j) {
+      double score = 0;
+      for (int64_t d = 0; d < key_size; ++d) score += q(r, d) * k(j, d);
+      total += std::exp(score / 4);
+      for (int64_t c = 0; c < value_size; ++c) sums[c] += std::exp(score / 4) * v(j, c);
+    }
+    for (int64_t c = 0; c < value_size && total > 0; ++c)
+      sums[c] /= total * (gated ? 1 + std::exp(-gate(r, c)) : 1);
+  }
+
+  const Attention call = {1,
+                          heads,
+                          1,
+                          tokens,
+                          positions,
+                          key_size,
+                          value_size,
+                          0.25f,
+                          by_head(q, tokens),
+                          by_head(gate.only_if(gated), tokens),
+                          by_head(k, positions),
+                          by_head(v, positions),
+                          &start};
+  const auto run = [&] { call.run(isa, by_head(out, tokens)); };
+  in_team ? void(Team::run(run)) : run();
+  expect_close("out", out, [&](int64_t r, int64_t c) { return expected[r * value_size + c]; },
+               {.absolute = 1e-5});
+}
+
+}  // namespace
+
+void check_attention(const Isa& isa) {
+  for (DType dtype : kDTypes) {
+    for (Layout layout : {Layout::kRows, Layout::kSpread}) {
+      check_call(isa, {dtype, layout}, 3, 1, 1, 16, 16);
+      check_call(isa, {dtype, layout}, 7, 1, 261, 32, 80);
+      check_call(isa, {dtype, layout}, 2, 7, 70, 67, 5);
+    }
+  }
+}
+
+}  // namespace cpuops::test
