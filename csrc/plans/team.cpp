@@ -33,20 +33,21 @@ int64_t Team::run(FunctionRef<void()> program) {
     const int64_t seat = arrivals++;
     seat == 0 ? team.lead(program) : team.follow(seat);
   });
+  if (team.error_) std::rethrow_exception(team.error_);
   return team.shared_jobs_;
 }
 
 Team* Team::current() { return led_team; }
 
 void Team::lead(FunctionRef<void()> program) {
-  struct Leading {
-    Team& team;
-    ~Leading() {
-      led_team = nullptr;
-      for (Seat& seat : team.seats_) seat.state.store(kDismissed, std::memory_order_release);
-    }
-  } const leading{*(led_team = this)};
-  program();
+  led_team = this;
+  try {
+    program();
+  } catch (...) {
+    error_ = std::current_exception();
+  }
+  led_team = nullptr;
+  for (Seat& seat : seats_) seat.state.store(kDismissed, std::memory_order_release);
 }
 
 void Team::follow(int64_t seat) {

@@ -45,6 +45,7 @@ class Team {
 
   std::vector<Seat> seats_;
   int64_t shared_jobs_ = 0;
+  std::exception_ptr error_;
 };
 
 }  // namespace cpuops
