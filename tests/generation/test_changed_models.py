@@ -122,3 +122,14 @@ def test_the_report_names_the_cause():
     assert left.detail == "a hook or another forward is on its PackedLinear"
     (left,) = describe_plan(pair("llama")[1]).left
     assert "load_gguf, quantize or fuse" in left.detail
+
+
+@pytest.mark.parametrize("is_renumbered", [False, True])
+def test_layers_that_have_changed_places(is_renumbered):
+    def swap(model):
+        model.model.layers = nn.ModuleList(reversed(model.model.layers))
+        second(model).register_forward_hook(lambda *_: None)
+        for index, layer in enumerate(model.model.layers if is_renumbered else []):
+            layer.self_attn.layer_idx = index
+
+    check("llama", swap, is_renumbered)

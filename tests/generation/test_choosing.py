@@ -102,3 +102,11 @@ def test_generate_samples_from_the_stock_distribution_and_sorts_only_the_best():
     )
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.04, rtol=0)
+
+
+def test_without_top_k_a_seed_gives_the_stock_text():
+    options, found = GREEDY | {"do_sample": True, "top_k": 0, "top_p": 0.8}, []
+    for model in pair("qwen2"):
+        torch.manual_seed(1)
+        found.append(model.generate(prompt(5), max_new_tokens=12, **options))
+    assert torch.equal(*found)

@@ -174,6 +174,14 @@ def test_the_options_of_generate(options, layers):
     assert not describe_plan(model).left
 
 
+def test_a_callers_positions():
+    (model, dense), positions = pair("qwen35"), 3 * torch.arange(9)[None]
+    with planned() as counts:
+        found = answer(model, prompt(9), position_ids=positions)
+    assert counts.layers == 8
+    assert_alike(found, answer(dense, prompt(9), position_ids=positions))
+
+
 def test_embeddings_as_the_prompt():
     model, dense = pair("qwen35")
     embeds = dense.model.embed_tokens(prompt(9))

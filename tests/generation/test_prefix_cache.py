@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import torch_cpuops as cpuops
 from torch_cpuops.transformers import Sampling, growing_cache, stream_tokens
@@ -156,6 +157,35 @@ def test_other_ways_to_generate_run_unshared(options):
         assert_alike(answer(prefixes, prompt(30), **options), answer(dense, prompt(30), **options))
     assert counts.calls > 0
     assert prefixes.nbytes == 0
+
+
+def test_the_models_own_settings_count_beside_a_passed_configuration():
+    prefixes = cpuops.PrefixCache(fresh("qwen35"))
+    prefixes.model.generation_config.num_beams = 2
+    arguments = prompt(30), transformers.GenerationConfig(max_new_tokens=3)
+    assert torch.equal(prefixes.generate(*arguments), prefixes.model.generate(*arguments))
+    assert prefixes.nbytes == 0
+
+
+def test_pad_tokens_without_a_mask_are_padding():
+    model, inputs = pair("llama")[0], joined(torch.zeros(1, 5, dtype=torch.long), prompt(9))
+    assert all(map(torch.equal, answer(cpuops.PrefixCache(model), inputs), answer(model, inputs)))
+
+
+def test_a_wrapper_of_generate_is_called():
+    model = fresh("llama")
+    model.generate = lambda *_, **__: "wrapped"
+    assert cpuops.PrefixCache(model).generate(prompt(5)) == "wrapped"
+
+
+@each_mixer
+def test_a_short_question_does_not_displace_another(name):
+    prefixes = cpuops.PrefixCache(pair(name, "int8")[0])
+    first, other = (joined(prompt(30), prompt(10, seed=seed)) for seed in (1, 2))
+    answered, _ = answer(prefixes, first, 40)
+    assert_as_cold(prefixes, other)
+    assert_as_cold(prefixes, joined(answered, prompt(5)))
+    assert prefixes.reused == 79
 
 
 def test_a_model_without_a_plan_generates_as_ever():

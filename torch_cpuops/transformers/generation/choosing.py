@@ -50,6 +50,10 @@ def with_top_k_first(processors: Any) -> Any:
     return processors
 
 
+def has_top_k_first(processors: Any) -> bool:
+    return any(isinstance(processor, _OnBestTokens) for processor in processors)
+
+
 class _OnBestTokens:
     def __init__(self, filters: list[Any]) -> None:
         self._filters, self._count = filters, filters[0].top_k
@@ -71,7 +75,9 @@ class _OnBestTokens:
 class QuickerTorch:
     """Stands for the module `torch` in transformers' sampling loop."""
 
-    argmax, multinomial = staticmethod(argmax), staticmethod(multinomial)
+    def __init__(self, draws_among_few: bool) -> None:
+        self.argmax = argmax
+        self.multinomial = multinomial if draws_among_few else torch.multinomial
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

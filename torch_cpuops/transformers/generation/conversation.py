@@ -48,8 +48,9 @@ class Conversation:
                 vars(layer).update(vars(theirs))
                 layer.crop(position - layer.length)
             else:
-                layer.keys, layer.values = (room[:, :, :position].clone() for room in theirs.rooms)
-                layer.is_initialized = True
+                layer.keys, layer.values = (room[:, :, :position] for room in theirs.rooms)
+                _, heads, _, size = layer.keys.shape
+                layer.reserve(layer.keys, heads, (size, size), self.prompt_length - position)
         self._snapshots = {at: each for at, each in other._snapshots.items() if at <= position}
         for layer, states in zip(self._nets, self._snapshots.get(position, []), strict=True):
             layer.lazy_initialization(*states)

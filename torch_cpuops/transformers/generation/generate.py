@@ -13,7 +13,7 @@ from ..rebinding import rebind
 from ..replacement import NotEquivalent, Replacement, installed
 from ..report import Entry, Report
 from .caches import growing
-from .choosing import QuickerTorch, with_top_k_first
+from .choosing import QuickerTorch, has_top_k_first, with_top_k_first
 from .plan import Plan
 
 
@@ -99,10 +99,16 @@ def _is_special(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 
 @functools.cache
+def _sampling_loop(kind: Any, draws_among_few: bool) -> Any:
+    quicker: Any = QuickerTorch(draws_among_few)
+    return rebind(kind._sample, {"torch": quicker})
+
+
+@functools.cache
 def _stand_in_class(kind: Any) -> type:
     class StandIn(kind):
         device = torch.device("cpu")  # or each step would search the parameters for it
-        _sample = rebind(kind._sample, {"torch": QuickerTorch()})  # type: ignore[dict-item]
+        _has_own_positions = False
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             return self._plan(*args, **kwargs)
@@ -114,12 +120,15 @@ def _stand_in_class(kind: Any) -> type:
             super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
             self._loans.enter_context(growing(model_kwargs.get("cache"), self.config, is_seen))
 
-        def _prepare_position_ids_for_generation(self, inputs: Any, model_kwargs: Any) -> Any:
-            """Without padding they follow from the cache, and need no upkeep at each step."""
-            mask = model_kwargs.get("attention_mask")
-            if mask is not None and mask.all():
-                return None
-            return super()._prepare_position_ids_for_generation(inputs, model_kwargs)
+        def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+            self._has_own_positions = True
+            return super()._prepare_position_ids_for_generation(*args, **kwargs)
+
+        def _sample(self, input_ids: Any, logits_processor: Any, **kwargs: Any) -> Any:
+            if self._has_own_positions and kwargs.get("attention_mask") is None:
+                del kwargs["position_ids"]  # They follow from the cache, with no upkeep.
+            loop = _sampling_loop(kind, has_top_k_first(logits_processor))
+            return loop(self, input_ids, logits_processor=logits_processor, **kwargs)
 
         def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
             return with_top_k_first(super()._get_logits_processor(*args, **kwargs))

@@ -176,6 +176,9 @@ def _require_plannable(model: Any) -> None:
         raise NotEquivalent("autocast or a dispatch mode wants to see each op")
     if any(getattr(config, name, None) for name in _OUTPUTS):
         raise NotEquivalent("its configuration asks for the layers' outputs")
+    for index, layer in enumerate(model.model.layers):
+        if any(vars(part).get("layer_idx", index) != index for part in layer.modules()):
+            raise NotEquivalent(f"layer {index} has another layer_idx, and so another's cache")
     if not set(_layer_types(config)) <= _LAYER_TYPES or not getattr(config, "is_causal", True):
         raise NotEquivalent("it has sliding windows or attention that is not causal")
 

@@ -64,13 +64,11 @@ class PrefixCache:
     ) -> Any:
         """See `model.generate`. Batches, beams and assisted decoding run, but share nothing."""
         model, plan = self.model, plan_of(self.model)
-        prompt = kwargs.get("input_ids") if inputs is None else inputs
-        if prompt is None or not _is_one_plain_row(
-            prompt, kwargs, generation_config or model.generation_config
-        ):
+        prompt: Any = kwargs.get("input_ids") if inputs is None else inputs
+        configs = (generation_config, model.generation_config)
+        if plan is None or not _is_one_plain_row(prompt, kwargs, configs):
             self.reused = 0
             return model.generate(inputs, generation_config, **kwargs)
-        kwargs["attention_mask"] = torch.ones_like(prompt)
         with self.resume(prompt[0].tolist(), plan) as turn:
             out = generate_with(model, plan, inputs, generation_config, cache=turn.cache, **kwargs)
             turn.tokens = (out if isinstance(out, Tensor) else out.sequences)[0].tolist()
@@ -122,7 +120,8 @@ class PrefixCache:
             best, shared = max(found, key=lambda pair: pair[0].resumable(pair[1]))
             self.reused = best.resumable(shared)
             if self.reused:
-                is_continued = shared >= best.prompt_length - _UNSETTLED_TOKENS
+                # Going on in its memory saves a copy, and is worth the loss of a short end.
+                is_continued = self.reused >= 7 / 8 * len(best.tokens)
                 self._conversations.remove(best)
                 self._conversations += [] if is_continued else [best]
                 turn.start_from(best, self.reused, takes_rooms=is_continued)
@@ -138,15 +137,24 @@ class PrefixCache:
                 del self._conversations[0]
 
 
-def _is_one_plain_row(prompt: Tensor, kwargs: dict[str, Any], config: Any) -> bool:
+def _is_one_plain_row(prompt: Any, kwargs: dict[str, Any], configs: tuple[Any, ...]) -> bool:
     def setting(name: str) -> Any:
-        return kwargs.get(name, getattr(config, name, None))
+        values = (getattr(config, name, None) for config in configs)
+        return kwargs.get(name, next((value for value in values if value is not None), None))
 
-    mask = kwargs.get("attention_mask")
+    def ids(name: str) -> set[int]:
+        return (
+            set()
+            if setting(name) is None
+            else set(torch.as_tensor(setting(name)).flatten().tolist())
+        )
+
+    if not isinstance(prompt, Tensor) or prompt.shape[:-1] != (1,):
+        return False
+    # Without a mask, `generate` takes pad tokens for padding unless they also end a text.
+    mask, pads = kwargs.get("attention_mask"), ids("pad_token_id") - ids("eos_token_id")
     return (
-        isinstance(prompt, Tensor)
-        and prompt.shape[:-1] == (1,)
-        and (mask is None or bool(mask.all()))
+        (pads.isdisjoint(prompt[0].tolist()) if mask is None else bool(mask.all()))
         and all(setting(name) is None or setting(name) is False for name in _UNSHARED)
         and all(setting(name) in (None, 1) for name in ("num_beams", "num_return_sequences"))
         and setting("use_cache") is not False
