@@ -24,7 +24,7 @@ def test_converts_an_unpacked_checkpoint(architecture):
     model = TinyModel(Recipe(architecture)).dense()
     expected = model(PROMPT).logits
     report = convert(model, activations="float")
-    dense = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    dense = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     sides = [f"model.layers.0.linear_attn.in_proj_{name}" for name in "ba"]
     assert list(report.left) == dense == (sides if architecture == "qwen35" else [])
     assert all(isinstance(model.get_submodule(name), PQ2Linear) for name in report.converted)

@@ -59,7 +59,7 @@ def test_a_language_model(model_type, format):
     model = copy.deepcopy(stock)
     report = cpuops.quantize(model, format)
     assert not report.left
-    assert not any(isinstance(module, nn.Linear | nn.Embedding) for module in model.modules())
+    assert not any(type(module) in (nn.Linear, nn.Embedding) for module in model.modules())
     model.tie_weights()
     assert model.lm_head.packed_data is model.model.embed_tokens.packed_data
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._core.text import quoted
 from ..packed import TERNARY, PackedEmbedding, PackedLinear, Rotation, describe, hadamard, pack
 from ..pq2 import PQ2Embedding, PQ2Linear
-from ..transformers import TileValueHeads, grouped_order
+from ..transformers import TileValueHeads, grouped_order, tiled_linear
 from .architectures import Architecture
 from .hadamard import Hadamard
 from .layout import StoredTensor
@@ -64,7 +64,7 @@ class WeightInstaller:
             module = self._packed_layer(module, weights.data, weights.format, rotation)
         else:
             setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
-        self._model.set_submodule(path, nn.Sequential(tiling, module) if tiling else module)
+        self._model.set_submodule(path, tiled_linear(tiling, module) if tiling else module)
         if path == "model.embed_tokens" and config.tie_word_embeddings:
             self._tie_head(module, rotation)
 

@@ -33,6 +33,7 @@ __all__ = [
 from .composite import check_activations as check_activations
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
+from .counting import count_packed_weights as count_packed_weights
 from .formats import TERNARY as TERNARY
 from .linear import check_is_linear as check_is_linear
 from .matrix import check_blocks as check_blocks

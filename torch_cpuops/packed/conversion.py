@@ -10,6 +10,8 @@ from typing import Any, cast
 from torch import nn
 
 from .._core.fusing import may_fuse
+from .counting import count_packed_weights
+from .module import PackedModule
 
 _SUBSCRIPT = r"\[[^][]*\]"
 _WEIGHT_READ = re.compile(rf"self\.(\w+(?:\.\w+|{_SUBSCRIPT})*)\.weight\b")
@@ -29,7 +31,7 @@ def replace_layers(
     patterns = skip_patterns(skip)
     names: dict[Any, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, kinds):
+        if isinstance(module, kinds) and not isinstance(module, PackedModule):
             names.setdefault(module, []).append(name)
 
     packed: dict[str, nn.Module] = {}
@@ -45,6 +47,7 @@ def replace_layers(
     for name, layer in packed.items():
         model.set_submodule(name, layer)
     _forget_ties(model, packed)
+    count_packed_weights(model)
     return list(packed), left
 
 

@@ -3,23 +3,25 @@
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.checks import check_tensor
 from . import functions
 from .formats import TERNARY
 from .matrix import PackedMatrix, pack
-from .module import PackedModule, zero_matrix
+from .module import zero_matrix
 from .rotation import Rotation
+from .weight import WeightedModule
 
 Self = TypeVar("Self", bound="PackedEmbedding")
 
 
-class PackedEmbedding(PackedModule):
+class PackedEmbedding(WeightedModule, nn.Embedding):
     """Looks rows up in a packed matrix, undoing its `rotation`. `dtype` is the result's."""
 
     dtype_carrier: Tensor
     padding_idx: int | None = None  # only for models that read it: no row has a gradient
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False  # peft reads these
 
     def __init__(
         self,
@@ -64,6 +66,9 @@ class PackedEmbedding(PackedModule):
     ) -> Self:
         """A layer from GGUF's blocks."""
         return cls.from_matrix(pack(blocks, format), dtype, rotation=rotation)
+
+    def _weight_dtype(self) -> torch.dtype:
+        return self.dtype_carrier.dtype
 
     def _load_blocks(self, blocks: Tensor, assign: bool) -> None:
         super()._load_blocks(blocks, assign)

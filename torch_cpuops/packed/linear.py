@@ -1,7 +1,7 @@
 """A drop-in `nn.Linear` with packed weights, and several of them on one input."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +15,21 @@ from .composite import check_activations
 from .formats import TERNARY
 from .functions import KernelCall
 from .matrix import PackedMatrix, pack
-from .module import PackedModule, zero_matrix
+from .module import zero_matrix
 from .quantizers import quantize
 from .rotation import Rotation
+from .weight import WeightedModule
 
 _project, _ternary_project = ops.packed_project.default, ops.pq2_project.default
 
 Self = TypeVar("Self", bound="PackedLinear")
 
 
-class PackedLinear(PackedModule):
+class PackedLinear(WeightedModule, nn.Linear):
     """See `packed_linear`. The weights are frozen and start at zero; `dtype` is the bias's."""
 
     bias: nn.Parameter | None
+    reorders_input: ClassVar[bool] = False  # if so, its matrix alone does not say what it computes
 
     def __init__(
         self,
@@ -122,6 +124,7 @@ def can_share_input(x: Tensor, layers: Sequence[PackedLinear]) -> bool:
     for layer in layers:
         if not (
             may_fuse(layer, PackedLinear)
+            and not layer.reorders_input
             and layer.activations == first.activations
             and uses_kernel(x, layer.bias)
             and (layer is first or _rotate_alike(layer, first))

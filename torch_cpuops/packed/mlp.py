@@ -69,6 +69,7 @@ def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
         activation
         and can_share_input(x, (gate, up))
         and may_fuse(down, PackedLinear)
+        and not down.reorders_input
         and down.activations == gate.activations
         and uses_kernel(down.bias)
     ):

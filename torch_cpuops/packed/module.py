@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.custom_op import CustomOp
 from .formats import FORMATS, TERNARY, describe
@@ -40,7 +40,7 @@ class PackedModule(CustomOp):
     format = TERNARY  # of pickles that name none
 
     def __init__(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not that of a dense base class, which would allocate a weight
         self.register_buffer("packed_data", None, persistent=False)
         self.register_buffer("signs", None, persistent=False)
         self._hold(matrix, rotation)

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import nn
 
-from ..packed import check_activations, replace_layers
+from ..packed import PackedLinear, check_activations, replace_layers
 from .layers import PQ2Linear
 
 
@@ -33,7 +33,7 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if isinstance(model, nn.Linear):
+    if isinstance(model, nn.Linear) and not isinstance(model, PackedLinear):
         raise ValueError(
             "model is one layer, which cannot replace itself: use PQ2Linear.from_linear"
         )

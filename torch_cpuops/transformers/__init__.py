@@ -6,6 +6,7 @@ the `Replacement` that then stands in for one of its methods. `patch` walks the 
 `generation`.
 """
 
+from .dequantizing import dequantize
 from .fusion import fuse
 from .generation.caches import growing_cache
 from .generation.generate import describe_plan
@@ -18,6 +19,7 @@ __all__ = [
     "Entry",
     "PrefixCache",
     "Report",
+    "dequantize",
     "describe_plan",
     "fuse",
     "growing_cache",
@@ -32,3 +34,4 @@ from .generation.streaming import prepare_step as prepare_step
 from .generation.streaming import stream_tokens as stream_tokens
 from .value_heads import TileValueHeads as TileValueHeads
 from .value_heads import grouped_order as grouped_order
+from .value_heads import tiled_linear as tiled_linear

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._core.fusing import may_fuse
 from ..delta_rule import delta_net_step
-from ..packed import PackedLinear, project
+from ..packed import project
 from .delta_functions import may_overwrite
 from .delta_net import DeltaNet, spent_state
 from .norms import KernelNorm
@@ -66,7 +66,7 @@ def _gates(x: Tensor, a: Any, b: Any) -> tuple[Any, ...] | None:
     weights = _bare_weight(a, nn.Linear), _bare_weight(b, nn.Linear)
     if all(type(weight) is nn.Parameter for weight in weights):
         return x, *weights
-    if not all(may_fuse(layer, PackedLinear) or may_fuse(layer, nn.Linear) for layer in (a, b)):
+    if not all(may_fuse(layer, nn.Linear) for layer in (a, b)):
         return None
     pickers = torch.eye(2 * a.out_features, dtype=x.dtype, device=x.device).chunk(2)
     return torch.cat(project(x, (a, b)), dim=-1), *pickers

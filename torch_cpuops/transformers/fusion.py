@@ -13,7 +13,7 @@ from torch import nn
 
 from .._core.fusing import may_fuse
 from ..activations import SiluAndMul
-from ..packed import PackedLinear, PackedMLP
+from ..packed import PackedLinear, PackedMLP, count_packed_weights
 from ..pq2 import PQ2MLP, PQ2Linear
 from .delta_net import DeltaNet
 from .families import is_stock
@@ -40,6 +40,7 @@ def fuse(model: nn.Module) -> Report:
         The report of `patch`.
     """
     report, fused = patch(model), []
+    count_packed_weights(model)
     for text in [
         module
         for module in model.modules()

@@ -60,6 +60,8 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
 
 
 def _is_packable(module: nn.Module) -> bool:
+    if isinstance(module, PackedLinear | PackedEmbedding):
+        return False
     is_linear = isinstance(module, _KINDS) or _is_transposed_linear(module)
     return is_linear or quantizing_experts.is_experts(module)
 

@@ -16,7 +16,7 @@ from ..fused_delta_net import FusedDeltaNet
 from ..mlp import GatedMLP
 from ..norms import KernelNorm
 from ..replacement import NotEquivalent, installed
-from ..value_heads import TileValueHeads
+from ..value_heads import TiledLinear, TileValueHeads
 
 Arguments = tuple[Any, ...]
 Half = tuple[str, Arguments]  # the decoder's method, and what it takes
@@ -73,11 +73,12 @@ def _dense(weight: Tensor, bias: Tensor | None = None) -> Arguments:
     return weight, None, len(weight), bias, "float", None, 0
 
 
-def _linear(module: Any) -> Arguments:
+def _linear(module: Any, tiles_heads: bool = False) -> Arguments:
     is_packed = isinstance(module, PackedLinear)
     _require(is_kind(module, PackedLinear if is_packed else nn.Linear), module)
     if not is_packed:
         return _dense(_parameter(module, "weight"), _bias(module))
+    _require(tiles_heads or not module.reorders_input, module)
     return *module.matrix, _bias(module), module.activations, module.signs, module.block_size
 
 
@@ -111,11 +112,14 @@ def _delta_net(module: Any) -> Half:
     tiles_heads = type(out) is nn.Sequential and [*map(type, out)][:-1] == [TileValueHeads]
     if tiles_heads:
         _require(may_fuse(out) and out[0].key_heads == module.num_k_heads, out)
+        out = out[1]
+    elif tiles_heads := isinstance(out, TiledLinear):
+        _require(out.key_heads == module.num_k_heads, out)
     norm_weight, eps, zero_centered = _norm(parts["norm"], "silu")
     _require(not zero_centered, parts["norm"])
     return "add_delta_net", (
         *(_linear(parts[f"in_proj_{name}"]) for name in ("qkv", "z", "a", "b")),
-        _linear(out[1] if tiles_heads else out),
+        _linear(out, tiles_heads),
         *(_parameter(conv, "weight"), _parameter(module, "A_log"), _parameter(module, "dt_bias")),
         *(
             norm_weight,
