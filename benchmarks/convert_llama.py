@@ -16,7 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-TYPES = ("F16", "Q8_0")
+TYPES = ("F16", "Q8_0", "Q4_0")
 # The steps of a tokenizer's pre-tokenizer, and llama.cpp's name for them.
 PRE_TOKENIZERS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
 

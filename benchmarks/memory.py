@@ -21,3 +21,8 @@ def peak_growth(call: Callable[[], Any]) -> tuple[Any, int]:
     before = _status_bytes("VmRSS")
     result = call()
     return result, _status_bytes("VmHWM") - before
+
+
+def peak_resident() -> int:
+    """The process's highest resident memory in bytes, since `peak_growth` was last called."""
+    return _status_bytes("VmHWM")

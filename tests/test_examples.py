@@ -2,12 +2,13 @@ import re
 
 import pytest
 
+from tests.models.pretrained import load
 from tests.support import ROOT, run_python
 from torch_cpuops.commands.cli import main
 
 
-def output_of(example):
-    result = run_python(ROOT / "examples" / example)
+def output_of(example, *flags):
+    result = run_python(ROOT / "examples" / example, *flags)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -20,9 +21,11 @@ def test_examples_match_their_references(example):
 
 
 @pytest.mark.slow
-def test_lora_on_a_packed_model_lowers_the_loss():
-    first, *_, last = map(float, re.findall(r"loss (\S+)", output_of("lora_ternary.py")))
-    assert last < first / 4
+def test_lora_on_a_real_model_in_4_bits_lowers_the_held_out_loss():
+    load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    output = output_of("lora.py", "--steps", "3", "--held-out", "2")
+    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups())
+    assert after < before - 0.05
 
 
 def test_bad_flags_give_one_line(capsys):

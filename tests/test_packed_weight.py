@@ -46,6 +46,15 @@ def test_it_reads_as_the_matrix_that_the_layer_applies(layer, mode):
     assert weight.tolist() == weight.numpy().tolist() == values.tolist()
 
 
+def test_code_that_reads_it_is_exported(layer):
+    class Reader(nn.Sequential):
+        def forward(self, x):
+            return x @ self[0].weight.T
+
+    x = torch.randn(2, 128)
+    assert_near(torch.export.export(Reader(layer), (x,)).module()(x), layer(x))
+
+
 def test_an_embeddings_weight_has_its_dtype(layer):
     table = PQ2Embedding.from_packed(layer.packed, rotation=layer.rotation).bfloat16()
     assert_same_bits(table.weight.clone(), table(torch.arange(8)))

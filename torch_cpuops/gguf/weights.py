@@ -119,7 +119,7 @@ class WeightInstaller:
         model.lm_head = linear.from_matrix(
             embedding.matrix, activations=self._activations, rotation=rotation
         )
-        # transformers would look for `weight` parameters to tie, and these layers have none.
+        # transformers would look for `weight` parameters to tie, and a packed weight is none.
         model._tied_weights_keys = {}
         model.all_tied_weights_keys = {}
 

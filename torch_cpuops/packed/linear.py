@@ -28,7 +28,7 @@ Self = TypeVar("Self", bound="PackedLinear")
 class PackedLinear(WeightedModule, nn.Linear):
     """See `packed_linear`. The weights are frozen and start at zero; `dtype` is the bias's."""
 
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     reorders_input: ClassVar[bool] = False  # if so, its matrix alone does not say what it computes
 
     def __init__(

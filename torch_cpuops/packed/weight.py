@@ -3,11 +3,13 @@
 It is no parameter, so state dicts, optimizers and `.to()` never meet it.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import functions
@@ -16,7 +18,7 @@ from .module import PackedModule
 
 def _refuse_change() -> NoReturn:
     raise RuntimeError(
-        "a packed layer's weight is frozen. To merge an adapter into it, or to train or change it, "
+        "a packed layer's weight is frozen. To merge an adapter into it, or to change it, "
         "first make the layers dense with torch_cpuops.transformers.dequantize(model)"
     )
 
@@ -101,9 +103,17 @@ class WeightedModule(PackedModule):
     @property
     def weight(self) -> Tensor:
         """The dense layer's weight, read-only. Each op on it expands the matrix anew."""
+        if torch.compiler.is_compiling():  # which drops the expansion if no op reads it
+            return self._dense_weight()
         shape = self._rows, self.matrix.in_features
         like = torch.empty(shape, dtype=self._weight_dtype(), device="meta")
         return FrozenWeight(self._dense_weight, like, self.packed_data.device)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        # peft gives a layer its own weight back when it takes an adapter off.
+        if not (isinstance(value, FrozenWeight) and value.decode == self._dense_weight):
+            _refuse_change()
 
     def _weight_dtype(self) -> torch.dtype:
         return torch.float32
@@ -114,11 +124,26 @@ class WeightedModule(PackedModule):
         return functions.embedding(rows, self.matrix, like, self.signs, self.block_size)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        # peft gives a layer its own weight back when it takes an adapter off.
-        elif not (isinstance(value, FrozenWeight) and value.decode == self._dense_weight):
-            _refuse_change()
+        # nn.Module would try to register a parameter, and never reach the setter.
+        (object if name == "weight" else nn.Module).__setattr__(self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedModule:
+        if _is_copied_for_training():
+            raise ValueError(
+                "peft's modules_to_save, which includes a task's head, names a packed layer, and "
+                "that cannot learn. Keep it dense, as quantize(model, skip=[name]) does, or make "
+                "it a LoRA target"
+            )
+        return super().__deepcopy__(memo)
 
     def reset_parameters(self) -> None:
         """Does nothing: the matrix is frozen, and the bias belongs with it."""
+
+
+def _is_copied_for_training() -> bool:
+    """peft would find no parameter in its copy and say nothing. Only the call stack tells."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith("peft.")
+        and type(frame.f_locals.get("self")).__name__ == "ModulesToSaveWrapper"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )

@@ -46,7 +46,7 @@ class TiledLinear(PackedLinear):
         repeats = self.value_heads // self.key_heads
         return _transpose_heads(super()._dense_weight(), repeats, self.value_heads)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         old = prefix + "1."  # release 0.1 saved the Sequential
         renamed = {
             prefix + key.removeprefix(old) if key.startswith(old) else key: value
@@ -58,7 +58,7 @@ class TiledLinear(PackedLinear):
         return f"{super().extra_repr()}, key_heads={self.key_heads}, value_heads={self.value_heads}"
 
 
-class TiledPQ2Linear(TiledLinear, PQ2Linear):  # type: ignore[misc]
+class TiledPQ2Linear(TiledLinear, PQ2Linear):
     """A `TiledLinear` of ternary weights."""
 
 
