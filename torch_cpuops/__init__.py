@@ -33,7 +33,7 @@ from .packed import (
     packed_linear,
 )
 from .pq2 import PQ2MLP, PQ2Embedding, PQ2Linear, pq2_gemm
-from .transformers import PrefixCache, patch, quantize, unpatch
+from .transformers import PrefixCache, patch, quantize, register, unpatch
 
 _old_paths.restore()
 
@@ -73,6 +73,7 @@ __all__ = [
     "pq2",
     "pq2_gemm",
     "quantize",
+    "register",
     "rms_norm",
     "silu_and_mul",
     "situ_glu",

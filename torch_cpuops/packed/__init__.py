@@ -31,6 +31,8 @@ __all__ = [
 
 # For the packages above this one.
 from .composite import check_activations as check_activations
+from .conversion import AFTER_REPLACING as AFTER_REPLACING
+from .conversion import forget_ties as forget_ties
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
 from .counting import count_packed_weights as count_packed_weights

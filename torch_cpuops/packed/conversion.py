@@ -16,6 +16,9 @@ from .module import PackedModule
 _SUBSCRIPT = r"\[[^][]*\]"
 _WEIGHT_READ = re.compile(rf"self\.(\w+(?:\.\w+|{_SUBSCRIPT})*)\.weight\b")
 
+# Called with each model whose layers were replaced. The packages above this one add to it.
+AFTER_REPLACING: list[Callable[[nn.Module], None]] = []
+
 
 def replace_layers(
     model: nn.Module,
@@ -46,8 +49,10 @@ def replace_layers(
             left |= dict.fromkeys(aliases, str(refusal))
     for name, layer in packed.items():
         model.set_submodule(name, layer)
-    _forget_ties(model, packed)
+    forget_ties(model, packed)
     count_packed_weights(model)
+    for step in AFTER_REPLACING:
+        step(model)
     return list(packed), left
 
 
@@ -96,7 +101,7 @@ def _weights_read_by(kind: type) -> set[str]:
     return {re.sub(_SUBSCRIPT, "[.][^.]+", path) for path in paths}
 
 
-def _forget_ties(model: nn.Module, converted: Collection[str]) -> None:
+def forget_ties(model: nn.Module, converted: Collection[str]) -> None:
     """Or transformers' `tie_weights` would give a packed head a dense `weight` again."""
     gone = {f"{name}.weight" for name in converted}
     for name, module in model.named_modules():

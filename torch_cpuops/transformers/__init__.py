@@ -14,6 +14,7 @@ from .generation.prefix_cache import PrefixCache
 from .patching import patch, unpatch
 from .quantizing import quantize
 from .report import Entry, Report
+from .saving.registration import register
 
 __all__ = [
     "Entry",
@@ -25,6 +26,7 @@ __all__ = [
     "growing_cache",
     "patch",
     "quantize",
+    "register",
     "unpatch",
 ]
 

@@ -27,6 +27,7 @@ from .patching import patch
 from .releases import is_safe
 from .replacement import install, installed, is_overridden
 from .report import Report
+from .saving.registration import allow_saving
 from .trials import agrees_with_stock
 
 
@@ -34,7 +35,8 @@ def fuse(model: nn.Module) -> Report:
     """`patch`, and for a Llama or Qwen with packed layers, one call wherever several will share.
 
     Its MLPs become `PackedMLP`, its attention projects q, k and v at once, and its delta-net layers
-    decode through `delta_net_step`. Its `generate` runs in a native plan.
+    decode through `delta_net_step`. Its `generate` runs in a native plan. Any packed
+    transformers model can be saved afterwards.
 
     Returns:
         The report of `patch`.
@@ -58,6 +60,7 @@ def fuse(model: nn.Module) -> Report:
             trial = partial(agrees_with_stock, lm.config, _planned_runner)
             if is_safe(trial, "generate runs through the model's slower Python"):
                 install(PlannedGenerate(lm))
+    allow_saving(model)
     return report
 
 

@@ -62,11 +62,11 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
 def _is_packable(module: nn.Module) -> bool:
     if isinstance(module, PackedLinear | PackedEmbedding):
         return False
-    is_linear = isinstance(module, _KINDS) or _is_transposed_linear(module)
+    is_linear = isinstance(module, _KINDS) or is_transposed_linear(module)
     return is_linear or quantizing_experts.is_experts(module)
 
 
-def _is_transposed_linear(module: nn.Module) -> bool:
+def is_transposed_linear(module: nn.Module) -> bool:
     """GPT-2's `Conv1D`."""
     kind = type(module)
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
@@ -80,7 +80,7 @@ def _packed_copy(layer: Any, format: str, matrices: dict[Any, PackedMatrix]) -> 
         raise ValueError(f"its weight is a {type(layer.weight).__name__}, not a plain parameter")
     if getattr(layer, "max_norm", None) is not None:
         raise ValueError("it has a max_norm, which rewrites its rows")
-    weight = layer.weight.T if _is_transposed_linear(layer) else layer.weight
+    weight = layer.weight.T if is_transposed_linear(layer) else layer.weight
     place = weight.device, weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
     if place not in matrices:
         matrices[place] = pack(quantize_weight(weight, format), format)

@@ -1,0 +1,1 @@
+"""`save_pretrained` and `from_pretrained` for packed models."""

@@ -1,0 +1,175 @@
+"""Packed models behind transformers' quantizer interface. Importing this registers them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    register_checkpoint_conversion_mapping,
+)
+from transformers.core_model_loading import WeightRenaming
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..fusion import fuse
+from .checkpoint import Checkpoint
+from .manifest import METHOD, VERSION, check_version, manifest_of, needs_manifest, stored_tensors
+from .rebuilding import Rebuilding
+
+# transformers skips a `quant_method` that it does not know, but raises on such a fusion, by name.
+_GUARD = "torch_cpuops (install torch-cpuops and call torch_cpuops.register() to load this model)"
+
+
+@register_quantization_config(METHOD)
+class PackedConfig(QuantizationConfigMixin):
+    def __init__(self, format_version: int = VERSION, **_: Any) -> None:
+        check_version(format_version)
+        self.quant_method: Any = METHOD
+        self.format_version = format_version
+
+
+@register_quantizer(METHOD)
+class PackedQuantizer(HfQuantizer):
+    _rebuilding: Rebuilding | None = None  # only during a load
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapter is saved
+        if not needs_manifest(model):
+            _unmark(model.config)
+            return None, {}
+        _check_no_other_quantizer(model)
+        manifest = manifest_of(model)
+        tensors = stored_tensors(model, manifest)
+        _mark(model.config)
+        model._weight_conversions = []  # They would cut blocks up as if those were dense weights.
+        return tensors, {METHOD: manifest.to_json()}
+
+    def update_device_map(self, device_map: Any) -> None:
+        devices = device_map.values() if isinstance(device_map, dict) else ()
+        if any(str(device) != "cpu" for device in devices):
+            raise ValueError(
+                f"a packed model loads on the CPU, but device_map is {device_map}: "
+                "leave that out, and move the model afterwards"
+            )
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one step that sees the config before the model is built."""
+        if getattr(config, "distributed_config", None) is not None:
+            raise ValueError("a packed model takes no distributed_config: split it after loading")
+        _lift_guard(config)
+        return config
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        checkpoint = Checkpoint(kwargs["checkpoint_files"])
+        manifest = checkpoint.manifest
+        if manifest is None and not self.pre_quantized:
+            manifest = checkpoint.inferred_manifest(model.config)
+            if manifest.is_empty:
+                raise ValueError(
+                    "this checkpoint is not packed: load it without a quantization_config, and "
+                    "call torch_cpuops.quantize"
+                )
+        if manifest is not None:
+            self._rebuilding = Rebuilding(model, checkpoint, manifest)
+            self._rebuilding.prepare()
+            self._keeps_dtypes = manifest.dtype == str(model.config.dtype)
+        elif checkpoint.packed_names():
+            raise ValueError(f"the checkpoint's safetensors have lost their {METHOD!r} metadata")
+        # Otherwise it is a dense model that was given the config of a packed one.
+
+    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
+        return weight_conversions if self._rebuilding is None else []
+
+    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> torch.dtype | None:
+        """Unless another dtype is asked for, each tensor keeps its own, and so its bits."""
+        if self._rebuilding is not None and self._keeps_dtypes:
+            return None
+        return super().get_new_dtype(converter, param, dtype)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        # As on the model that was saved: with these, `half` and a `Trainer` without adapters raise.
+        del model.is_quantized, model.quantization_method
+        rebuilding, self._rebuilding = self._rebuilding, None
+        if rebuilding is None:
+            del model.hf_quantizer
+            _unmark(model.config)
+            return model
+        rebuilding.finish(model.config.dtype)
+        fuse(model)
+        _mark(model.config)
+        return model
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    """A part's own config is all that is read when only that part is loaded."""
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from _configs(part)
+
+
+def _mark(config: Any) -> None:
+    config.quantization_config = PackedConfig()
+    for part in _configs(config):
+        part.fusion_config = {**(getattr(part, "fusion_config", None) or {}), _GUARD: True}
+
+
+def _unmark(config: Any) -> None:
+    if isinstance(getattr(config, "quantization_config", None), PackedConfig):
+        del config.quantization_config
+    _lift_guard(config)
+
+
+def _lift_guard(config: Any) -> None:
+    for part in _configs(config):
+        if fusions := getattr(part, "fusion_config", None):
+            part.fusion_config = {k: v for k, v in fusions.items() if not k.startswith(METHOD)}
+            if not part.fusion_config:
+                del part.fusion_config
+
+
+def _check_no_other_quantizer(model: Any) -> None:
+    """A config names one method, so the layers of another would come back as stock ones."""
+    if not getattr(model, "is_quantized", False):
+        return
+    for name, module in model.named_modules():
+        home = type(module).__module__
+        has_tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if has_tensors and not home.startswith(("torch.", "torch_cpuops.", "transformers.models.")):
+            raise ValueError(
+                f"{name} is a {type(module).__name__} of another quantization method, which "
+                "cannot be saved beside packed layers: use torch.save"
+            )
+
+
+class _RefuseBlocks(WeightRenaming):
+    """Stops the load of packed weights whose config does not say so, as that of release 0.1."""
+
+    def rename_source_key(self, source_key: str) -> tuple[str, None]:
+        if source_key.endswith("_proj.blocks"):
+            raise ValueError(
+                f"{source_key} is packed, but the config does not say so: pass "
+                f"quantization_config={{'quant_method': {METHOD!r}}} to from_pretrained"
+            )
+        return source_key, None
+
+
+# The renamings under this name are applied to every checkpoint that is loaded.
+register_checkpoint_conversion_mapping(
+    "legacy",
+    [*get_checkpoint_conversion_mapping("legacy"), _RefuseBlocks("_proj.blocks", "_proj.blocks")],
+    overwrite=True,
+)
