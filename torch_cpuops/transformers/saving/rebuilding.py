@@ -53,6 +53,9 @@ class Rebuilding:
         self._check_keys()
 
     def finish(self, dtype: torch.dtype) -> None:
+        # They lie in the file at any address, and a dense product's rounding depends on that.
+        for parameter in self._model.parameters():
+            parameter.data = parameter.data.clone()
         packed: dict[nn.Module, nn.Module] = {}  # a layer with several names stays one
         stock = {place: self._model.get_submodule(place) for place in self._saved_names}
         for place, name in self._saved_names.items():
