@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitNetQuantConfig
 
 import torch_cpuops as cpuops
 from tests.models import small_models
@@ -125,3 +125,15 @@ def test_a_dense_checkpoint_is_not_packed_on_the_way(tmp_path):
         AutoModelForCausalLM.from_pretrained(
             tmp_path, quantization_config={"quant_method": "torch_cpuops"}
         )
+
+
+def test_layers_of_another_method_are_not_saved_as_stock_ones(tmp_path):
+    stock = small_models.build("llama")
+    online = BitNetQuantConfig(linear_class="autobitlinear", quantization_mode="online")
+    stock.config.quantization_config = online
+    stock.save_pretrained(tmp_path / "bitnet")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "bitnet")
+    assert cpuops.quantize(model).replaced
+    with pytest.raises(ValueError, match="AutoBitLinear of another quantization method"):
+        model.save_pretrained(tmp_path / "packed")
+    assert not list(tmp_path.glob("packed/*"))

@@ -19,6 +19,7 @@ from .rebuilding import Rebuilding
 
 # transformers skips a `quant_method` that it does not know, but raises on such a fusion, by name.
 _GUARD = "torch_cpuops (install torch-cpuops and call torch_cpuops.register() to load this model)"
+_KNOWN_HOMES = ("torch.", "torch_cpuops.", "transformers.models.")
 
 
 @register_quantization_config(METHOD)
@@ -146,9 +147,10 @@ def _check_no_other_quantizer(model: Any) -> None:
     if not getattr(model, "is_quantized", False):
         return
     for name, module in model.named_modules():
-        home = type(module).__module__
+        is_known = type(module).__module__.startswith(_KNOWN_HOMES)
+        is_added = name.endswith(".rms_norm")  # which BitNet's layers bring with them
         has_tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if has_tensors and not home.startswith(("torch.", "torch_cpuops.", "transformers.models.")):
+        if has_tensors and (is_added or not is_known):
             raise ValueError(
                 f"{name} is a {type(module).__name__} of another quantization method, which "
                 "cannot be saved beside packed layers: use torch.save"
