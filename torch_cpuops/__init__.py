@@ -3,6 +3,7 @@
 from ._core import interrupts as _interrupts  # noqa: F401
 
 # isort: split
+from . import distributed as distributed
 from . import packed, pq2
 from ._core import __version__ as __version__
 from ._core import old_paths as _old_paths

@@ -46,3 +46,5 @@ from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
 from .rotation import hadamard as hadamard
+from .weight import FrozenWeight as FrozenWeight
+from .weight import WeightedModule as WeightedModule

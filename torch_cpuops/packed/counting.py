@@ -8,6 +8,7 @@ from torch import nn
 
 from .embedding import PackedEmbedding
 from .module import PackedModule
+from .weight import WeightedModule
 
 
 def count_packed_weights(model: nn.Module) -> None:
@@ -37,11 +38,15 @@ def num_parameters(
     if only_trainable:
         return dense
     layers = [module for module in model.modules() if isinstance(module, PackedModule)]
-    matrices = {id(layer.packed_data): layer.matrix for layer in layers}  # tied ones count once
+    matrices = {id(layer.packed_data): layer for layer in layers}  # tied ones count once
     for layer in layers:
         if exclude_embeddings and isinstance(layer, PackedEmbedding):
             matrices.pop(id(layer.packed_data), None)
-    return dense + sum(
-        math.prod(matrix.data.shape[:-1]) * matrix.out_features * matrix.in_features
-        for matrix in matrices.values()
-    )
+    return dense + sum(map(_weights_of, matrices.values()))
+
+
+def _weights_of(layer: PackedModule) -> int:
+    if isinstance(layer, WeightedModule):  # whose matrix may be only this rank's part
+        return layer.weight.numel()
+    stack = layer.matrix
+    return math.prod(stack.data.shape[:-1]) * stack.out_features * stack.in_features

@@ -58,6 +58,8 @@ class Segment:
 
     def run(self, x: Tensor, inputs: Inputs, layers: list[Any], kept: int) -> Tensor:
         """The result for the last `kept` tokens. `layers` are the cache's."""
+        if type(x) is not Tensor:  # such as a sharded layer's pending result, which has no memory
+            x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
         tokens = x.size(1)
         caches: list[Tensor] = []
         records: list[Tensor] = []

@@ -1,0 +1,72 @@
+"""The axes along which each op may be split between ranks.
+
+As in einsum, a letter or digit names an axis, and the tensors that have it are split together.
+A dot, or no entry, means whole. A gradient has the axes of the tensor that it belongs to.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Arguments = dict[str, Any]
+Axes = dict[str, str]
+
+WHOLE = "."
+HEADS = "h"  # split only evenly, so that each value head stays with its key head
+
+
+def _rows(arguments: Arguments) -> str:
+    """All axes but the last. A backward op may have only the gradient to tell by."""
+    tensor = arguments["x"] if "x" in arguments else arguments["grad"]
+    return "".join(chr(ord("0") + axis) for axis in range(tensor.dim() - 1))
+
+
+def _batch(arguments: Arguments) -> str:
+    """Packed sequences and a pool's slots do not line up with the batch."""
+    is_indirect = any(arguments.get(name) is not None for name in ("cu_seqlens", "state_indices"))
+    return WHOLE if is_indirect else "b"
+
+
+def _elementwise(arguments: Arguments) -> Axes:
+    return dict.fromkeys(("x", "up", "out"), _rows(arguments) + "c")
+
+
+def _by_row(arguments: Arguments) -> Axes:
+    return dict.fromkeys(("x", "gate", "indices", "weights", "out"), _rows(arguments))
+
+
+def _gated(arguments: Arguments) -> Axes:
+    """Columns of `[gate | up]` in one tensor would part each gate from its partner."""
+    return (_by_row if arguments["up"] is None else _elementwise)(arguments)
+
+
+def _delta_rule(arguments: Arguments) -> Axes:
+    b = _batch(arguments)
+    return {
+        **dict.fromkeys(("q", "k", "v", "g", "beta", "out"), f"{b}.h"),
+        **dict.fromkeys(("state", "initial_state", "final_state"), f"{b}h"),
+    }
+
+
+def _convolution(arguments: Arguments) -> Axes:
+    names = ("x", "out", "state", "initial_state", "final_state")
+    return {**dict.fromkeys(names, f"{_batch(arguments)}c"), "weight": "c", "bias": "c"}
+
+
+def _attention(_: Arguments) -> Axes:
+    return {**dict.fromkeys(("q", "k", "v", "gate", "out"), "bh"), "starts": "b"}
+
+
+_GATED = ("silu_and_mul", "situ_glu", "gelu_and_mul")
+_PACKED = ("packed_linear", "packed_mlp", "packed_experts", "pq2_gemm", "pq2_mlp")
+
+AXES: dict[str, Callable[[Arguments], Axes]] = {
+    **{name + form: _gated for name in _GATED for form in ("", "_out", "_backward")},
+    **{"gelu" + form: _elementwise for form in ("", "_out", "_backward")},
+    **{name + form: _by_row for name in ("rms_norm", *_PACKED) for form in ("", "_backward")},
+    **{"gated_delta_rule" + form: _delta_rule for form in ("", "_update", "_backward")},
+    **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
+    **dict.fromkeys(("packed_project", "pq2_project"), _by_row),
+    "decode_attention": _attention,
+    # For a packed layer whose buffers `distribute_module` has replicated.
+    **{name + op: lambda _: {} for name in ("packed", "pq2") for op in ("_embedding", "_unpack")},
+}

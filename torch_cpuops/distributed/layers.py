@@ -1,0 +1,176 @@
+"""Packed layers of which each rank holds a part. They take and return DTensors.
+
+`matrix` and `rotation` are the rank's own. The sizes, `blocks` and state dicts are the whole's.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._core.checks import check_integer, has_values
+from ..packed import (
+    FrozenWeight,
+    PackedEmbedding,
+    PackedLinear,
+    Rotation,
+    WeightedModule,
+    pack,
+    packed_linear,
+)
+from .share import Share
+
+# For each whole matrix that is still alive, its part: tied layers that are split alike stay tied.
+_parts = WeakIdKeyDictionary()
+
+
+def split(layer: Any, mesh: DeviceMesh, axis: int, source_rank: int | None) -> None:
+    """In place, since `parallelize_module` cannot replace a layer."""
+    if axis == 1 and getattr(layer, "reorders_input", False):
+        raise ValueError(
+            "this layer reorders its input, so its inputs cannot be split: "
+            "use ColwiseParallel(output_layouts=Replicate())"
+        )
+
+    def from_source(x: Tensor) -> Tensor:
+        return distribute_tensor(x, mesh, src_data_rank=source_rank).to_local()
+
+    whole, blocks, rotation = layer.matrix, from_source(layer.blocks), layer.rotation
+    if rotation is not None:
+        rotation = replace(rotation, signs=from_source(rotation.signs.clone()))
+    shape = whole.out_features, whole.in_features
+    kind: type = type(layer)
+    layer.__class__ = _split_class(kind)
+    layer.share = Share(mesh, axis, shape, layer.format, layer.block_size)
+    layer._keep_share(blocks, rotation)
+    part = _parts.setdefault(whole.data, {}).setdefault(layer.share, layer.packed_data)
+    if not has_values(part) or torch.equal(part, layer.packed_data):
+        layer.packed_data = part
+
+
+@functools.cache
+def _split_class(kind: type) -> type:
+    """A subclass's own `forward` stays outermost, and sees the whole layer's DTensors."""
+    base: type = SplitLinear if issubclass(kind, PackedLinear) else SplitEmbedding
+    return base if issubclass(base, kind) else type(f"Split{kind.__name__}", (kind, base), {})
+
+
+class SplitLayer(WeightedModule):
+    share: Share
+    whole_signs: Tensor | None
+
+    def _keep_share(self, blocks: Tensor, rotation: Rotation | None) -> None:
+        size, signs = (0, None) if rotation is None else (rotation.block_size, rotation.signs)
+        self.share = replace(self.share, rotation_block_size=size)
+        self.register_buffer("whole_signs", signs, persistent=False)
+        held = self.share.held_columns
+        own = None if signs is None else Rotation(size, signs[held.start : held.stop])
+        self._hold(pack(self.share.cut(blocks), self.format), own)
+
+    @property  # type: ignore[misc]
+    def blocks(self) -> DTensor:  # type: ignore[override]
+        return self.share.join(super().blocks)
+
+    @WeightedModule.weight.getter  # type: ignore[attr-defined]
+    def weight(self) -> Tensor:
+        like = torch.empty(self.share.shape, dtype=self._weight_dtype(), device="meta")
+        return FrozenWeight(self._dense_weight, like, self.packed_data.device)
+
+    def _dense_weight(self) -> NoReturn:
+        raise RuntimeError(
+            "a split packed layer's weight has no values on any one rank: "
+            "call packed.dequantize(layer.blocks.full_tensor(), layer.format) on all of them"
+        )
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.whole_signs is not None:
+            destination[prefix + "rotation_signs"] = self.whole_signs.clone()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Is whole for a moment, so that it checks and loads as any packed layer does."""
+        key = prefix + "blocks"
+        if key not in state_dict and prefix + "rotation_signs" not in state_dict:
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        if isinstance(blocks := state_dict.get(key), DTensor):
+            state_dict = {**state_dict, key: blocks.full_tensor()}
+        before, signs = self.packed_data, self.whole_signs
+        rotation = None if signs is None else Rotation(self.block_size, signs)
+        if blocks is None:  # a new rotation may need blocks that the neighbours hold
+            old = self.blocks.full_tensor()
+        else:  # only what a failed load leaves in place
+            old = before.new_zeros(self.blocks.shape)
+            self.share.cut(old).copy_(super().blocks)
+        self._hold(pack(old, self.format), rotation)
+        try:
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        finally:
+            self._keep_share(super().blocks, self.rotation)
+            after = self.packed_data
+            if (before.shape, before.device) == (after.shape, after.device):
+                self.packed_data = before.copy_(after)  # so that tied layers stay tied
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {Shard(self.share.axis)!r} of {self.share.mesh.size()}"
+
+
+class SplitLinear(SplitLayer, PackedLinear):
+    bias: Any  # a DTensor or None
+
+    def forward_cpu(self, x: Any) -> Tensor:
+        share, bias = self.share, self.bias
+        if x.size(-1) != self.in_features:
+            raise ValueError(
+                f"x must have the weight's {self.in_features} features in its last axis, "
+                f"over all ranks, got {list(x.shape)}"
+            )
+        if share.axis == 0:
+            x = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+            out = self._product(x, None if bias is None else bias.to_local())
+            return share.as_shard(out, -1, self.out_features)
+
+        own, held = share.own, share.held_columns
+        x = x.redistribute(placements=[Shard(-1)]).to_local()
+        if held != own:  # zeros stand for the inputs that the neighbours multiply
+            x = F.pad(x, (own.start - held.start, held.stop - own.stop))
+        if bias is not None:  # only one term of the sum has it
+            bias = bias.to_local(grad_placements=[Partial()]) * (share.mesh.get_local_rank() == 0)
+        return DTensor.from_local(self._product(x, bias), share.mesh, [Partial()])
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return packed_linear(
+            x, self.matrix, bias, activations=self.activations, rotation=self.rotation
+        )
+
+
+class SplitEmbedding(SplitLayer, PackedEmbedding):
+    def forward_cpu(self, indices: Any) -> Tensor:
+        share, own = self.share, self.share.own
+        indices = indices.full_tensor()
+        if share.axis == 1:
+            rows = super().forward_cpu(indices)
+            rows = rows.narrow(-1, own.start - share.held_columns.start, len(own))
+            return share.as_shard(rows.contiguous(), -1, self.embedding_dim)
+
+        check_integer("indices", indices)
+        is_outside = (indices < 0) | (indices >= self.num_embeddings)
+        if has_values(indices) and is_outside.any():
+            raise IndexError(
+                f"indices must be in [0, {self.num_embeddings}), got {indices[is_outside][0]}"
+            )
+        is_own = (indices >= own.start) & (indices < own.stop)
+        rows = self.dtype_carrier.new_zeros(*indices.shape, self.embedding_dim)
+        rows[is_own] = super().forward_cpu(indices[is_own] - own.start)
+        return DTensor.from_local(rows, share.mesh, [Partial()])
