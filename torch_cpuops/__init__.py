@@ -4,6 +4,7 @@ from ._core import interrupts as _interrupts  # noqa: F401
 
 # isort: split
 from . import packed, pq2
+from . import tracing as _tracing  # noqa: F401
 from ._core import __version__ as __version__
 from ._core import old_paths as _old_paths
 from ._core.custom_op import CustomOp

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from . import library, written_views  # noqa: F401 (the library defines the ops)
+from . import library, lowering, written_views  # noqa: F401 (the library defines the ops)
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def register_fake(name: str) -> Callable[[Callable], Callable]:
             return results
 
         torch.library.register_fake(name, checked)
-        written_views.register_twin(op, checked)
+        lowering.register_rule(op, written_views.register_twin(op, checked))
         return fake
 
     return register

@@ -1,11 +1,13 @@
 """The base class of the layers."""
 
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
+from . import fx
 from .dispatch import KERNEL_DTYPES, disabled, uses_kernel
+from .fusing import runs_own_code
 
 
 class CustomOp(nn.Module):
@@ -16,11 +18,18 @@ class CustomOp(nn.Module):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        for value in chain(args, kwargs.values()):
-            if isinstance(value, Tensor) and not (
-                value.is_cpu and (value.dtype in KERNEL_DTYPES or not value.is_floating_point())
-            ):
-                return self.forward_native(*args, **kwargs)
+        if type(args) is not tuple:  # torch.fx traces this layer alone
+            has_kernel = type(self).forward_cpu is not CustomOp.forward_cpu
+            method = self.forward_cpu if has_kernel else self.forward_native
+            args, kwargs = fx.name_inputs(method, args, kwargs)
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, Tensor):
+                if not (
+                    value.is_cpu and (value.dtype in KERNEL_DTYPES or not value.is_floating_point())
+                ):
+                    return self.forward_native(*args, **kwargs)
+            elif isinstance(value, Proxy):
+                return _record(self, args, kwargs)
         return (self.forward_cpu if uses_kernel() else self.forward_native)(*args, **kwargs)
 
     def forward_cpu(self, *args: Any, **kwargs: Any) -> Any:
@@ -33,3 +42,20 @@ class CustomOp(nn.Module):
         """Run the composite, on any device."""
         with disabled():
             return self.forward_cpu(*args, **kwargs)
+
+    @property
+    def traced_layer(self) -> "CustomOp":
+        """How a `torch.fx` graph of this layer alone refers to it."""
+        return self
+
+
+def _record(layer: CustomOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if type(layer).forward is CustomOp.forward and runs_own_code(layer):
+        return fx.record_module(layer, *args, **kwargs)
+    # The graph already holds what the hooks or the outer `forward` do.
+    return fx.record_on_module(bare_forward, layer, *args, **kwargs)
+
+
+def bare_forward(layer: CustomOp, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickled graphs name this."""
+    return CustomOp.forward(layer, *args, **kwargs)

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 _aten = torch.ops.aten
@@ -26,11 +25,12 @@ torch.library.register_fake("cpuops::_copy", lambda x: torch.empty_like(x))
 _copy = torch.ops.cpuops._copy.default
 
 
-def register_twin(op: torch._ops.OpOverload, fake: Callable[..., Any]) -> None:
+def register_twin(op: torch._ops.OpOverload, fake: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Returns the rule that functionalizes `op` through its twin, if it writes."""
     schema = op._schema
     written = [i for i, argument in enumerate(schema.arguments) if argument.is_write]
     if not written:
-        return
+        return None
     name = f"_{op._opname}_in_base"
     # For each written argument in turn: its rank, offset, sizes and strides.
     signature = f"(SymInt[] places, {str(schema).partition('(')[2]}"
@@ -66,7 +66,7 @@ def register_twin(op: torch._ops.OpOverload, fake: Callable[..., Any]) -> None:
 
     torch.library.impl(f"cpuops::{name}", "cpu", on_views(op))
     torch.library.register_fake(f"cpuops::{name}", on_views(fake))
-    torch.library.register_torch_dispatch(op, FunctionalTensorMode, functionalize)
+    return functionalize
 
 
 def _base_of(tensor: Tensor) -> Tensor:

@@ -4,12 +4,15 @@ The gated ones take one tensor whose last axis is `[gate | up]`, or `[up | gate]
 two tensors of one shape, the gate first. With `out` they write there and give no gradients.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from .._core.checks import check_number
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record, record_write
 from .._core.library import ops
 from . import composite
 
@@ -24,6 +27,8 @@ def silu_and_mul(
 ) -> Tensor:
     """`silu(gate) * up`."""
     if not uses_kernel(x, up, out):
+        if is_traced(x, up, out):
+            return _record(silu_and_mul, out, x, up, swapped=swapped)
         return composite.gated(composite.silu_formula, x, up, swapped, out)
     if out is None:
         return call(_silu, x, up, swapped)
@@ -45,6 +50,10 @@ def situ_glu(
     `linear_beta=None` leaves `up` uncapped.
     """
     if not uses_kernel(x, up, out):
+        if is_traced(x, up, out):
+            return _record(
+                situ_glu, out, x, up, beta=beta, linear_beta=linear_beta, swapped=swapped
+            )
         formula = partial(composite.situ_formula, beta, linear_beta)
         return composite.gated(formula, x, up, swapped, out)
     check_number("beta", beta)
@@ -66,6 +75,8 @@ def gelu_and_mul(
 ) -> Tensor:
     """`gelu(gate) * up`."""
     if not uses_kernel(x, up, out):
+        if is_traced(x, up, out):
+            return _record(gelu_and_mul, out, x, up, approximate=approximate, swapped=swapped)
         return composite.gated(partial(composite.gelu_formula, approximate), x, up, swapped, out)
     if out is None:
         return call(_geglu, x, up, swapped, approximate)
@@ -76,8 +87,16 @@ def gelu_and_mul(
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
     """GELU: exact (`"none"`), `"tanh"`, or `"quick"`, which is `x * sigmoid(1.702 * x)`."""
     if not uses_kernel(x, out):
+        if is_traced(x, out):
+            return _record(gelu, out, x, approximate=approximate)
         return composite.gelu(x, approximate, out)
     if out is None:
         return call(_gelu, x, approximate)
     call(_gelu_out, out, x, approximate)
     return out
+
+
+def _record(function: Callable[..., Tensor], out: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+    if out is None:
+        return record(function, *args, **kwargs)
+    return record_write(function, *args, **kwargs, out=out)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .._core.checks import check_number
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import composite
 
@@ -29,8 +30,11 @@ def decode_attention(
         starts: `[B]`, each row's first position after its left padding. Padding gives zeros.
         gate: `[B, H, T, V]`, whose sigmoid multiplies the result.
     """
+    has_kernel = uses_kernel(q, k, v, gate)
+    if not has_kernel and is_traced(q, k, v, gate):
+        return record(decode_attention, q, k, v, scale=scale, starts=starts, gate=gate)
     if scale is not None:
         check_number("scale", scale)
-    if uses_kernel(q, k, v, gate):
+    if has_kernel:
         return call(_decode_attention, q, k, v, scale, starts, gate)
     return composite.decode_attention(q, k, v, scale, starts, gate)

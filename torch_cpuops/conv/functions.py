@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record, record_write
 from .._core.library import ops
 from . import composite
 
@@ -36,6 +37,17 @@ def causal_conv1d(
     options = (activation, initial_state, output_final_state, cu_seqlens)
     if uses_kernel(x, weight, bias, initial_state):
         out, state = call(_conv, x, weight, bias, *options)
+    elif is_traced(x, weight, bias, initial_state):
+        return record(
+            causal_conv1d,
+            x,
+            weight,
+            bias,
+            activation=activation,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+        )
     else:
         out, state = composite.causal_conv1d(x, weight, bias, *options)
     return out, state if output_final_state else None
@@ -59,4 +71,15 @@ def causal_conv1d_update(
     options = (activation, state_indices, cu_seqlens)
     if uses_kernel(x, state, weight, bias):
         return call(_update, x, state, weight, bias, *options)
+    if is_traced(x, state, weight, bias):
+        return record_write(
+            causal_conv1d_update,
+            x,
+            state,
+            weight,
+            bias,
+            activation=activation,
+            state_indices=state_indices,
+            cu_seqlens=cu_seqlens,
+        )
     return composite.causal_conv1d_update(x, state, weight, bias, *options)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .._core.checks import check_number
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record, record_write
 from .._core.library import ops
 from . import composite, step_composite
 
@@ -40,10 +41,21 @@ def gated_delta_rule(
     Returns:
         `out`, shaped and typed like `v`, and the final state if asked for.
     """
+    has_kernel = uses_kernel(q, k, v, g, beta, initial_state)
+    if not has_kernel and is_traced(q, k, v, g, beta, initial_state):
+        return record(
+            gated_delta_rule,
+            *(q, k, v, g, beta),
+            scale=scale,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            cu_seqlens=cu_seqlens,
+        )
     if scale is not None:
         check_number("scale", scale)
     options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-    if uses_kernel(q, k, v, g, beta, initial_state):
+    if has_kernel:
         out, state = call(_rule, q, k, v, g, beta, *options)
     else:
         out, state = composite.gated_delta_rule(q, k, v, g, beta, *options)
@@ -68,10 +80,20 @@ def gated_delta_rule_update(
     With `state_indices` (`[N]`), `state` is a pool `[slots, HV, K, V]`. A negative index marks a
     padding sequence: its output is zero and nothing is written for it.
     """
+    has_kernel = uses_kernel(q, k, v, g, beta, state)
+    if not has_kernel and is_traced(q, k, v, g, beta, state):
+        return record_write(
+            gated_delta_rule_update,
+            *(q, k, v, g, beta, state),
+            state_indices=state_indices,
+            scale=scale,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            cu_seqlens=cu_seqlens,
+        )
     if scale is not None:
         check_number("scale", scale)
     options = (state_indices, scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    if uses_kernel(q, k, v, g, beta, state):
+    if has_kernel:
         return call(_update, q, k, v, g, beta, state, *options)
     return composite.gated_delta_rule_update(q, k, v, g, beta, state, *options)
 
@@ -108,4 +130,6 @@ def delta_net_step(
     check_number("eps", eps)
     if uses_kernel(x, qkv, z, conv_state, state, *weights):
         return call(_step, x, qkv, z, conv_state, state, *weights, eps)
+    if is_traced(x, qkv, z, conv_state, state, *weights):
+        return record_write(delta_net_step, x, qkv, z, conv_state, state, *weights, eps)
     return step_composite.delta_net_step(x, qkv, z, conv_state, state, *weights, eps)

@@ -1,5 +1,7 @@
 """`delta_net_step` as calls of the other ops, and its fake."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,6 +26,7 @@ def delta_net_step(
     dt_bias: Tensor,
     norm_weight: Tensor,
     eps: float,
+    update: Callable[..., Tensor] = gated_delta_rule_update,
 ) -> Tensor:
     check_no_gradients(x=x, qkv=qkv, z=z, conv_state=conv_state, state=state)
     for weight in (conv_weight, a_weight, b_weight, A_log, dt_bias, norm_weight):
@@ -37,7 +40,7 @@ def delta_net_step(
     mixed = causal_conv1d_update(widen(qkv).mT, conv_state, conv_weight[:, 0], activation="silu").mT
     q, k = mixed[..., : -heads * values].unflatten(-1, (2, -1, keys)).unbind(2)
     v = mixed[..., -heads * values :].unflatten(-1, (heads, values))
-    out = gated_delta_rule_update(q, k, v, g, torch.sigmoid(b), state, None, None, True, None)
+    out = update(q, k, v, g, torch.sigmoid(b), state, None, None, True, None)
     out = rms_norm(out, norm_weight, eps=eps, gate=z.unflatten(-1, (heads, values)))
     return out.flatten(2).to(z.dtype)
 

@@ -9,6 +9,7 @@ from .._core.checks import (
     check_number,
 )
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import composite
 
@@ -30,6 +31,17 @@ def rms_norm(
     by its `"silu"` or `"sigmoid"`. As in PyTorch, no `weight` means a scale of one, and no `eps`
     means the machine epsilon of the arithmetic.
     """
+    has_kernel = uses_kernel(x, weight, gate)
+    if not has_kernel and is_traced(x, weight, gate):
+        return record(
+            rms_norm,
+            x,
+            weight,
+            eps=eps,
+            zero_centered=zero_centered,
+            gate=gate,
+            gate_activation=gate_activation,
+        )
     if weight is None or eps is None:
         check_float("x", x)
         check_has_last_axis("x", x)
@@ -37,7 +49,7 @@ def rms_norm(
             weight = x.new_full(x.shape[-1:], not zero_centered)
         if eps is None:
             eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    if uses_kernel(x, weight, gate):
+    if has_kernel:
         check_number("eps", eps)
         return call(_rms_norm, x, weight, eps, zero_centered, gate, gate_activation)
     return composite.rms_norm(x, weight, eps, zero_centered, gate, gate_activation)

@@ -31,12 +31,16 @@ __all__ = [
 
 # For the packages above this one.
 from .composite import check_activations as check_activations
+from .composite import round_to_int8 as round_to_int8
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
+from .experts_composite import activate as activate
 from .formats import TERNARY as TERNARY
 from .linear import check_is_linear as check_is_linear
 from .matrix import check_blocks as check_blocks
+from .matrix import check_header as check_header
 from .matrix import row_slices as row_slices
+from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
 from .module import PackedModule as PackedModule
 from .quantizers import check_quantizable as check_quantizable

@@ -40,7 +40,7 @@ def linear(
         if signs is not None:
             inputs = hadamard(inputs * signs.to(x.device), block_size)
         if activations == "int8":
-            inputs = _round_to_int8(inputs.detach()) + (inputs - inputs.detach())
+            inputs = round_to_int8(inputs.detach()) + (inputs - inputs.detach())
         parts = [
             _product(inputs, matrix, rows) for rows in row_slices(matrix.out_features, x.shape[-1])
         ]
@@ -67,7 +67,7 @@ def as_autocast_does(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(device))
 
 
-def _round_to_int8(x: Tensor) -> Tensor:
+def round_to_int8(x: Tensor) -> Tensor:
     groups = x.unflatten(-1, (x.shape[-1] // _GROUP, _GROUP))
     scales = groups.abs().amax(-1, keepdim=True) / 127
     steps = (groups / torch.where(scales > 0, scales, 1)).round().clamp(-127, 127)

@@ -7,6 +7,7 @@ from torch import Tensor
 from .._core.checks import check_number
 from .._core.custom_op import CustomOp
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import experts_composite
 from .composite import check_activations
@@ -45,6 +46,15 @@ def packed_experts(
         check_number("linear_beta", linear_beta)
     options = ("gelu_none" if activation == "gelu" else activation, beta, linear_beta, activations)
     if not (uses_kernel(x, weights) and gate.data.is_cpu):
+        if is_traced(x, weights):
+            return record(
+                packed_experts,
+                *(x, gate, up, down, indices, weights),
+                activation=activation,
+                beta=beta,
+                linear_beta=linear_beta,
+                activations=activations,
+            )
         return experts_composite.experts(x, (gate, up, down), indices, weights, *options)
     stacks = (gate.data, up.data, down.data, gate.format, up.format, down.format)
     sizes = (gate.out_features, down.out_features)

@@ -46,7 +46,7 @@ def experts(
 
     def mlp(expert: int, rows: Tensor) -> Tensor:
         halves = product(0, expert, rows), product(1, expert, rows)
-        return product(2, expert, _activate(*halves, activation, beta, linear_beta))
+        return product(2, expert, activate(*halves, activation, beta, linear_beta))
 
     with without_autocast(x):
         wide = widen(x)
@@ -65,9 +65,7 @@ def experts(
         return total.to(x.dtype)
 
 
-def _activate(
-    gate: Tensor, up: Tensor, name: str, beta: float, linear_beta: float | None
-) -> Tensor:
+def activate(gate: Tensor, up: Tensor, name: str, beta: float, linear_beta: float | None) -> Tensor:
     if name == "situ":
         return situ_glu(gate, up, beta=beta, linear_beta=linear_beta)
     if name == "silu":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import composite
 from .formats import TERNARY, describe
@@ -53,6 +54,8 @@ def linear(
     if uses_kernel(x, bias) and matrix.data.is_cpu:
         op, arguments = linear_call(matrix, bias, activations, signs, block_size)
         return call(op, x, *arguments)
+    if is_traced(x, bias):
+        return record(linear, x, matrix, bias, activations, signs, block_size)
     return composite.linear(x, matrix, bias, activations, signs, block_size)
 
 

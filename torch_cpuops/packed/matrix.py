@@ -150,6 +150,13 @@ def check_header(matrix: PackedMatrix) -> None:
 
 def dense_rows(matrix: PackedMatrix, rows: Tensor) -> Tensor:
     """Float32 `[len(rows), K]`, decoded with PyTorch calls on any device."""
+    levels, scales, minimums = split_rows(matrix, rows)
+    weights = levels * scales[..., None]
+    return (weights if minimums is None else weights + minimums[..., None]).flatten(1)
+
+
+def split_rows(matrix: PackedMatrix, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Levels `[len(rows), blocks, spans, weights of a span]`, and each span's scale and minimum."""
     format, inputs, count = describe(matrix.format), matrix.in_features, rows.shape[0]
     tiles, bits = _padded(matrix.out_features) // _TILE, sum(format.planes)
     tile, lane = rows // _TILE, rows % _TILE
@@ -171,8 +178,7 @@ def dense_rows(matrix: PackedMatrix, rows: Tensor) -> Tensor:
     scales, minimums = format.scales(halves, singles.int())
 
     spans = scales.shape[-1]
-    weights = levels.view(count, blocks, spans, format.block_weights // spans) * scales[..., None]
-    return (weights if minimums is None else weights + minimums[..., None]).flatten(1)
+    return levels.view(count, blocks, spans, format.block_weights // spans), scales, minimums
 
 
 def _packer(matrix: PackedMatrix) -> str:

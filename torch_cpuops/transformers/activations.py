@@ -29,7 +29,7 @@ class KernelActivation(Replacement):
             and self.can_bypass(self.module())
         ):
             return self.activation(*args)
-        return self.stock(*args, **kwargs)
+        return self.fall_back(*args, **kwargs)
 
 
 def recognise(module: nn.Module) -> Replacement | None:

@@ -52,6 +52,8 @@ class DeltaNet(_Rebound):
     def __call__(
         self, hidden_states: Tensor, cache: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
+        if not isinstance(hidden_states, Tensor):
+            return self.fall_back(hidden_states, cache, *args, **kwargs)
         if cache is None:
             cache = kwargs.pop("cache_params", None)  # its name before it was `cache`
         if not hidden_states.is_cpu or not (cache is None or hasattr(cache, "get_conv_state")):

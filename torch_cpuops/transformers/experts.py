@@ -5,6 +5,7 @@ import inspect
 from torch import Tensor, nn
 
 from .._core.dispatch import is_dense_on_cpu
+from .._core.fx import is_traced
 from .gates import Activation, identify_fused
 from .probing import failure_means, is_stateless, twin
 from .replacement import NotEquivalent, Replacement, is_overridden
@@ -18,7 +19,7 @@ class ExpertGate(Replacement):
         self.activation = activation
 
     def __call__(self, gate_up: Tensor) -> Tensor:
-        if is_dense_on_cpu(gate_up) and self.can_bypass(self.module()):
+        if (is_dense_on_cpu(gate_up) or is_traced(gate_up)) and self.can_bypass(self.module()):
             return self.activation(gate_up)
         return self.stock(gate_up)
 

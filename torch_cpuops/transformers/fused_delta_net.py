@@ -24,7 +24,8 @@ class FusedDeltaNet(DeltaNet):
         **kwargs: Any,
     ) -> Tensor:
         if (
-            hidden_states.size(1) == 1
+            isinstance(hidden_states, Tensor)
+            and hidden_states.size(1) == 1
             and hidden_states.is_cpu
             and cache is not None
             and attention_mask is None

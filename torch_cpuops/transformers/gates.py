@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._core.fx import is_traced, record
 from ..activations import gelu, gelu_and_mul, silu_and_mul, situ_glu
 from .probing import close, same_gradients
 
@@ -29,8 +30,7 @@ class Activation:
         if second is None:
             return self.function(first, swapped=True) if self.swapped else self.function(first)
         if first.dtype is not second.dtype:
-            dtype = torch.promote_types(first.dtype, second.dtype)
-            first, second = first.to(dtype), second.to(dtype)
+            first, second = promoted(first, second)
         return self.function(second, first) if self.swapped else self.function(first, second)
 
     def equals(self, other: "Activation | None") -> bool:
@@ -39,6 +39,13 @@ class Activation:
     def __str__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.function.keywords.items())
         return self.function.func.__name__ + (f"({options})" if options else "")
+
+
+def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    if is_traced(first, second):
+        return record(promoted, first, second)
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
 
 
 def identify_gated(stock: Gated) -> Activation | None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.dispatch import is_dense_on_cpu
+from .._core.fx import is_traced
 from ..activations import silu_and_mul
 from .gates import Activation, identify_gated
 from .probing import (
@@ -57,12 +58,12 @@ class GatedMLP(Replacement):
         module, wiring = self.module(), self.wiring
         children = module._modules
         (x,) = (*args, *kwargs.values())
-        if not (is_dense_on_cpu(x) and self.can_bypass(module)):
+        if not ((is_dense_on_cpu(x) or is_traced(x)) and self.can_bypass(module)):
             return self.stock(*args, **kwargs)
         for name in wiring.dtype_sources:
             weight = children[name].weight
             if not isinstance(weight, Tensor) or weight.dtype is not x.dtype:
-                return self.stock(*args, **kwargs)
+                return self.fall_back(*args, **kwargs)
         hidden = self.activation(*[children[name](x) for name in wiring.inputs])
         for name in wiring.outputs:
             hidden = children[name](hidden)

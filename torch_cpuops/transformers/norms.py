@@ -55,7 +55,7 @@ class KernelNorm(Replacement):
             and self._fits(weight, *args)
         ):
             return self.form.apply(module, weight, *args)
-        return self.stock(*args, **kwargs)
+        return self.fall_back(*args, **kwargs)
 
     def _fits(self, weight: Tensor, x: Tensor, gate: Tensor | None = None) -> bool:
         if not is_dense_on_cpu(x) or x.dim() == 0 or x.size(-1) != weight.size(0):

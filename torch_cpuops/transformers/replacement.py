@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from .._core.fusing import EquivalentForward, may_fuse
+from .._core.fusing import EquivalentForward, may_fuse, runs_own_code
+from .._core.fx import is_traced, record_module
 
 
 class NotEquivalent(Exception):
@@ -35,6 +36,12 @@ class Replacement(EquivalentForward):
         """Runs the method that the module's class defines."""
         module = self.module()
         return getattr(type(module), self.method)(module, *args, **kwargs)
+
+    def fall_back(self, *args: Any, **kwargs: Any) -> Any:
+        """`stock`, but `torch.fx` gets a call of the module, which chooses when it has tensors."""
+        if is_traced(*args, *kwargs.values()) and runs_own_code(self.module()):
+            return record_module(self.module(), *args, **kwargs)
+        return self.stock(*args, **kwargs)
 
     @property
     def __code__(self) -> CodeType:

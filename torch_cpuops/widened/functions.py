@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.dispatch import call, uses_kernel
+from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import composite
 
@@ -17,6 +18,8 @@ def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     """`x @ weight.T + bias`, summed in float32 and rounded once to the dtype of `x`."""
     if uses_kernel(x, weight, bias):
         return call(_linear, x, weight, bias)
+    if is_traced(x, weight, bias):
+        return record(widened_linear, x, weight, bias)
     return composite.widened_linear(x, weight, bias)
 
 
