@@ -33,8 +33,9 @@ class Calls(nn.Module):
         self.eval()
 
     def forward(self, inputs):
-        """For each call, what it returns and writes."""
+        """All that the calls return and write."""
         leaves = [getattr(self, f"matrix{i}", leaf) for i, leaf in enumerate(self.options)]
         for place, x in zip(self.places, inputs, strict=True):
             leaves[place] = x
-        return list(map(run_on_copies, self.names, tree_unflatten(leaves, self.spec)))
+        results = map(run_on_copies, self.names, tree_unflatten(leaves, self.spec))
+        return [result.view(-1) for call in results for result in call]  # checks the strides

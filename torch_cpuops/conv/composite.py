@@ -69,7 +69,11 @@ def _convolve(
     out, state = run_sequences(run, state, cu_seqlens, x.shape[2], time_axis=2)
     out = out if bias is None else out + bias[:, None]
     out = (F.silu(out) if activation else out).to(x.dtype)
-    return out.mT.contiguous().mT if _has_channels_last(x) else out.contiguous(), state
+    return in_order_of(x, out), state
+
+
+def in_order_of(x: Tensor, out: Tensor) -> Tensor:
+    return out.mT.contiguous().mT if _has_channels_last(x) else out.contiguous()
 
 
 def _has_channels_last(x: Tensor) -> bool:

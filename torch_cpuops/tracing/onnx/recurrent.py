@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._core.dispatch import disabled
 from ..._core.lowering import ONNX_FORMS
-from ...conv import causal_conv1d
+from ...conv import causal_conv1d, in_order_of
 from .indices import rows_at
 
 
@@ -94,9 +94,13 @@ def _conv(
     return rows.join(out.mT).mT.to(x.dtype), state if output_final_state else state[:0]
 
 
-def _conv_in_own_dtype(x: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+def _functional_conv(x: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
     out, state = _conv(x, **arguments)
-    return out, state.to(x.dtype)
+    return in_order_of(x, out), state.to(x.dtype).contiguous()
+
+
+def _conv_update(x: Tensor, **arguments: Any) -> Tensor:
+    return in_order_of(x, _in_place(_conv, time_axis=2)(x=x, **arguments))
 
 
 def _in_place(run: Callable[..., tuple[Tensor, Tensor]], time_axis: int) -> Callable[..., Tensor]:
@@ -121,9 +125,10 @@ def _in_place(run: Callable[..., tuple[Tensor, Tensor]], time_axis: int) -> Call
     return update
 
 
+# Results have the ops' own strides, since the program may go on to `view` them.
 ONNX_FORMS.update(
     gated_delta_rule=_rule,
     gated_delta_rule_update=_in_place(_rule, time_axis=1),
-    causal_conv1d=_conv_in_own_dtype,
-    causal_conv1d_update=_in_place(_conv, time_axis=2),
+    causal_conv1d=_functional_conv,
+    causal_conv1d_update=_conv_update,
 )
