@@ -3,7 +3,7 @@
 Each takes effect when its part of torch is imported, so there is nothing to call.
 """
 
-from .when_imported import when_imported
+from .._core.when_imported import when_imported
 
 
 def _register_rules() -> None:
