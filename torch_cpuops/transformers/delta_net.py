@@ -20,6 +20,8 @@ from .replacement import NotEquivalent, Replacement
 class _Rebound(Replacement):
     """Runs the class's own method on our versions of the functions that it calls."""
 
+    kernel = "gated_delta_rule"  # the convolutions go with it, since packed sequences need all
+
     def __init__(self, module: nn.Module, description: str) -> None:
         super().__init__(module, description)
         self.rebound = _rebound(getattr(type(module), self.method))

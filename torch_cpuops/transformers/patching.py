@@ -1,7 +1,10 @@
 """The walk over a model that installs the replacements, and the one that removes them."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
+from .._core.checks import check_choice
 from .._core.fusing import is_ours
 from . import activations, delta_net, experts, linear, mlp, norms, packing
 from .probing import failure_means, laboratory
@@ -18,19 +21,32 @@ _RECOGNISERS = (
     activations.recognise,
     mlp.recognise,
 )
+_KERNELS = (
+    "gated_delta_rule",
+    "silu_and_mul",
+    "gelu_and_mul",
+    "situ_glu",
+    "gelu",
+    "rms_norm",
+    "widened_linear",
+)
 
 
-def patch(model: nn.Module) -> Report:
+def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> Report:
     """Runs this model's delta-net layers, gated MLPs, GELUs and RMSNorms on the CPU kernels.
 
     Only this instance changes, and its parameters, hooks and `state_dict` do not. Each module is
     first run on probe values, and is left alone unless it computes what the kernel does. Patching
     again is harmless, and picks up modules that were added since.
 
+    `only` names the kernels to install, as the report does: `"rms_norm"`, `"silu_and_mul"` and so
+    on. `"gated_delta_rule"` includes the convolution. What was patched before stays so.
+
     Returns:
         A report, which prints as a table of what was replaced and what was left, and why.
     """
     require_module(model)
+    chosen = _chosen_kernels(only)
     entries: list[Entry] = []
     covered: set[nn.Module] = set()
     with laboratory():
@@ -39,10 +55,11 @@ def patch(model: nn.Module) -> Report:
                 continue
             try:
                 with failure_means("it could not be examined"):
-                    replacement = installed(module) or _replace(module)
+                    replacement = installed(module) or _replace(module, chosen)
             except NotEquivalent as reason:
                 entries.append(Entry(name, type(module).__name__, False, str(reason)))
-                if delta_net.is_named_so(type(module)) and not is_tested_release():
+                is_missed = "gated_delta_rule" in chosen and delta_net.is_named_so(type(module))
+                if is_missed and not is_tested_release():
                     warn_once(f"{type(module).__name__} keeps its slow stock code: {reason}")
                 continue
             if replacement is None or not replacement.is_reported:
@@ -71,9 +88,24 @@ def require_module(model: object) -> None:
         )
 
 
-def _replace(module: nn.Module) -> Replacement | None:
+def _chosen_kernels(only: str | Iterable[str] | None) -> tuple[str, ...]:
+    if only is None:
+        return _KERNELS
+    if not isinstance(only, Iterable):
+        raise TypeError(f"only must hold names of kernels, got {type(only).__name__}")
+    names = (only,) if isinstance(only, str) else tuple(only)
+    for name in names:
+        if name == "causal_conv1d":
+            raise ValueError("only cannot name 'causal_conv1d': it comes with 'gated_delta_rule'")
+        check_choice("each name in only", name, *_KERNELS)
+    return names
+
+
+def _replace(module: nn.Module, chosen: tuple[str, ...]) -> Replacement | None:
     for recognise in _RECOGNISERS:
         if (replacement := recognise(module)) is not None:
+            if replacement.kernel not in chosen:
+                raise NotEquivalent(f"{replacement.kernel} was not chosen")
             install(replacement)
             return replacement
     return None

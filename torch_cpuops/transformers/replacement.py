@@ -5,6 +5,7 @@ keeps its class, parameters, children and hooks, and no other instance sees a ch
 """
 
 import inspect
+import re
 import weakref
 from collections.abc import Sequence
 from types import CodeType, MethodType
@@ -30,6 +31,11 @@ class Replacement(EquivalentForward):
         self.module: Any = weakref.ref(module)
         self.description = description
         self.bypassed = {name: module.get_submodule(name) for name in bypassed}
+
+    @property
+    def kernel(self) -> str:
+        """Its name in `patch(only=...)`, with which every description starts."""
+        return re.split(r"\W", self.description)[0]
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the method that the module's class defines."""
