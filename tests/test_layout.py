@@ -13,7 +13,7 @@ from torch_cpuops._core.old_paths import MOVED
 CXX_ORDER = ["simd", "kernels", "isa", "plans", "ops"]
 PYTHON_ORDER = [
     *("_core", "activations", "conv", "norm", "delta_rule", "attention", "widened"),
-    *("packed", "pq2", "transformers", "gguf", "commands"),
+    *("packed", "pq2", "fla", "transformers", "gguf", "commands"),
 ]
 PACKAGE = ROOT / "torch_cpuops"
 

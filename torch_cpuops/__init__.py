@@ -3,7 +3,7 @@
 from ._core import interrupts as _interrupts  # noqa: F401
 
 # isort: split
-from . import packed, pq2
+from . import fla, packed, pq2
 from ._core import __version__ as __version__
 from ._core import old_paths as _old_paths
 from ._core.custom_op import CustomOp
@@ -59,6 +59,7 @@ __all__ = [
     "causal_conv1d_update",
     "decode_attention",
     "disabled",
+    "fla",
     "gated_delta_rule",
     "gated_delta_rule_update",
     "gelu",
