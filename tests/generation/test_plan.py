@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_cpuops as cpuops
 from tests.gguf_files.tiny_models import Recipe
@@ -242,3 +243,12 @@ def test_a_cache_of_another_shape_is_refused():
     with pytest.raises(ValueError, match="the cache has 2 rows, the input 1"):
         model.generate(prompt(9), max_new_tokens=1, cache=cache)
     assert cache.get_seq_length() == 5
+
+
+def test_a_cache_without_memory_is_refused():
+    model = pair("qwen35")[0]
+    cache = model.generate(prompt(5), max_new_tokens=1, return_dict_in_generate=True).cache
+    states = cache.layers[0].recurrent_states
+    states[0] = TwoTensor(states[0], states[0].clone())
+    with pytest.raises((TypeError, RuntimeError), match=r"without memory|data pointer"):
+        model.generate(prompt(9), max_new_tokens=1, cache=cache)
