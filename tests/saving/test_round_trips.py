@@ -107,6 +107,14 @@ def test_dense_layers_round_alike_wherever_the_file_puts_them(tmp_path):
     assert_same_bits(*(small_models.logits(each, TOKENS[:, :1]) for each in (again, model)))
 
 
+def test_a_half_model_whose_first_parameter_is_float32(tmp_path):
+    small_models.build("bailing_hybrid").save_pretrained(tmp_path / "dense")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", dtype=torch.bfloat16)
+    cpuops.quantize(model)
+    assert model.dtype == torch.float32
+    assert_same_model(reloaded(model, tmp_path / "packed"), model)
+
+
 def test_a_converted_model(tmp_path):
     model = small_models.build("phi3", hidden_size=128)
     model.model.layers[0].mlp.gate_up_proj.weight.data = ternary(96, 128, codes=3)[1].float()

@@ -73,6 +73,9 @@ def manifest_of(model: Any) -> Manifest:
         for kind, settings in SETTINGS.items()
         if isinstance(module, kind)
     }
+    for name, settings in layers.items():
+        if isinstance(modules[name], PackedEmbedding):  # `model.dtype` may be that of a wider norm
+            settings["dtype"] = str(modules[name].dtype_carrier.dtype).removeprefix("torch.")
     tiled_heads = {  # `TileValueHeads` is the first of a Sequential
         name.removesuffix(".0"): [module.key_heads, module.value_heads]
         for name, module in modules.items()

@@ -86,7 +86,6 @@ class PackedQuantizer(HfQuantizer):
         if manifest is not None:
             self._rebuilding = Rebuilding(model, checkpoint, manifest)
             self._rebuilding.prepare()
-            self._keeps_dtypes = manifest.dtype == str(model.config.dtype)
         elif checkpoint.packed_names():
             raise ValueError(f"the checkpoint's safetensors have lost their {METHOD!r} metadata")
         # Otherwise it is a dense model that was given the config of a packed one.
@@ -96,7 +95,7 @@ class PackedQuantizer(HfQuantizer):
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> torch.dtype | None:
         """Unless another dtype is asked for, each tensor keeps its own, and so its bits."""
-        if self._rebuilding is not None and self._keeps_dtypes:
+        if self._rebuilding is not None and self._rebuilding.keeps_dtypes:
             return None
         return super().get_new_dtype(converter, param, dtype)
 

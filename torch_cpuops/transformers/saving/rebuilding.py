@@ -32,6 +32,7 @@ class Rebuilding:
         self._model, self._checkpoint, self.manifest = model, checkpoint, manifest
         self._is_saved_class = type(model).__name__ in (model.config.architectures or ())
         self._ignored_keys = model._keys_to_ignore_on_load_unexpected
+        self.keeps_dtypes = manifest.dtype == str(model.config.dtype)
         self._saved_names: dict[str, str] = {}  # by the name in this model
 
     def prepare(self) -> None:
@@ -112,6 +113,8 @@ class Rebuilding:
         _check_shape(matrix, dense.weight, is_transposed_linear(dense))
         if isinstance(dense, nn.Embedding):
             embedding = PQ2Embedding if is_ternary else PackedEmbedding
+            if self.keeps_dtypes:
+                dtype = getattr(torch, settings["dtype"])
             table = embedding.from_matrix(matrix, dtype, rotation=rotation)
             table.padding_idx = settings.get("padding_idx")
             return table
