@@ -40,7 +40,8 @@ def prepare(contender: str, args: argparse.Namespace) -> None:
     model = peft.get_peft_model(model, config).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.name)
-    batch = tokenizer(topics["specialnames"], return_tensors="pt").input_ids[:, : args.tokens]
+    text = topics["specialnames"]
+    batch = tokenizer(text, return_tensors="pt", truncation=True, max_length=args.tokens).input_ids
 
     def step(tokens: torch.Tensor = batch) -> float:
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss

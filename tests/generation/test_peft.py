@@ -17,7 +17,7 @@ from tests.gguf_files.tiny_models import Recipe
 from tests.models.small_models import native_calls
 from tests.support import assert_near, assert_same_bits
 from torch_cpuops.packed import PackedModule
-from torch_cpuops.transformers import dequantize
+from torch_cpuops.transformers import TileValueHeads, dequantize, describe_plan
 from torch_cpuops.transformers.value_heads import TiledLinear
 
 # Its out_proj keeps GGUF's order of heads.
@@ -214,3 +214,14 @@ def test_dequantize_refuses_before_it_changes_anything():
     with pytest.raises(ValueError, match="cannot replace itself"):
         dequantize(model.lm_head)
     assert isinstance(model.model.embed_tokens, cpuops.PackedEmbedding)
+
+
+def test_the_sequential_of_older_pickles_stays_in_the_plan():
+    model = fresh(TILED)
+    net = model.model.layers[0].linear_attn
+    plain = cpuops.PQ2Linear.from_packed(
+        net.out_proj.packed, activations="float", rotation=net.out_proj.rotation
+    )
+    net.out_proj = nn.Sequential(TileValueHeads(net.num_k_heads, net.num_v_heads), plain)
+    assert not describe_plan(model).left
+    assert_alike(answer(model, TOKENS), answer(pair(TILED)[1], TOKENS))
