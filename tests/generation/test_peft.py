@@ -209,8 +209,6 @@ def test_dequantize_refuses_before_it_changes_anything():
     model.lm_head.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"lm_head .* hooks"):
         dequantize(model)
-    with pytest.raises(TypeError, match="floating-point"):
-        dequantize(model, torch.int8)
     with pytest.raises(ValueError, match="cannot replace itself"):
         dequantize(model.lm_head)
     assert isinstance(model.model.embed_tokens, cpuops.PackedEmbedding)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torch_cpuops import PQ2Embedding, PQ2Linear
+from torch_cpuops.commands import answer
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf
 from torch_cpuops.packed import PackedEmbedding, PackedLinear, PackedModule
@@ -74,11 +75,16 @@ def test_q8_0_in_any_other_file_stays_packed(tmp_path, path, recipe, rewrite):
     assert not caught and model.lm_head.format == "Q8_0"
 
 
-def test_the_command_line_keeps_q8_0_packed(path):
-    file = TinyModel(RELEASED).contents.write(path)
-    with torch.profiler.profile() as profile:
-        assert main(["generate", str(file), "-p", "a", "--raw", "-n", "1"]) == 0
-    assert "cpuops::packed_embedding" in {event.name for event in profile.events()}
+def test_the_command_line_keeps_q8_0_packed(path, monkeypatch):
+    file, models = TinyModel(RELEASED).contents.write(path), []
+
+    def stream_tokens(model, *_, **__):
+        models.append(model)
+        yield 1
+
+    monkeypatch.setattr(answer, "stream_tokens", stream_tokens)
+    assert main(["generate", str(file), "-p", "a", "--raw", "-n", "1"]) == 0
+    assert models[0].lm_head.format == "Q8_0"
 
 
 def test_unpacked_matrices_are_exact_and_trainable(path):

@@ -219,3 +219,13 @@ def test_the_tokenizer(name, pre, tmp_path):
     assert again(texts).input_ids == ids
     assert again.decode(ids) == tokenizer.decode(ids)
     assert (again.chat_template, again.eos_token) == (CHAT_TEMPLATE, "<|eot_id|>")
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_callers_state_dict_is_the_one_saved(tmp_path, is_packed):
+    model = fresh("qwen3")
+    if not is_packed:
+        dequantize(model)
+    doubled = 2 * model.model.norm.weight.detach()
+    state = model.state_dict() | {"model.norm.weight": doubled}
+    assert_same_bits(reloaded(model, tmp_path, state_dict=state).model.norm.weight, doubled)

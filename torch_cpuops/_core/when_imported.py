@@ -23,7 +23,7 @@ class _Watcher(MetaPathFinder):
         if name != self.name:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if (spec := finder.find_spec(name, path, target)) is not None:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 spec.loader = _LoaderWithAction(spec.loader, self.action)
                 return spec
         return None
@@ -32,6 +32,9 @@ class _Watcher(MetaPathFinder):
 class _LoaderWithAction(Loader):
     def __init__(self, loader: Any, action: Callable[[], object]) -> None:
         self.loader, self.action = loader, action
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None

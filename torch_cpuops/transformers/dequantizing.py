@@ -8,21 +8,19 @@ from ..packed import PackedEmbedding, PackedLinear
 from .patching import require_module
 
 
-def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def dequantize(model: nn.Module) -> None:
     """Replaces, in place, packed linear layers and embeddings with dense, frozen ones.
 
     Adapters on them stay, and can then be merged. A tied head gets a weight of its own, so that
-    merging into it leaves the embedding alone. Routed experts stay packed. `dtype` is by default
-    the model's, or float32 if it names none.
+    merging into it leaves the embedding alone. Routed experts stay packed. The weights get the
+    model's dtype, or float32 if it names none.
     """
     require_module(model)
     if isinstance(model, PackedLinear | PackedEmbedding):
         raise ValueError(
             "model is one layer, which cannot replace itself: put it in an nn.Sequential"
         )
-    dtype = getattr(model, "dtype", torch.float32) if dtype is None else dtype
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+    dtype = getattr(model, "dtype", torch.float32)
     layers = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)

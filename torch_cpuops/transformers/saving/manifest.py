@@ -98,10 +98,12 @@ def _ties(layers: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 yield name, owner
 
 
-def stored_tensors(model: nn.Module, manifest: Manifest) -> dict[str, Tensor]:
-    tensors = model.state_dict()
+def stored_tensors(
+    model: nn.Module, manifest: Manifest, given: dict[str, Tensor] | None
+) -> dict[str, Tensor]:
+    tensors = model.state_dict() if given is None else dict(given)
     for name in manifest.ties:
-        del tensors[f"{name}.blocks"]
+        tensors.pop(f"{name}.blocks", None)
     # A stock model finds a weight of the wrong shape, which is an error. Absent ones only warn.
     assert manifest.placeholder is not None
     tensors[manifest.placeholder] = torch.empty(0, dtype=torch.uint8, device="cpu")

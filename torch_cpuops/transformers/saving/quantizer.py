@@ -1,5 +1,6 @@
 """Packed models behind transformers' quantizer interface. Importing this registers them."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,14 +47,16 @@ class PackedQuantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        # `save_pretrained` replaces its `state_dict` with our answer, and does not pass it on.
+        given = sys._getframe(1).f_locals.get("state_dict")
         if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # only the adapter is saved
+            return given, {}  # only the adapter is saved
         if not needs_manifest(model):
             _unmark(model.config)
-            return None, {}
+            return given, {}
         _check_no_other_quantizer(model)
         manifest = manifest_of(model)
-        tensors = stored_tensors(model, manifest)
+        tensors = stored_tensors(model, manifest, given)
         _mark(model.config)
         model._weight_conversions = []  # They would cut blocks up as if those were dense weights.
         return tensors, {METHOD: manifest.to_json()}
