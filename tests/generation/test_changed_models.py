@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from transformers import DynamicCache
 
 import torch_cpuops as cpuops
 from tests.gguf_files.test_changed_models import CHANGES, halve, new_parameter
@@ -133,3 +134,13 @@ def test_layers_that_have_changed_places(is_renumbered):
             layer.self_attn.layer_idx = index
 
     check("llama", swap, is_renumbered)
+
+
+def test_a_window_applies_whatever_the_cache():
+    model, stock = fresh("qwen3moe"), fresh("qwen3moe")
+    cpuops.unpatch(stock)
+    before = answer(model, prompt(9))
+    model.config.sliding_window = stock.config.sliding_window = 3
+    found, expected = (answer(each, prompt(9), cache=DynamicCache()) for each in (model, stock))
+    assert_alike(found, expected)
+    assert not torch.allclose(found[1], before[1], atol=1e-3)

@@ -33,7 +33,7 @@ class _Output(dict[str, Any]):
 
 
 class Plan:
-    """Raises `NotEquivalent` if no layer of the model could run in it."""
+    """Raises `NotEquivalent` if the model as a whole must run its own code."""
 
     def __init__(self, model: Any) -> None:
         _require_plannable(model)
@@ -176,10 +176,13 @@ def _require_plannable(model: Any) -> None:
         raise NotEquivalent("autocast or a dispatch mode wants to see each op")
     if any(getattr(config, name, None) for name in _OUTPUTS):
         raise NotEquivalent("its configuration asks for the layers' outputs")
+    if len(model.model.layers) < config.num_hidden_layers:
+        raise NotEquivalent("it has fewer layers than its configuration's num_hidden_layers")
     for index, layer in enumerate(model.model.layers):
         if any(vars(part).get("layer_idx", index) != index for part in layer.modules()):
             raise NotEquivalent(f"layer {index} has another layer_idx, and so another's cache")
-    if not set(_layer_types(config)) <= _LAYER_TYPES or not getattr(config, "is_causal", True):
+    has_window = getattr(config, "sliding_window", None) or set(_layer_types(config)) - _LAYER_TYPES
+    if has_window or not getattr(config, "is_causal", True):
         raise NotEquivalent("it has sliding windows or attention that is not causal")
 
 
