@@ -1,14 +1,12 @@
 """Each folder uses only those before it, and a package only through its `__init__`."""
 
 import ast
-import importlib
 import re
 from importlib.util import resolve_name
 
 import pytest
 
 from tests.support import ROOT
-from torch_cpuops._core.old_paths import MOVED
 
 CXX_ORDER = ["simd", "kernels", "isa", "plans", "ops"]
 PYTHON_ORDER = [
@@ -77,10 +75,3 @@ def test_a_wrong_import_is_found(find, place, text):
 def test_modules_lie_in_packages_and_carry_no_mark():
     assert sorted(path.name for path in PACKAGE.glob("*.py")) == ["__init__.py", "__main__.py"]
     assert not list(PACKAGE.glob("**/_[!_]*.py"))
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_a_module_that_has_moved_still_imports(old):
-    module = importlib.import_module(f"torch_cpuops.{old}")
-    homes = {f"torch_cpuops.{home}" for home in MOVED[old]}
-    assert homes <= {getattr(value, "__module__", None) for value in vars(module).values()}

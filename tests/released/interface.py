@@ -8,7 +8,7 @@ import torch
 
 from torch_cpuops.commands import cli
 
-MODULES = ("", ".pq2", ".activations", ".gguf", ".transformers")
+MODULES = ("", ".packed", ".pq2", ".fla", ".activations", ".gguf", ".transformers")
 
 
 def resolve(name):

@@ -3,11 +3,13 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 import torch_cpuops as cpuops
 from tests import samples
+from tests.gguf_files.encoders import random_blocks
 from tests.gguf_files.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models import small_models
 from tests.support import delta_inputs, random_rotation, ternary, ternary_linear
@@ -28,6 +30,41 @@ def _tied():
     packed = cpuops.pq2.pack(ternary(40, 128)[0])
     head = cpuops.PQ2Linear.from_packed(packed, activations="float")
     return nn.Sequential(cpuops.PQ2Embedding.from_packed(packed), head)
+
+
+def _packed(inputs, outputs, format, **options):
+    blocks = torch.from_numpy(random_blocks(np.random.RandomState(0), outputs, inputs, format)[0])
+    return cpuops.PackedLinear.from_blocks(blocks, format, torch.randn(outputs), **options)
+
+
+def _packed_mlp():
+    parts = (_packed(256, 256, name, activations="float") for name in ("Q4_K", "Q5_0", "Q6_K"))
+    return cpuops.PackedMLP(*parts, cpuops.GeluAndMul("tanh"))
+
+
+def _packed_tied():
+    matrix = cpuops.packed.pack(cpuops.packed.quantize(torch.randn(40, 64), "Q4_0"), "Q4_0")
+    head = cpuops.PackedLinear.from_matrix(matrix, activations="float")
+    return nn.Sequential(cpuops.PackedEmbedding.from_matrix(matrix), head)
+
+
+def _experts():
+    stacks = ((cpuops.packed.quantize(torch.randn(3, 32, 32), "Q8_0"), "Q8_0") for _ in range(3))
+    return cpuops.PackedExperts.from_blocks(*stacks, activation="gelu", activations="float")
+
+
+def _routed():
+    weights, indices = torch.randn(5, 3).softmax(-1).topk(2)
+    return [torch.randn(5, 32), indices, weights]
+
+
+def _quantized(family, format, dtype=torch.float32, **overrides):
+    model = small_models.build(family, **overrides).to(dtype)
+    cpuops.quantize(model, format)
+    for module in model.modules():
+        if hasattr(module, "activations"):
+            module.activations = "float"  # or a last bit could change a rounding
+    return model
 
 
 def _patched(family, dtype=torch.float32):
@@ -76,8 +113,34 @@ SUBJECTS = {
         lambda: [PROMPT],
     ),
     "gguf_qwen3": (lambda: _loaded(Recipe("qwen3", tied=True)), lambda: [PROMPT]),
+    "PackedLinear": (lambda: _packed(256, 70, "Q4_K"), _rows(9, 256)),
+    "PackedEmbedding": (lambda: _packed_tied()[0], _tokens),
+    "PackedMLP": (_packed_mlp, _rows(3, 256)),
+    "PackedExperts": (_experts, _routed),
+    "DecodeAttention": (lambda: cpuops.DecodeAttention(0.3), lambda: [*torch.randn(3, 1, 2, 5, 8)]),
+    "packed_tied": (_packed_tied, _tokens),
+    "traced": (lambda: torch.fx.symbolic_trace(_packed_tied()), _tokens),
+    "quantized_llama": (
+        lambda: _quantized("llama", "Q4_0", intermediate_size=64, tie_word_embeddings=True),
+        _tokens,
+    ),
+    "quantized_qwen3_float16": (
+        lambda: _quantized("qwen3", "Q8_0", torch.float16, intermediate_size=64),
+        _tokens,
+    ),
+    "quantized_qwen3_5_moe": (
+        lambda: _quantized(
+            "qwen3_5_moe", "Q8_0", moe_intermediate_size=32, shared_expert_intermediate_size=32
+        ),
+        _tokens,
+    ),
+    "quantized_gpt2": (lambda: _quantized("gpt2", "Q8_0", tie_word_embeddings=True), _tokens),
+    "gguf_tiled": (
+        lambda: _loaded(Recipe(matrix_type="Q2_K", value_heads=4, delta_head_size=64, tied=True)),
+        lambda: [PROMPT],
+    ),
 }
-EXPORTED = ("block", "PQ2Linear", "tied")
+EXPORTED = ("block", "PQ2Linear", "tied", "PackedMLP", "PackedExperts", "packed_tied")
 
 
 @torch.no_grad()

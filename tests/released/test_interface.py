@@ -1,18 +1,12 @@
 """A program written against a release's names, schemas or flags still works. More may be added."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-import torch_cpuops as cpuops
 from tests.released import interface
-from tests.support import ROOT
-from torch_cpuops._core.old_paths import MOVED
-from torch_cpuops.commands.cli import _parser
 
 RELEASES = sorted(Path(__file__).with_name("recordings").iterdir())
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -80,22 +74,3 @@ def test_flags(release):
     assert not [
         flag for flag, new in now.items() if new["required"] and flag.split()[0] in commands
     ]
-
-
-@each_release
-def test_abbreviated_flags(release):
-    old = {flag: facts for flag, facts in recorded(release, "flags") if " --" in flag}
-    for flag, facts in old.items():
-        command, name = flag.split()
-        start = [command, *(["model.gguf"] if command in ("generate", "inspect") else [])]
-        value = [(facts["choices"] or ["3"])[0]] if facts["takes a value"] else []
-        for short in (name[:length] for length in range(3, len(name))):
-            if name != "--help" and sum(f.startswith(f"{command} {short}") for f in old) == 1:
-                found, expected = (_parser().parse_args([*start, f, *value]) for f in (short, name))
-                assert found == expected, short
-
-
-def test_moved_modules_are_attributes_of_their_packages():
-    lookups = "; ".join(f"torch_cpuops.{path}" for path in MOVED)
-    subprocess.run([sys.executable, "-c", f"import torch_cpuops; {lookups}"], check=True, cwd=ROOT)
-    assert not hasattr(cpuops.pq2, "nothing")

@@ -11,6 +11,7 @@ from tests.released.subjects import SUBJECTS, results_of
 from tests.support import assert_near, assert_same_bits
 
 RECORDINGS = Path(__file__).with_name("recordings")
+PACKING = [cpuops.pq2.pack, cpuops.packed.pack, cpuops.packed.experts.PackedStack]
 
 
 def each_file(pattern):
@@ -47,7 +48,7 @@ def test_pickles(path):
 @each_file("[A-Z]*.pickle.pt")
 def test_layers_open_with_only_the_public_names_allowed(path, tmp_path):
     layers = [kind for kind in vars(cpuops).values() if isinstance(kind, type)]
-    with torch.serialization.safe_globals([*layers, cpuops.pq2.pack]):
+    with torch.serialization.safe_globals([*layers, *PACKING]):
         torch.save(torch.load(path, weights_only=True), tmp_path / "again.pt")
         assert_computes_as_recorded(torch.load(tmp_path / "again.pt", weights_only=True), path)
 
