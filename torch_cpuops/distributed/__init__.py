@@ -18,5 +18,12 @@ def _extend_styles() -> None:
     extend()
 
 
+def _extend_fsdp() -> None:
+    from .fsdp import extend
+
+    extend()
+
+
+when_imported("torch.distributed.fsdp", _extend_fsdp)
 when_imported("torch.distributed.tensor", _register_rules)
 when_imported("torch.distributed.tensor.parallel.style", _extend_styles)

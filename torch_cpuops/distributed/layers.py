@@ -4,7 +4,7 @@
 """
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -22,13 +22,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core.checks import check_integer, has_values
 from ..packed import (
-    FrozenWeight,
+    Contents,
     PackedEmbedding,
     PackedLinear,
     Rotation,
     WeightedModule,
+    are_equal,
     pack,
     packed_linear,
+    unpack,
 )
 from .share import Share
 
@@ -47,17 +49,33 @@ def split(layer: Any, mesh: DeviceMesh, axis: int, source_rank: int | None) -> N
     def from_source(x: Tensor) -> Tensor:
         return distribute_tensor(x, mesh, src_data_rank=source_rank).to_local()
 
-    whole, blocks, rotation = layer.matrix, from_source(layer.blocks), layer.rotation
+    whole, blocks, rotation = layer.weight, from_source(layer.blocks), layer.rotation
     if rotation is not None:
         rotation = replace(rotation, signs=from_source(rotation.signs.clone()))
-    shape = whole.out_features, whole.in_features
     kind: type = type(layer)
     layer.__class__ = _split_class(kind)
-    layer.share = Share(mesh, axis, shape, layer.format, layer.block_size)
-    layer._keep_share(blocks, rotation)
-    part = _parts.setdefault(whole.data, {}).setdefault(layer.share, layer.packed_data)
-    if not has_values(part) or torch.equal(part, layer.packed_data):
-        layer.packed_data = part
+    layer.share = Share(mesh, axis, tuple(whole.shape), layer.format, layer.block_size)
+    layer._keep_share(blocks, whole.contents.format, rotation)
+    part = _parts.setdefault(whole.packed_data, {}).setdefault(layer.share, layer.weight)
+    if not has_values(part.packed_data) or are_equal(part, layer.weight):
+        layer.weight = part
+
+
+@dataclass(frozen=True)
+class _Part(Contents):
+    """A rank's part of a matrix, in a weight of the whole's shape."""
+
+    whole_shape: tuple[int, int] = (0, 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole_shape
+
+    def rows(self, indices: Tensor, dtype: torch.dtype) -> NoReturn:
+        raise RuntimeError(
+            "a split packed layer's weight has no values on any one rank: "
+            "call packed.dequantize(layer.blocks.full_tensor(), layer.format) on all of them"
+        )
 
 
 @functools.cache
@@ -71,28 +89,18 @@ class SplitLayer(WeightedModule):
     share: Share
     whole_signs: Tensor | None
 
-    def _keep_share(self, blocks: Tensor, rotation: Rotation | None) -> None:
+    def _keep_share(self, blocks: Tensor, format: str, rotation: Rotation | None) -> None:
         size, signs = (0, None) if rotation is None else (rotation.block_size, rotation.signs)
-        self.share = replace(self.share, rotation_block_size=size)
-        self.register_buffer("whole_signs", signs, persistent=False)
+        self.share = replace(self.share, format=format, rotation_block_size=size)
+        self.whole_signs = signs
         held = self.share.held_columns
         own = None if signs is None else Rotation(size, signs[held.start : held.stop])
-        self._hold(pack(self.share.cut(blocks), self.format), own)
+        matrix, grid = pack(self.share.cut(blocks), format), self.weight.contents.column_grid
+        part = _Part(*matrix, column_grid=grid, whole_shape=self.share.shape)
+        self._hold(part.rotated(own), self.weight.dtype)
 
-    @property  # type: ignore[misc]
-    def blocks(self) -> DTensor:  # type: ignore[override]
-        return self.share.join(super().blocks)
-
-    @WeightedModule.weight.getter  # type: ignore[attr-defined]
-    def weight(self) -> Tensor:
-        like = torch.empty(self.share.shape, dtype=self._weight_dtype(), device="meta")
-        return FrozenWeight(self._dense_weight, like, self.packed_data.device)
-
-    def _dense_weight(self) -> NoReturn:
-        raise RuntimeError(
-            "a split packed layer's weight has no values on any one rank: "
-            "call packed.dequantize(layer.blocks.full_tensor(), layer.format) on all of them"
-        )
+    def _stored_blocks(self, name: str) -> DTensor:
+        return self.share.join(super()._stored_blocks(name))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -102,25 +110,25 @@ class SplitLayer(WeightedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Is whole for a moment, so that it checks and loads as any packed layer does."""
         key = prefix + "blocks"
-        if key not in state_dict and prefix + "rotation_signs" not in state_dict:
+        if not any(prefix + each in state_dict for each in ("blocks", "rotation_signs", "weight")):
             return super()._load_from_state_dict(state_dict, prefix, *rest)
         if isinstance(blocks := state_dict.get(key), DTensor):
             state_dict = {**state_dict, key: blocks.full_tensor()}
-        before, signs = self.packed_data, self.whole_signs
+        before, signs = self.weight, self.whole_signs
         rotation = None if signs is None else Rotation(self.block_size, signs)
         if blocks is None:  # a new rotation may need blocks that the neighbours hold
-            old = self.blocks.full_tensor()
+            old = self._stored_blocks("weight").full_tensor()
         else:  # only what a failed load leaves in place
-            old = before.new_zeros(self.blocks.shape)
-            self.share.cut(old).copy_(super().blocks)
-        self._hold(pack(old, self.format), rotation)
+            old = self.packed_data.new_zeros(self.blocks.shape)
+            self.share.cut(old).copy_(unpack(self.matrix))
+        whole = Contents(*pack(old, self.format), column_grid=before.contents.column_grid)
+        self._hold(whole.rotated(rotation), before.dtype)
         try:
             return super()._load_from_state_dict(state_dict, prefix, *rest)
         finally:
-            self._keep_share(super().blocks, self.rotation)
-            after = self.packed_data
-            if (before.shape, before.device) == (after.shape, after.device):
-                self.packed_data = before.copy_(after)  # so that tied layers stay tied
+            self._keep_share(unpack(self.matrix), self.format, self.rotation)
+            before.hold(self.weight.contents)  # so that tied layers stay tied
+            self.weight = before
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {Shard(self.share.axis)!r} of {self.share.mesh.size()}"
@@ -171,6 +179,6 @@ class SplitEmbedding(SplitLayer, PackedEmbedding):
                 f"indices must be in [0, {self.num_embeddings}), got {indices[is_outside][0]}"
             )
         is_own = (indices >= own.start) & (indices < own.stop)
-        rows = self.dtype_carrier.new_zeros(*indices.shape, self.embedding_dim)
+        rows = indices.new_zeros(*indices.shape, self.embedding_dim, dtype=self.weight.dtype)
         rows[is_own] = super().forward_cpu(indices[is_own] - own.start)
         return DTensor.from_local(rows, share.mesh, [Partial()])

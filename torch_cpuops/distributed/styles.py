@@ -1,6 +1,6 @@
 """Lets torch's `ColwiseParallel` and `RowwiseParallel` split packed layers.
 
-They split parameters, and a packed matrix is none, so left alone they would keep it whole.
+Left alone they would expand the weight to cut it up.
 """
 
 import functools

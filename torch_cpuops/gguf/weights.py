@@ -66,13 +66,14 @@ class WeightInstaller:
             setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
         self._model.set_submodule(path, tiled_linear(tiling, module) if tiling else module)
         if path == "model.embed_tokens" and config.tie_word_embeddings:
-            self._tie_head(module, rotation)
+            self._tie_head(module)
 
     def install_experts(
         self, path: str, read: Read, stacks: list[StoredTensor], is_packed: bool
     ) -> None:
         if is_packed:
-            self._model.set_submodule(path, read_packed_experts(read, stacks, self._activations))
+            experts = read_packed_experts(read, stacks, self._activations)
+            self._model.set_submodule(path, experts.to(self._dtype))
         else:
             fill_dense_experts(read, stacks, self._model.get_submodule(path), self._dtype)
 
@@ -101,7 +102,9 @@ class WeightInstaller:
         matrix = pack(blocks, format)
         if isinstance(dense, nn.Embedding):
             return embedding.from_matrix(matrix, self._dtype, rotation=rotation)
-        layer = linear.from_matrix(matrix, activations=self._activations, rotation=rotation)
+        layer = linear.from_matrix(
+            matrix, activations=self._activations, rotation=rotation, dtype=self._dtype
+        )
         layer.bias = dense._parameters["bias"]  # whether or not it has been read yet
         return layer
 
@@ -110,18 +113,12 @@ class WeightInstaller:
             values = hadamard(values, rotation.block_size) * rotation.signs
         return nn.Parameter(values.to(self._dtype))
 
-    def _tie_head(self, embedding: nn.Module, rotation: Rotation | None) -> None:
+    def _tie_head(self, embedding: nn.Module) -> None:
         model = self._model
-        if not isinstance(embedding, PackedEmbedding):
-            model.lm_head.weight = embedding.weight
-            return
-        linear, _ = _layer_classes(embedding.format)
-        model.lm_head = linear.from_matrix(
-            embedding.matrix, activations=self._activations, rotation=rotation
-        )
-        # transformers would look for `weight` parameters to tie, and a packed weight is none.
-        model._tied_weights_keys = {}
-        model.all_tied_weights_keys = {}
+        if isinstance(embedding, PackedEmbedding):
+            linear, _ = _layer_classes(embedding.format)
+            model.lm_head = linear.from_matrix(embedding.matrix, activations=self._activations)
+        model.lm_head.weight = embedding.weight
 
 
 def _layer_classes(format: str) -> tuple[type[PackedLinear], type[PackedEmbedding]]:

@@ -32,13 +32,14 @@ __all__ = [
 # For the packages above this one.
 from .composite import check_activations as check_activations
 from .composite import round_to_int8 as round_to_int8
-from .conversion import AFTER_REPLACING as AFTER_REPLACING
-from .conversion import forget_ties as forget_ties
+from .contents import Contents as Contents
+from .contents import transpose_runs as transpose_runs
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
-from .counting import count_packed_weights as count_packed_weights
 from .experts_composite import activate as activate
+from .finite import is_finite as is_finite
 from .formats import TERNARY as TERNARY
+from .formats import format_numbered as format_numbered
 from .linear import check_is_linear as check_is_linear
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header
@@ -46,9 +47,13 @@ from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
 from .module import PackedModule as PackedModule
+from .module import WeightedModule as WeightedModule
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
 from .rotation import hadamard as hadamard
-from .weight import FrozenWeight as FrozenWeight
-from .weight import WeightedModule as WeightedModule
+from .rounding import is_slightly_changed as is_slightly_changed
+from .rounding import rounded as rounded
+from .ties import are_equal as are_equal
+from .ties import tie_shared_matrices as tie_shared_matrices
+from .weight import PackedTensor as PackedTensor

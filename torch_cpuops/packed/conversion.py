@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, cast
@@ -10,14 +10,11 @@ from typing import Any, cast
 from torch import nn
 
 from .._core.fusing import may_fuse
-from .counting import count_packed_weights
 from .module import PackedModule
+from .ties import tie_shared_matrices
 
 _SUBSCRIPT = r"\[[^][]*\]"
 _WEIGHT_READ = re.compile(rf"self\.(\w+(?:\.\w+|{_SUBSCRIPT})*)\.weight\b")
-
-# Called with each model whose layers were replaced. The packages above this one add to it.
-AFTER_REPLACING: list[Callable[[nn.Module], None]] = []
 
 
 def replace_layers(
@@ -49,10 +46,10 @@ def replace_layers(
             left |= dict.fromkeys(aliases, str(refusal))
     for name, layer in packed.items():
         model.set_submodule(name, layer)
-    forget_ties(model, packed)
-    count_packed_weights(model)
-    for step in AFTER_REPLACING:
-        step(model)
+        for part in layer.modules():
+            if isinstance(part, PackedModule):
+                part.replaces_dense = True
+    tie_shared_matrices(model)
     return list(packed), left
 
 
@@ -99,14 +96,3 @@ def _weights_read_by(kind: type) -> set[str]:
             names = inspect.unwrap(method).__code__.co_names
             paths.update(names if "weight" in names else ())
     return {re.sub(_SUBSCRIPT, "[.][^.]+", path) for path in paths}
-
-
-def forget_ties(model: nn.Module, converted: Collection[str]) -> None:
-    """Or transformers' `tie_weights` would give a packed head a dense `weight` again."""
-    gone = {f"{name}.weight" for name in converted}
-    for name, module in model.named_modules():
-        prefix = f"{name}." if name else ""
-        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
-            if isinstance(ties := getattr(module, attribute, None), dict):
-                kept = {k: v for k, v in ties.items() if not {prefix + k, prefix + v} & gone}
-                setattr(module, attribute, kept)

@@ -1,18 +1,20 @@
 """The routed experts of a mixture, as one op on three packed stacks."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .._core.checks import check_number
-from .._core.custom_op import CustomOp
 from .._core.dispatch import call, uses_kernel
 from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import experts_composite
 from .composite import check_activations
-from .matrix import PackedMatrix, check_is_packed, first_expert, pack
-from .module import PackedModule
+from .contents import Contents
+from .matrix import PackedMatrix, check_is_packed, pack
+from .module import PackedModule, is_placeholder, weight_from_buffers
+from .weight import PackedTensor
 
 _experts = ops.packed_experts.default
 
@@ -61,26 +63,15 @@ def packed_experts(
     return call(_experts, x, *stacks, *sizes, indices, weights, *options)
 
 
-class PackedStack(PackedModule):
-    """Holds one projection of every expert. Only `PackedExperts` runs it."""
-
-    def __init__(self, stack: PackedMatrix) -> None:
-        super().__init__(stack, None)
-
-    def _one_of(self, matrix: PackedMatrix) -> PackedMatrix:
-        return first_expert("data", matrix)
-
-    def _stored_rotation(self, blocks: Any, signs: Any, block_size: Any) -> None:
-        if signs is not None or block_size is not None:
-            raise ValueError("experts take no rotation")
-
-    def extra_repr(self) -> str:
-        data, format, outputs = stack = self.matrix
-        return f"{len(data)} x {outputs} x {stack.in_features}, format={format!r}"
+class PackedStack(nn.Module):
+    """What older pickles hold a projection of every expert in."""
 
 
-class PackedExperts(CustomOp):
+class PackedExperts(PackedModule):
     """See `packed_experts`. It takes the place of transformers' experts module, and is frozen."""
+
+    # peft would take a child or a parameter named `up_proj` for one that an adapter can go on.
+    weight_prefixes: ClassVar = {f"{p}_weight": f"{p}_proj." for p in ("gate", "up", "down")}
 
     def __init__(
         self,
@@ -92,9 +83,12 @@ class PackedExperts(CustomOp):
         beta: float = 4.0,
         linear_beta: float | None = 25.0,
         activations: str = "int8",
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = map(PackedStack, (gate, up, down))
+        for name, stack in zip(self.weight_prefixes, (gate, up, down), strict=True):
+            contents = Contents.of(stack, is_stack=True)
+            self.register_parameter(name, PackedTensor.parameter(contents, dtype))
         experts_composite.check_stacks(gate, up, down)
         experts_composite.check_activation("gelu_none" if activation == "gelu" else activation)
         check_activations(activations)
@@ -113,14 +107,18 @@ class PackedExperts(CustomOp):
         """From three pairs of GGUF's blocks, `[E, rows, bytes of a row]`, and their format."""
         return cls(pack(*gate), pack(*up), pack(*down), **options)
 
+    @property
+    def stacks(self) -> tuple[PackedMatrix, PackedMatrix, PackedMatrix]:
+        """Gate, up and down themselves, not copies."""
+        gate, up, down = (self.packed_weight(name).matrix for name in self.weight_prefixes)
+        return gate, up, down
+
     def forward_cpu(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
         return packed_experts(
             hidden_states,
-            self.gate_proj.matrix,
-            self.up_proj.matrix,
-            self.down_proj.matrix,
+            *self.stacks,
             top_k_index,
             top_k_weights,
             activation=self.activation,
@@ -129,5 +127,29 @@ class PackedExperts(CustomOp):
             activations=self.activations,
         )
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """peft loads without `strict`, and would drop a dense model's adapters for the experts."""
+        *_, error_msgs = rest
+        own = tuple(prefix + start for start in self.weight_prefixes.values())
+        for key, value in state_dict.items():
+            if key.startswith(prefix) and not key.startswith(own) and not is_placeholder(value):
+                error_msgs.append(
+                    f"{key}: packed experts take no adapters and no dense weights. Load these "
+                    "into a model whose experts are dense, as quantize's skip leaves them"
+                )
+                return
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, start in self.weight_prefixes.items():
+            if stack := self._modules.pop(start.removesuffix("."), None):
+                self.register_parameter(name, weight_from_buffers(stack))
+
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}, activations={self.activations!r}"
+        gate, _, down = stacks = self.stacks
+        return (
+            f"{self.num_experts} x {gate.in_features} -> {gate.out_features} -> "
+            f"{down.out_features}, formats={[stack.format for stack in stacks]}, "
+            f"activation={self.activation!r}, activations={self.activations!r}"
+        )

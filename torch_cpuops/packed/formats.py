@@ -105,3 +105,10 @@ def describe(format: str) -> Format:
     """A format's `type_id` in GGUF, its `block_weights` and its `block_bytes`."""
     check_choice("format", format, *FORMATS)
     return ROWS[format]
+
+
+def format_numbered(type_id: int) -> str:
+    for name, row in ROWS.items():
+        if row.type_id == type_id:
+            return name
+    raise ValueError(f"its blocks are of type {type_id}, which this torch-cpuops cannot run")

@@ -1,9 +1,10 @@
 """A drop-in `nn.Linear` with packed weights, and several of them on one input."""
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_float, check_shape, has_values
@@ -11,25 +12,28 @@ from .._core.dispatch import call, uses_kernel
 from .._core.fusing import may_fuse
 from .._core.library import ops
 from . import functions
-from .composite import check_activations
+from .composite import check_activations, round_to_int8
+from .contents import Contents
 from .formats import TERNARY
 from .functions import KernelCall
 from .matrix import PackedMatrix, pack
-from .module import zero_matrix
-from .quantizers import quantize
+from .module import WeightedModule, zero_matrix
+from .quantizers import check_quantizable
 from .rotation import Rotation
-from .weight import WeightedModule
+from .rounding import is_slightly_changed, rounded
+from .weight import PackedTensor
 
-_project, _ternary_project = ops.packed_project.default, ops.pq2_project.default
+_project = ops.packed_project.default
 
 Self = TypeVar("Self", bound="PackedLinear")
 
 
 class PackedLinear(WeightedModule, nn.Linear):
-    """See `packed_linear`. The weights are frozen and start at zero; `dtype` is the bias's."""
+    """See `packed_linear`. The weights are frozen and start at zero."""
 
     bias: nn.Parameter | None  # type: ignore[assignment]
     reorders_input: ClassVar[bool] = False  # if so, its matrix alone does not say what it computes
+    is_transposed = False  # the layer that it stands for has a `[K, N]` weight, as GPT-2's have
 
     def __init__(
         self,
@@ -43,7 +47,9 @@ class PackedLinear(WeightedModule, nn.Linear):
         activations: str = "int8",
         rotation: Rotation | None = None,
     ) -> None:
-        super().__init__(zero_matrix(out_features, in_features, format, device), rotation)
+        super().__init__()
+        matrix = zero_matrix(out_features, in_features, format, device)
+        self._hold_matrix(matrix, rotation, dtype)
         check_activations(activations)
         self.in_features = in_features
         self.out_features = out_features
@@ -59,10 +65,13 @@ class PackedLinear(WeightedModule, nn.Linear):
         *,
         activations: str = "int8",
         rotation: Rotation | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Self:
-        """A layer that shares `matrix`, as a head tied to an embedding does. `bias` is copied."""
+        """A layer that shares `matrix`. `bias` is copied, and gives the default `dtype`."""
         layer = cls(0, 0, bias=False, device="meta", activations=activations)
-        layer._hold(matrix, rotation)
+        if dtype is None and isinstance(bias, Tensor) and bias.is_floating_point():
+            dtype = bias.dtype
+        layer._hold_matrix(matrix, rotation, dtype)
         layer.in_features, layer.out_features = matrix.in_features, matrix.out_features
         if bias is not None:
             check_float("bias", bias, beside=matrix.data)
@@ -96,13 +105,25 @@ class PackedLinear(WeightedModule, nn.Linear):
     ) -> Self:
         """A layer with the weights of `linear`, rounded but not rotated; see `quantize`."""
         check_is_linear(linear)
-        matrix = pack(quantize(linear.weight, format), format)
-        layer = cls.from_matrix(matrix, linear.bias, activations=activations, rotation=rotation)
+        check_quantizable(format)
+        weight = linear.weight
+        matrix = rounded(weight, format, is_slightly_changed(weight, format))
+        layer = cls.from_matrix(
+            matrix, linear.bias, activations=activations, rotation=rotation, dtype=weight.dtype
+        )
         return layer.train(linear.training)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        options = (self.activations, self.signs, self.block_size)
-        return functions.linear(x, self.matrix, self.bias, *options)
+        weight = self.weight
+        if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
+            if self.activations == "int8":
+                x = round_to_int8(x.detach()) + (x - x.detach())
+            return F.linear(x, weight, self.bias)
+        options = (self.activations, weight.signs, weight.contents.block_size)
+        return functions.linear(x, weight.matrix, self.bias, *options)
+
+    def _with_dense(self, contents: Contents, values: Tensor) -> Contents:
+        return super()._with_dense(contents, values.t() if self.is_transposed else values)
 
     def extra_repr(self) -> str:
         format = "" if self.format == TERNARY else f", format={self.format!r}"
@@ -118,23 +139,31 @@ def check_is_linear(linear: nn.Linear) -> None:
         raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
 
 
+def is_plain(layer: Any) -> bool:
+    """Whether its matrix, rotation and bias say all that it computes."""
+    return (
+        may_fuse(layer, PackedLinear)
+        and not layer.reorders_input
+        and isinstance(layer._parameters.get("weight"), PackedTensor)
+    )
+
+
 def can_share_input(x: Tensor, layers: Sequence[PackedLinear]) -> bool:
     """Whether one kernel call, with one quantization of `x`, can stand for calling each layer."""
     first = layers[0]
     for layer in layers:
         if not (
-            may_fuse(layer, PackedLinear)
-            and not layer.reorders_input
+            is_plain(layer)
             and layer.activations == first.activations
             and uses_kernel(x, layer.bias)
-            and (layer is first or _rotate_alike(layer, first))
+            and (layer is first or _rotate_alike(layer.weight, first.weight))
         ):
             return False
-    return first.packed_data.is_cpu
+    return first.weight.is_cpu
 
 
-def _rotate_alike(a: PackedLinear, b: PackedLinear) -> bool:
-    if a.block_size != b.block_size:
+def _rotate_alike(a: PackedTensor, b: PackedTensor) -> bool:
+    if a.contents.block_size != b.contents.block_size:
         return False
     ours, theirs = a.signs, b.signs
     if ours is None or theirs is None or ours is theirs:
@@ -151,12 +180,9 @@ def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases)):
         return None
     first = layers[0]
-    data, formats = [layer.packed_data for layer in layers], [layer.format for layer in layers]
-    sizes = [layer.out_features for layer in layers]
-    rest = (sizes, biases, first.activations, first.signs, first.block_size)
-    if set(formats) == {TERNARY}:
-        return _ternary_project, (data, *rest)
-    return _project, (data, formats, *rest)
+    data, formats, sizes = map(list, zip(*(layer.matrix for layer in layers), strict=True))
+    options = first.activations, first.signs, first.block_size
+    return _project, (data, formats, sizes, biases, *options)
 
 
 def project(x: Tensor, layers: Sequence[PackedLinear]) -> tuple[Tensor, ...]:

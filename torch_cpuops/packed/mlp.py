@@ -9,11 +9,10 @@ from .._core.dispatch import call, uses_kernel
 from .._core.fusing import may_fuse
 from .._core.library import ops
 from ..activations import GeluAndMul, SiluAndMul, SituGLU
-from .formats import TERNARY
 from .functions import KernelCall
-from .linear import PackedLinear, can_share_input
+from .linear import PackedLinear, can_share_input, is_plain
 
-_mlp, _ternary_mlp = ops.packed_mlp.default, ops.pq2_mlp.default
+_mlp = ops.packed_mlp.default
 
 
 class PackedMLP(CustomOp):
@@ -68,14 +67,12 @@ def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
     if not (
         activation
         and can_share_input(x, (gate, up))
-        and may_fuse(down, PackedLinear)
-        and not down.reorders_input
+        and is_plain(down)
         and down.activations == gate.activations
         and uses_kernel(down.bias)
     ):
         return None
-    data = (gate.packed_data, up.packed_data, down.packed_data)
-    formats = (gate.format, up.format, down.format)
+    data, formats, _ = zip(gate.matrix, up.matrix, down.matrix, strict=True)
     rest = (
         *(gate.out_features, down.out_features),
         *(gate.bias, up.bias, down.bias),
@@ -83,8 +80,6 @@ def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
         gate.activations,
         *(gate.signs, gate.block_size, down.signs, down.block_size),
     )
-    if formats == (TERNARY,) * 3:
-        return _ternary_mlp, data + rest
     return _mlp, data + formats + rest
 
 

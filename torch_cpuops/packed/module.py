@@ -1,24 +1,19 @@
-"""What layers with a packed matrix share: how they hold it, save it and load it.
+"""What layers with packed weights share: how they hold them, move them, save them and load them."""
 
-In memory the matrix is in the kernels' layout. State dicts and pickles hold GGUF's blocks instead,
-which no CPU and no release will read differently.
-"""
-
-import copy
-from dataclasses import replace
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from .._core.custom_op import CustomOp
-from .formats import FORMATS, TERNARY, describe
-from .matrix import PackedMatrix, check_header, check_is_packed, check_size, pack, unpack
-from .rotation import Rotation, check_rotation, rotation_arguments
-
-_KEYS = ("blocks", "format", "rotation_signs", "rotation_block_size")
+from .._core.wrapping import wrap
+from . import state_dicts
+from .contents import Contents
+from .formats import describe
+from .matrix import PackedMatrix, pack, unpack
+from .rotation import Rotation
+from .weight import REMEDY, PackedTensor
 
 
 def zero_matrix(
@@ -35,64 +30,58 @@ def zero_matrix(
 
 
 class PackedModule(CustomOp):
-    packed_data: Tensor
-    signs: Tensor | None
-    format = TERNARY  # of pickles that name none
+    # The packed parameters, and what their keys start with in a state dict.
+    weight_prefixes: ClassVar[dict[str, str]]
+    _is_hf_initialized = True  # or transformers would zero its bias
+    replaces_dense = False  # in a model whose class builds a dense layer there
 
-    def __init__(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
+    def __init__(self) -> None:
         nn.Module.__init__(self)  # not that of a dense base class, which would allocate a weight
-        self.register_buffer("packed_data", None, persistent=False)
-        self.register_buffer("signs", None, persistent=False)
-        self._hold(matrix, rotation)
 
-    def _hold(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
-        check_is_packed(matrix)
-        one = self._one_of(matrix)
-        check_size(one)
-        check_header(one)
-        self.packed_data, self.format, self._rows = matrix
-        self.rotation = rotation
+    def packed_weight(self, name: str = "weight") -> PackedTensor:
+        weight = self._parameters[name]
+        if not isinstance(weight, PackedTensor):
+            raise TypeError(f"a dense tensor has been swapped in for this packed layer's {name}")
+        return weight
 
-    def _one_of(self, matrix: PackedMatrix) -> PackedMatrix:
-        return matrix
+    def register_parameter(self, name: str, param: Any) -> None:
+        old = self._parameters.get(name)
+        if name in self.weight_prefixes and old is not None and param is not old:
+            if not (isinstance(param, PackedTensor) and param.is_whole):
+                raise RuntimeError(
+                    f"a packed layer's {name} cannot be replaced by a dense one. Write to it, as "
+                    f"with {name}.copy_(values), or {REMEDY}"
+                )
+            layouts = [(list(w.shape), w.contents.column_grid) for w in (old, param)]
+            if layouts[0] != layouts[1]:
+                raise ValueError(f"{name} has the shape and order {layouts[0]}, got {layouts[1]}")
+        super().register_parameter(name, param)
 
-    @property
-    def matrix(self) -> PackedMatrix:
-        """The matrix itself, not a copy."""
-        return PackedMatrix(self.packed_data, self.format, self._rows)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        rest = nn.Module()  # torch's own method would expand the packed ones
+        rest._modules, rest._buffers = self._modules, self._buffers
+        for name, parameter in self._parameters.items():
+            if isinstance(parameter, PackedTensor):
+                parameter.convert(fn)
+            else:
+                rest._parameters[name] = parameter
+        self._parameters.update(rest._apply(fn, recurse)._parameters)
+        return self
 
-    @property
-    def blocks(self) -> Tensor:
-        """A copy of the matrix, as GGUF's blocks."""
-        return unpack(self.matrix)
-
-    @blocks.setter
-    def blocks(self, _: Tensor) -> None:
-        # Or torch.func.functional_call with a state dict would silently keep the old matrix.
-        raise ValueError("blocks cannot be assigned: use load_state_dict, or swap packed_data")
-
-    @property
-    def rotation(self) -> Rotation | None:
-        return None if self.signs is None else Rotation(self.block_size, self.signs)
-
-    @rotation.setter
-    def rotation(self, rotation: Rotation | None) -> None:
-        signs, block_size = rotation_arguments(rotation)
-        check_rotation(signs, block_size, self.matrix.in_features)
-        self.signs = None if signs is None else signs.to(self.packed_data.device)
-        self.block_size = block_size
+    def _stored_blocks(self, name: str) -> Tensor:
+        return unpack(self.packed_weight(name).matrix)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "blocks"] = self.blocks
-        if self.format != TERNARY:  # A tensor, which safetensors can hold.
-            type_id = describe(self.format).type_id
-            destination[prefix + "format"] = torch.tensor(type_id, device="cpu")
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.signs is not None:
-            destination[prefix + "rotation_signs"] = self.signs.clone()  # others may share them
-            destination[prefix + "rotation_block_size"] = torch.tensor(
-                self.block_size, device="cpu"
-            )
+        entries: dict[str, Any] = {}
+        super()._save_to_state_dict(entries, "", keep_vars)
+        for name, start in self.weight_prefixes.items():
+            if isinstance(weight := self._parameters[name], PackedTensor):
+                del entries[name]
+                matrix = state_dicts.matrix_entries(weight.matrix, self._stored_blocks(name))
+                rotation = state_dicts.rotation_entries(weight.signs, weight.contents.block_size)
+                destination.update({prefix + start + key: x for key, x in matrix.items()})
+                entries |= {start + key: x for key, x in rotation.items()}
+        destination.update({prefix + key: x for key, x in entries.items()})
 
     def _load_from_state_dict(
         self,
@@ -104,93 +93,133 @@ class PackedModule(CustomOp):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        rest = dict(state_dict)
-        blocks, type_id, signs, block_size = (rest.pop(prefix + key, None) for key in _KEYS)
-        if blocks is None:
-            missing_keys.append(prefix + "blocks")
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        try:
-            rotation = self._stored_rotation(blocks, signs, block_size)
-            if blocks is not None:
-                self._check_stored_format(type_id)
-                self._load_blocks(blocks, assign)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix}blocks: {error}")
-            return
-        if rotation is not None:
-            self.rotation = rotation if assign else replace(rotation, signs=rotation.signs.clone())
+        rest = {key: x for key, x in state_dict.items() if not is_placeholder(x)}
+        assign, load = local_metadata.get("assign_to_params_buffers", False), error_msgs
+        for name, start in self.weight_prefixes.items():
+            weight, key = self.packed_weight(name), f"{prefix}{start}blocks"
+            entries = {each: rest.pop(prefix + start + each, None) for each in state_dicts.KEYS}
+            try:
+                new = state_dicts.stored_contents(weight.contents, entries, assign)
+                if entries["blocks"] is not None:
+                    self._parameters[name] = state_dicts.adopt(weight, new, assign, load)  # type: ignore[assignment]
+                elif prefix + name in rest:
+                    key = prefix + name
+                    weight.hold(self._with_dense(new, rest.pop(key)))
+                else:
+                    weight.hold(new)
+                    if state_dicts.loaded_earlier(weight, load) is None:
+                        missing_keys.append(key)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{key}: {error}")
+                return
+        missing: list[str] = []
         super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
         )
+        missing_keys += [k for k in missing if k.removeprefix(prefix) not in self.weight_prefixes]
 
-    def _check_stored_format(self, type_id: Tensor | None) -> None:
-        names = {describe(name).type_id: name for name in FORMATS}
-        stored = TERNARY if type_id is None else names.get(int(type_id), f"type {int(type_id)}")
-        if stored != self.format:
-            remark = ", as blocks with no format beside them are" if type_id is None else ""
-            raise ValueError(f"the layer holds {self.format}, but these are {stored}{remark}")
+    def _with_dense(self, contents: Contents, values: Tensor) -> Contents:
+        if values.shape != contents.shape or not values.is_floating_point():
+            raise ValueError(
+                f"expected floats of shape {list(contents.shape)}, "
+                f"got {values.dtype} of {list(values.shape)}"
+            )
+        if contents.data.is_meta:
+            raise ValueError("a packed layer on the meta device loads only blocks")
+        return contents.rewritten(values.detach().to(contents.data.device, copy=True))
 
-    def _stored_rotation(
-        self, blocks: Tensor | None, signs: Tensor | None, block_size: Tensor | None
-    ) -> Rotation | None:
-        if signs is None and block_size is None:
-            if blocks is not None and self.signs is not None:
-                raise ValueError("the layer has a rotation, but these were saved without one")
-            return None
-        if signs is None or block_size is None:
-            raise ValueError("a rotation needs both rotation_signs and rotation_block_size")
-        rotation = Rotation(int(block_size), signs)
-        check_rotation(rotation.signs, rotation.block_size, self.matrix.in_features)
-        return rotation
 
-    def _load_blocks(self, blocks: Tensor, assign: bool) -> None:
-        matrix = pack(blocks, self.format)
-        shape, expected = [
-            (*m.data.shape[:-1], m.out_features, m.in_features) for m in (matrix, self.matrix)
-        ]
-        if shape != expected:
-            raise ValueError(f"expected a matrix of shape {list(expected)}, got {list(shape)}")
-        if assign:
-            self.packed_data = matrix.data
-        else:
-            self.packed_data.copy_(matrix.data)  # in place, so that tied layers stay tied
+def _set_gradients(stock: Callable[..., Any], model: nn.Module, requires_grad: bool = True) -> Any:
+    """Unfreezing a model leaves its packed weights frozen. Only a weight itself refuses."""
+    parameters = list(model.parameters())
+    if not any(isinstance(parameter, PackedTensor) for parameter in parameters):
+        return stock(model, requires_grad)
+    for parameter in parameters:
+        parameter.requires_grad_(requires_grad and not isinstance(parameter, PackedTensor))
+    return model
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return {**state, "_buffers": {**self._buffers, "packed_data": _Pickled.of(self)}}
 
-    def _packing_call(self) -> tuple[Any, ...]:
-        """The function and arguments that a pickle makes the matrix from."""
-        return pack, (self.blocks, self.format)
+wrap(nn.Module, "requires_grad_", _set_gradients)
+
+
+def is_placeholder(value: Any) -> bool:
+    """A saved folder has one under a dense weight's name, to stop a stock model."""
+    return isinstance(value, Tensor) and value.dtype is torch.uint8 and value.shape == (0,)
+
+
+class WeightedModule(PackedModule):
+    """A packed layer that stands for a dense one with a `weight`."""
+
+    weight: Any
+    weight_prefixes: ClassVar = {"weight": ""}
+
+    def _hold_matrix(
+        self, matrix: PackedMatrix, rotation: Rotation | None, dtype: torch.dtype | None
+    ) -> None:
+        self._hold(Contents.of(matrix, rotation), dtype)
+
+    def _hold(self, contents: Contents, dtype: torch.dtype | None) -> None:
+        self._parameters["weight"] = PackedTensor.parameter(contents, dtype)  # type: ignore[assignment]
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        """The matrix itself, not a copy."""
+        return self.packed_weight().matrix
+
+    @property
+    def packed_data(self) -> Tensor:
+        return self.packed_weight().packed_data
+
+    @property
+    def format(self) -> str:
+        return self.packed_weight().contents.format
+
+    @property
+    def blocks(self) -> Tensor:
+        """A copy of the matrix, as GGUF's blocks."""
+        return self._stored_blocks("weight")
+
+    @blocks.setter
+    def blocks(self, _: Tensor) -> None:
+        # Or torch.func.functional_call with a state dict would silently keep the old matrix.
+        raise ValueError("blocks cannot be assigned: use load_state_dict, or swap weight")
+
+    @property
+    def signs(self) -> Tensor | None:
+        return self.packed_weight().signs
+
+    @property
+    def block_size(self) -> int:
+        return self.packed_weight().contents.block_size
+
+    @property
+    def rotation(self) -> Rotation | None:
+        return None if self.signs is None else Rotation(self.block_size, self.signs)
+
+    @rotation.setter
+    def rotation(self, rotation: Rotation | None) -> None:
+        self._hold(self.packed_weight().contents.rotated(rotation), self.weight.dtype)
+
+    def reset_parameters(self) -> None:
+        """Does nothing: the matrix is a trained one, and the bias belongs with it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        buffers = state["_buffers"]
-        super().__setstate__(
-            {**state, "_buffers": {**buffers, "packed_data": buffers["packed_data"].data}}
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedModule":
-        clone = memo[id(self)] = object.__new__(type(self))
-        clone.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
-        return clone
+        super().__setstate__(state)
+        if "packed_data" in self._buffers:
+            weight = weight_from_buffers(self)
+            self._parameters = {"weight": weight, **self._parameters}  # type: ignore[dict-item]
 
 
-class _Pickled:
-    """Pickles as a call of `pack`. Tied layers share one of these, and so stay tied."""
-
-    _alive: ClassVar["WeakValueDictionary[int, _Pickled]"] = WeakValueDictionary()
-
-    def __init__(self, layer: PackedModule) -> None:
-        self.layer, self.data = layer, layer.packed_data
-
-    @classmethod
-    def of(cls, layer: PackedModule) -> "_Pickled":
-        return cls._alive.setdefault(id(layer.packed_data), cls(layer))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.layer._packing_call()
-
-
-# A worker process gets the matrix itself, in shared memory: unpacked blocks would be a temporary,
-# freed before a spawned worker could open it.
-ForkingPickler.register(_Pickled, lambda held: (PackedMatrix, tuple(held.layer.matrix)))
+def weight_from_buffers(layer: Any) -> PackedTensor:
+    """Takes the weight out of an unpickled layer that kept its parts as buffers."""
+    own, buffers = vars(layer), layer._buffers
+    matrix = PackedMatrix(buffers["packed_data"].data, own.pop("format", "PQ2_0"), own.pop("_rows"))
+    heads = (
+        (own["key_heads"], own["value_heads"] // own["key_heads"]) if "key_heads" in own else None
+    )
+    contents = Contents(*matrix, buffers["signs"], own.pop("block_size"), heads)
+    like = buffers.get("dtype_carrier", layer._parameters.get("bias"))
+    for name in ("packed_data", "signs", "dtype_carrier"):
+        buffers.pop(name, None)
+        layer._non_persistent_buffers_set.discard(name)
+    return PackedTensor.parameter(contents, torch.float32 if like is None else like.dtype)

@@ -13,22 +13,33 @@ def _inverse(scales: Tensor) -> Tensor:
     return (1 / scales).nan_to_num(posinf=0, neginf=0)
 
 
-def _q8_0(values: Tensor) -> tuple[Tensor, Tensor]:
-    scales = values.abs().amax(-1, keepdim=True) / values.new_full((1,), 127)
-    steps = values * _inverse(scales)
+def _q8_0_scales(values: Tensor) -> Tensor:
+    return values.abs().amax(-1, keepdim=True) / values.new_full((1,), 127)
+
+
+def _q8_0_codes(steps: Tensor) -> Tensor:
     whole = steps.trunc()
     halves_away_from_zero = whole + (2 * (steps - whole)).trunc()
-    return scales, halves_away_from_zero.to(torch.int8).view(torch.uint8)
+    return halves_away_from_zero.to(torch.int8).view(torch.uint8)
 
 
-def _q4_0(values: Tensor) -> tuple[Tensor, Tensor]:
-    # The largest weight takes the level -8, which has no opposite.
-    scales = values.gather(-1, values.abs().argmax(-1, keepdim=True)) / -8
-    codes = (values * _inverse(scales) + 8.5).clamp(max=15).to(torch.uint8)
-    return scales, codes[..., :16] | codes[..., 16:] << 4
+def _q4_0_scales(values: Tensor) -> Tensor:
+    """The largest weight takes the level -8, which has no opposite."""
+    return values.gather(-1, values.abs().argmax(-1, keepdim=True)) / -8
 
 
-_QUANTIZERS = {"Q8_0": _q8_0, "Q4_0": _q4_0}
+def _q4_0_codes(steps: Tensor) -> Tensor:
+    codes = (steps + 8.5).clamp(max=15).to(torch.uint8)
+    return codes[..., :16] | codes[..., 16:] << 4
+
+
+_QUANTIZERS = {"Q8_0": (_q8_0_scales, _q8_0_codes), "Q4_0": (_q4_0_scales, _q4_0_codes)}
+
+
+def steps_of(values: Tensor, format: str) -> Tensor:
+    """Blocks of float32 values in units of their scales, not yet rounded."""
+    scales_of, _ = _QUANTIZERS[format]
+    return values * _inverse(scales_of(values))
 
 
 def check_quantizable(format: str) -> None:
@@ -43,9 +54,11 @@ def quantize(weight: Tensor, format: str) -> Tensor:
     blocks = empty_blocks(weight, format)
     if weight.is_meta or weight.numel() == 0:
         return blocks.flatten(1)
+    scales_of, codes_of = _QUANTIZERS[format]
     for part in row_slices(*weight.shape):
         values = weight.detach()[part].float().unflatten(1, (blocks.shape[1], -1))
-        scales, blocks[part, :, 2:] = _QUANTIZERS[format](values)
+        scales = scales_of(values)
+        blocks[part, :, 2:] = codes_of(values * _inverse(scales))
         blocks[part, :, :2] = stored_scales(scales, values).view(torch.uint8)
     return blocks.flatten(1)
 

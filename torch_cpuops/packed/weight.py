@@ -1,80 +1,214 @@
-"""The `weight` of a packed layer, for code that expects an `nn.Linear` or an `nn.Embedding`.
+"""The `weight` of a packed layer: a tensor that holds the matrix, and acts as the dense one.
 
-It is no parameter, so state dicts, optimizers and `.to()` never meet it.
+The layers read its `packed_data` directly, so their own calls never dispatch through it. Any other
+op expands the rows that it reads. One that writes packs the result again, for every alias and view.
 """
 
-import inspect
-import traceback
+import copy
 from collections.abc import Callable
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import functions
-from .module import PackedModule
+from .._core import changes
+from .._core.checks import has_values
+from .._core.library import ops
+from .contents import Contents
+from .matrix import PackedMatrix, pack, unpack
+from .rotation import Rotation
+
+REMEDY = "first make the layer dense with torch_cpuops.transformers.dequantize(model)"
+_NO_MEMORY = "a packed layer's weight has no dense memory to point to or share: use weight.clone()"
+
+aten = torch.ops.aten
 
 
-def _refuse_change() -> NoReturn:
-    raise RuntimeError(
-        "a packed layer's weight is frozen. To merge an adapter into it, or to change it, "
-        "first make the layers dense with torch_cpuops.transformers.dequantize(model)"
-    )
+@dataclass(eq=False)
+class _Shared:
+    contents: Contents
+
+    def hold(self, contents: Contents) -> None:
+        self.contents = contents
+        changes.note()
 
 
-class FrozenWeight(Tensor):
-    """Holds no values: each op that reads it calls `decode`. An op that would write it raises."""
+class PackedTensor(Tensor):
+    """Its strides and offset are those of a view of the whole dense weight."""
 
-    decode: Callable[[], Tensor]
+    _shared: _Shared
     _is_hf_initialized = True  # or transformers would fill it with random values
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(
-        cls, decode: Callable[[], Tensor], like: Tensor, device: torch.device
-    ) -> "FrozenWeight":
-        layout = like.shape, like.stride(), like.storage_offset()
-        weight: Any = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
-        weight.decode = decode
+    def __new__(cls, shared: _Shared, like: Tensor) -> "PackedTensor":
+        layout, data = (like.shape, like.stride(), like.storage_offset()), shared.contents.data
+        self: Any = Tensor._make_wrapper_subclass(
+            cls, *layout, dtype=like.dtype, device=data.device
+        )
+        self._shared = shared
+        if has_values(data):
+            with torch._C._DisableTorchDispatch():
+                ops._refuse_pointer(self, _NO_MEMORY)
+        return self
+
+    @classmethod
+    def parameter(cls, contents: Contents, dtype: torch.dtype | None) -> "PackedTensor":
+        like = torch.empty(contents.shape, dtype=dtype, device="meta")
+        if not like.is_floating_point():
+            raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+        with torch.inference_mode(False):
+            weight = cls(_Shared(contents), like)
+        weight._is_param = True  # type: ignore[attr-defined]
         return weight
+
+    @property
+    def contents(self) -> Contents:
+        return self._shared.contents
+
+    @property
+    def packed_data(self) -> Tensor:
+        return self._shared.contents.data
+
+    @property
+    def signs(self) -> Tensor | None:
+        return self._shared.contents.signs
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        contents = self._shared.contents
+        return PackedMatrix(self.packed_data, contents.format, contents.out_features)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.contents.shape and self.is_contiguous()
+
+    def hold(self, contents: Contents, dtype: torch.dtype | None = None) -> None:
+        """In place, so that the layers that share it stay tied."""
+        self._shared.hold(contents)
+        dtype = dtype or self.dtype
+        if (dtype, contents.data.device, contents.shape) != (self.dtype, self.device, self.shape):
+            # `swap_tensors` refuses a tensor that has views, or that a compiled graph has seen.
+            torch._C._swap_tensor_impl(self, PackedTensor.parameter(contents, dtype))
+
+    def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """For `Module.to` and its like. Only the device concerns the bytes."""
+        floats = convert(torch.empty(0, dtype=self.dtype, device=self.device))
+        if not floats.is_floating_point():
+            raise TypeError(f"a packed layer needs a floating-point dtype, got {floats.dtype}")
+
+        def moved(tensor: Tensor) -> Tensor:
+            is_cast = convert(tensor.new_empty(0)).dtype != tensor.dtype
+            return tensor.to(floats.device) if is_cast else convert(tensor)
+
+        self.hold(self._with_tensors(moved), floats.dtype)
+
+    def _with_tensors(self, function: Callable[[Tensor], Tensor]) -> Contents:
+        signs = None if self.signs is None else function(self.signs)
+        return replace(self.contents, data=function(self.packed_data), signs=signs)
+
+    def _span(self) -> tuple[int, int]:
+        """The dense rows that it covers."""
+        width, first = self.contents.shape[-1], int(self.storage_offset())
+        last = first + sum(
+            (n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)
+        )
+        return first // width, last // width + 1
+
+    def _values(self) -> Tensor:
+        if not self.numel():
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        contents, (first, last) = self.contents, self._span()
+        offset = self.storage_offset() - first * contents.shape[-1]
+        return contents.expand(first, last, self.dtype).as_strided(
+            self.shape, self.stride(), offset
+        )
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        formals = op._schema.arguments
-        given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-        written = [given.get(formal.name) for formal in formals if formal.is_write]
-        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
-            _refuse_change()
-        if op is torch.ops.aten.detach.default:
-            return args[0]._view(args[0].decode, args[0])
-        dense_args, dense_kwargs = tree_map_only(cls, lambda w: w.decode(), (args, kwargs))
-        result = op(*dense_args, **dense_kwargs)
-        if not (op.is_view and isinstance(args[0], cls)):
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode
             return result
+        if written := _written(op, args, kwargs):
+            return _write(op, args, kwargs, written)
+        if op.is_view and isinstance(args[0], cls):
+            return args[0]._views(op, args[1:], kwargs)
+        if (indices := _looked_up(op, args)) is not None:
+            return args[0].contents.rows(indices, args[0].dtype)
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        return op(*args, **kwargs)
 
-        # A write to a view of the expanded copy would be lost without a word.
-        def frozen(view: Tensor) -> Tensor:
-            is_view = torch._C._is_alias_of(view, dense_args[0])  # type: ignore[attr-defined]
-            return args[0]._view(lambda: view, view) if is_view else view
+    def _views(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        whole = torch.empty(self.contents.shape, dtype=self.dtype, device="meta")
+        like = whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
-        return tree_map_only(Tensor, frozen, result)
+        def view(like: Tensor) -> Tensor:
+            if like.dtype != self.dtype or like.is_neg():
+                raise RuntimeError(_NO_MEMORY)
+            with torch.inference_mode(self.is_inference()):  # a view must be of its base's kind
+                return PackedTensor(self._shared, like)
 
-    def _view(self, decode: Callable[[], Tensor], like: Tensor) -> "FrozenWeight":
-        with torch.inference_mode(self.is_inference()):  # a view must be of its base's kind
-            return FrozenWeight(decode, like, self.device)
+        return tree_map_only(Tensor, view, op(like, *args, **kwargs))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = ["packed_data"] if self.signs is None else ["packed_data", "signs"]
+        bare = replace(self.contents, data=None, signs=None)  # type: ignore[arg-type]
+        return names, (bare, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Any], rest: Any, shape: Any, strides: Any) -> Tensor:
+        bare, dtype, offset = rest
+        contents = replace(bare, data=inner["packed_data"], signs=inner.get("signs"))
+        like = torch.empty(contents.shape, dtype=dtype, device="meta")
+        return PackedTensor(_Shared(contents), like.as_strided(shape, strides, offset))
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if not self.is_whole or values.shape != self.shape or not values.is_floating_point():
+            raise RuntimeError(
+                f"a packed layer's weight takes floats of its shape, {list(self.shape)}, got "
+                f"{values.dtype} of {list(values.shape)}. To resize it, {REMEDY}"
+            )
+        if isinstance(values, PackedTensor) and values._shared is self._shared and values.is_whole:
+            return  # the end of `weight.data += change`
+        values = values.detach().clone() if isinstance(values, PackedTensor) else values.detach()
+        self.convert(lambda tensor: tensor.to(values.device))
+        # A cast, as in `weight.data = weight.data.float()`, changes no value.
+        if values.dtype == self.dtype or values.is_meta or not self.to(values.dtype).equal(values):
+            self.hold(self.contents.rewritten(values.contiguous()))
+        self.hold(self.contents, values.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data" or (name == "requires_grad" and value):
-            _refuse_change()
+        if name == "requires_grad" and value:
+            raise RuntimeError(
+                "a packed layer's weight is frozen, so it cannot learn. Put an adapter on it, "
+                f"leave it out with quantize's skip, or {REMEDY}"
+            )
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "FrozenWeight":
+    def requires_grad_(self, requires_grad: bool = True) -> "PackedTensor":
         self.requires_grad = requires_grad
         return self
+
+    def share_memory_(self) -> "PackedTensor":
+        self._with_tensors(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed_data.is_shared()
+
+    def data_ptr(self) -> NoReturn:
+        raise NotImplementedError(_NO_MEMORY)  # which tells peft not to compare addresses
 
     # torch does none of these for a tensor without memory.
     def numpy(self, *, force: bool = False) -> Any:
@@ -86,64 +220,108 @@ class FrozenWeight(Tensor):
         return self.clone().tolist()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+        if not self.is_whole:
+            return self.clone().__reduce_ex__(protocol)
+        held = self.contents
+        rest = held.signs, held.block_size, held.column_grid, self.dtype
+        return _unpickle, (_Pickled.of(held.matrix), *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
+        if not self.is_whole:
+            return self.clone()
+        contents = self._with_tensors(lambda tensor: copy.deepcopy(tensor, memo))
+        return PackedTensor.parameter(contents, self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FrozenWeight(shape={list(self.shape)}, dtype={self.dtype})"
+        return f"PackedTensor({self.contents.format}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
-class WeightedModule(PackedModule):
-    """A packed layer that stands for a dense one with a `weight`."""
-
-    _is_hf_initialized = True  # or transformers would zero its bias
-
-    @property
-    def weight(self) -> Tensor:
-        """The dense layer's weight, read-only. Each op on it expands the matrix anew."""
-        if torch.compiler.is_compiling():  # which drops the expansion if no op reads it
-            return self._dense_weight()
-        shape = self._rows, self.matrix.in_features
-        like = torch.empty(shape, dtype=self._weight_dtype(), device="meta")
-        return FrozenWeight(self._dense_weight, like, self.packed_data.device)
-
-    @weight.setter
-    def weight(self, value: Tensor) -> None:
-        # peft gives a layer its own weight back when it takes an adapter off.
-        if not (isinstance(value, FrozenWeight) and value.decode == self._dense_weight):
-            _refuse_change()
-
-    def _weight_dtype(self) -> torch.dtype:
-        return torch.float32
-
-    def _dense_weight(self) -> Tensor:
-        rows = torch.arange(self._rows, device=self.packed_data.device)
-        like = rows.new_empty(0, dtype=self._weight_dtype())
-        return functions.embedding(rows, self.matrix, like, self.signs, self.block_size)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # nn.Module would try to register a parameter, and never reach the setter.
-        (object if name == "weight" else nn.Module).__setattr__(self, name, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> PackedModule:
-        if _is_copied_for_training():
-            raise ValueError(
-                "peft's modules_to_save, which includes a task's head, names a packed layer, and "
-                "that cannot learn. Keep it dense, as quantize(model, skip=[name]) does, or make "
-                "it a LoRA target"
-            )
-        return super().__deepcopy__(memo)
-
-    def reset_parameters(self) -> None:
-        """Does nothing: the matrix is frozen, and the bias belongs with it."""
+def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """The rows, if that is all that the op takes."""
+    if op is aten.embedding.default:
+        indices = args[1]
+    elif op is aten.index.Tensor and len(args[1]) == 1:
+        (indices,) = args[1]
+    else:
+        return None
+    table = args[0]
+    is_plain = isinstance(table, PackedTensor) and table.dim() == 2 and table.is_whole
+    if not is_plain or indices.dtype not in (torch.int32, torch.int64):
+        return None
+    if op is aten.index.Tensor:
+        indices = torch.where(indices < 0, indices + len(table), indices)
+    return indices.to(table.device)
 
 
-def _is_copied_for_training() -> bool:
-    """peft would find no parameter in its copy and say nothing. Only the call stack tells."""
-    return any(
-        frame.f_globals.get("__name__", "").startswith("peft.")
-        and type(frame.f_locals.get("self")).__name__ == "ModulesToSaveWrapper"
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PackedTensor]:
+    formals = op._schema.arguments
+    given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+    is_collective = op.namespace == "c10d"  # whose schemas do not say what they write
+    written = [given.get(formal.name) for formal in formals if formal.is_write or is_collective]
+    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, PackedTensor)]
+
+
+def _write(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[PackedTensor]
+) -> Any:
+    if op is aten.detach_.default:
+        return args[0]
+    if torch.Tag.inplace_view in op.tags or not has_values(written[0].packed_data):
+        if written[0].is_meta and torch.Tag.inplace_view not in op.tags:
+            return args[0]
+        raise RuntimeError(f"a packed layer's weight cannot take {op} here: {REMEDY}")
+    wholes = {w._shared: PackedTensor.parameter(w.contents, w.dtype)._values() for w in written}
+    originals = {}
+
+    def dense(tensor: PackedTensor) -> Tensor:
+        if not any(tensor is each for each in written):
+            return tensor._values()
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        view = wholes[tensor._shared].as_strided(*layout)
+        originals[id(view)] = tensor, view
+        return view
+
+    args, kwargs = tree_map_only(PackedTensor, dense, (args, kwargs))
+    result = op(*args, **kwargs)
+    for work in tree_leaves(result) if op.namespace == "c10d" else ():
+        if isinstance(work, torch.ScriptObject):
+            work.wait()
+    if any(view.shape != tensor.shape for tensor, view in originals.values()):
+        raise RuntimeError(f"{op} would resize a packed layer's weight: {REMEDY}")
+    for shared, contents in [(s, s.contents.rewritten(values)) for s, values in wholes.items()]:
+        shared.hold(contents)
+    return tree_map_only(Tensor, lambda x: originals.get(id(x), (x,))[0], result)
+
+
+class _Pickled:
+    """Pickles as GGUF's blocks. Weights that share a matrix share one of these, and so go on to."""
+
+    _alive: ClassVar["WeakValueDictionary[int, _Pickled]"] = WeakValueDictionary()
+
+    def __init__(self, matrix: PackedMatrix) -> None:
+        self.matrix = matrix
+
+    @classmethod
+    def of(cls, matrix: PackedMatrix) -> "_Pickled":
+        return cls._alive.setdefault(id(matrix.data), cls(matrix))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pack, (unpack(self.matrix), self.matrix.format)
+
+
+def _pack(blocks: Tensor, format: str) -> PackedMatrix:
+    return pack(blocks, format)
+
+
+def _unpickle(
+    matrix: PackedMatrix, signs: Any, block_size: int, column_grid: Any, dtype: torch.dtype
+) -> PackedTensor:
+    contents = Contents(*matrix, column_grid=column_grid)
+    rotation = None if signs is None else Rotation(block_size, signs)
+    return PackedTensor.parameter(contents.rotated(rotation), dtype)
+
+
+torch.serialization.add_safe_globals([_pack, _unpickle])
+# A worker process gets the matrix itself, in shared memory: unpacked blocks would be a temporary,
+# freed before a spawned worker could open it.
+ForkingPickler.register(_Pickled, lambda held: (PackedMatrix, tuple(held.matrix)))

@@ -1,7 +1,5 @@
 """The packed layers with their format fixed, so that their constructors take none."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -11,31 +9,38 @@ from ..packed import (
     PackedLinear,
     PackedMatrix,
     PackedMLP,
-    PackedModule,
     Rotation,
+    WeightedModule,
     check_is_linear,
 )
 from .blocks import quantize
 from .packing import PackedWeight, as_matrix, pack
 
 
-class _Ternary(PackedModule):
+class _Ternary(WeightedModule):
+    """It is built ternary. A write or a state dict may give it another format, as any layer."""
+
     @property
     def packed(self) -> PackedWeight:
         """The matrix itself, not a copy."""
-        return PackedWeight(self.packed_data, self._rows)
+        data, format, outputs = self.matrix
+        _check_ternary(format)
+        return PackedWeight(data, outputs)
 
-    def _hold(self, matrix: PackedMatrix, rotation: Rotation | None) -> None:
-        super()._hold(matrix, rotation)
-        if self.format != TERNARY:
-            raise ValueError(f"matrix must hold {TERNARY}, got {self.format}")
+    def _hold_matrix(
+        self, matrix: PackedMatrix, rotation: Rotation | None, dtype: torch.dtype | None
+    ) -> None:
+        super()._hold_matrix(matrix, rotation, dtype)
+        _check_ternary(matrix.format)
 
-    def _packing_call(self) -> tuple[Any, ...]:
-        return pack, (self.blocks,)  # which is the one that programs allow in `safe_globals`
+
+def _check_ternary(format: str) -> None:
+    if format != TERNARY:
+        raise ValueError(f"matrix must hold {TERNARY}, got {format}")
 
 
 class PQ2Linear(_Ternary, PackedLinear):
-    """See `pq2_gemm`. The weights are frozen and start at zero; `dtype` is the bias's."""
+    """See `pq2_gemm`. The weights are frozen and start at zero."""
 
     def __init__(
         self,
@@ -68,7 +73,7 @@ class PQ2Linear(_Ternary, PackedLinear):
         activations: str = "int8",
         rotation: Rotation | None = None,
     ) -> "PQ2Linear":
-        """A layer that shares `packed`, as a head tied to an embedding does. `bias` is copied."""
+        """A layer that shares `packed`. `bias` is copied."""
         return cls.from_matrix(as_matrix(packed), bias, activations=activations, rotation=rotation)
 
     @classmethod
@@ -96,6 +101,7 @@ class PQ2Linear(_Ternary, PackedLinear):
         check_is_linear(linear)
         blocks = quantize(linear.weight, lossy=lossy)
         layer = cls.from_blocks(blocks, linear.bias, activations=activations, rotation=rotation)
+        layer.weight.hold(layer.weight.contents, linear.weight.dtype)
         return layer.train(linear.training)
 
 
@@ -123,7 +129,7 @@ class PQ2Embedding(_Ternary, PackedEmbedding):
         *,
         rotation: Rotation | None = None,
     ) -> "PQ2Embedding":
-        """A layer that shares `packed`, as an embedding tied to a head does."""
+        """A layer that shares `packed`."""
         return cls.from_matrix(as_matrix(packed), dtype, rotation=rotation)
 
     @classmethod

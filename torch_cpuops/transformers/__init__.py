@@ -6,6 +6,7 @@ the `Replacement` that then stands in for one of its methods. `patch` walks the 
 `generation`.
 """
 
+from . import adapters  # noqa: F401
 from .dequantizing import dequantize
 from .fusion import fuse
 from .generation.caches import growing_cache
@@ -13,8 +14,9 @@ from .generation.generate import describe_plan
 from .generation.prefix_cache import PrefixCache
 from .patching import patch, unpatch
 from .quantizing import quantize
+from .registration import register
 from .report import Entry, Report
-from .saving.registration import register
+from .saving import other_libraries  # noqa: F401
 
 __all__ = [
     "Entry",

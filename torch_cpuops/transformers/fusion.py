@@ -13,7 +13,7 @@ from torch import nn
 
 from .._core.fusing import may_fuse
 from ..activations import SiluAndMul
-from ..packed import PackedLinear, PackedMLP, count_packed_weights
+from ..packed import PackedLinear, PackedMLP
 from ..pq2 import PQ2MLP, PQ2Linear
 from .delta_net import DeltaNet
 from .families import is_stock
@@ -27,7 +27,6 @@ from .patching import patch
 from .releases import is_safe
 from .replacement import install, installed, is_overridden
 from .report import Report
-from .saving.registration import allow_saving
 from .trials import agrees_with_stock
 
 
@@ -35,14 +34,12 @@ def fuse(model: nn.Module) -> Report:
     """`patch`, and for a Llama or Qwen with packed layers, one call wherever several will share.
 
     Its MLPs become `PackedMLP`, its attention projects q, k and v at once, and its delta-net layers
-    decode through `delta_net_step`. Its `generate` runs in a native plan. Any packed
-    transformers model can be saved afterwards.
+    decode through `delta_net_step`. Its `generate` runs in a native plan.
 
     Returns:
         The report of `patch`.
     """
     report, fused = patch(model), []
-    count_packed_weights(model)
     for text in [
         module
         for module in model.modules()
@@ -60,7 +57,6 @@ def fuse(model: nn.Module) -> Report:
             trial = partial(agrees_with_stock, lm.config, _planned_runner)
             if is_safe(trial, "generate runs through the model's slower Python"):
                 install(PlannedGenerate(lm))
-    allow_saving(model)
     return report
 
 

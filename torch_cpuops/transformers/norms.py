@@ -44,6 +44,7 @@ class KernelNorm(Replacement):
         self.form = form
         self.arity = 2 if form.gate_activation else 1
         self.mixes_dtypes = mixes_dtypes
+        self.settings = [each for each in self.settings if each[1] != form.eps_attribute]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         module = self.module()
@@ -53,6 +54,7 @@ class KernelNorm(Replacement):
             and len(args) == self.arity
             and not kwargs
             and self._fits(weight, *args)
+            and self.can_bypass(module)
         ):
             return self.form.apply(module, weight, *args)
         return self.fall_back(*args, **kwargs)

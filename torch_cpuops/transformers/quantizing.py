@@ -11,12 +11,13 @@ from ..packed import (
     PackedEmbedding,
     PackedLinear,
     PackedMatrix,
+    PackedModule,
     check_quantizable,
-    pack,
+    is_slightly_changed,
     replace_layers,
+    rounded,
     skip_patterns,
 )
-from ..packed import quantize as quantize_weight
 from . import quantizing_experts
 from .fusion import fuse
 from .patching import require_module
@@ -30,6 +31,9 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
 
     Layers that share a weight share the packed matrix. `format` is `"Q8_0"` or `"Q4_0"`, and `skip`
     holds patterns of names to leave, such as `"lm_head"` or `"*.wo"`.
+
+    Weights that were in that format before a small change, as after a merge into dequantized
+    layers, become Q8_0, rounded so that the change survives.
 
     Returns:
         A report, which prints as a table of what was packed and what was left, and why.
@@ -53,14 +57,21 @@ def quantize(model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = ()
     packed_copy = partial(_packed_copy, format=format, matrices={})
     replaced, left = replace_layers(model, (*_KINDS, *others), packed_copy, skip)
     fuse(model)
-    details = dict.fromkeys(replaced, format) | left
+    details = {name: _detail(model.get_submodule(name), format) for name in replaced} | left
     return Report(
         tuple(Entry(n, type(layers[n]).__name__, n not in left, d) for n, d in details.items())
     )
 
 
+def _detail(layer: Any, format: str) -> str:
+    held = {layer.packed_weight(name).contents.format for name in layer.weight_prefixes}
+    if held == {format}:
+        return format
+    return f"Q8_0: it was {format} before a small change, such as a merge, that {format} would undo"
+
+
 def _is_packable(module: nn.Module) -> bool:
-    if isinstance(module, PackedLinear | PackedEmbedding):
+    if isinstance(module, PackedModule):
         return False
     is_linear = isinstance(module, _KINDS) or is_transposed_linear(module)
     return is_linear or quantizing_experts.is_experts(module)
@@ -83,12 +94,13 @@ def _packed_copy(layer: Any, format: str, matrices: dict[Any, PackedMatrix]) -> 
     weight = layer.weight.T if is_transposed_linear(layer) else layer.weight
     place = weight.device, weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
     if place not in matrices:
-        matrices[place] = pack(quantize_weight(weight, format), format)
+        matrices[place] = rounded(weight, format, is_slightly_changed(weight, format))
     if isinstance(layer, nn.Embedding):
         table = PackedEmbedding.from_matrix(matrices[place], weight.dtype)
         table.padding_idx = layer.padding_idx
         return table
-    linear = PackedLinear.from_matrix(matrices[place], layer.bias)
+    linear = PackedLinear.from_matrix(matrices[place], layer.bias, dtype=weight.dtype)
+    linear.is_transposed = is_transposed_linear(layer)
     if isinstance(layer.bias, nn.Parameter):
         linear.bias = layer.bias  # itself, which others may share
     return linear

@@ -5,7 +5,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..activations import gelu_and_mul, situ_glu
-from ..packed import PackedExperts, PackedMatrix, pack_stack, quantize
+from ..packed import (
+    PackedExperts,
+    PackedMatrix,
+    is_slightly_changed,
+    pack_stack,
+    quantize,
+    rounded,
+    unpack,
+)
 from .gates import identify_fused
 from .probing import failure_means, laboratory, own_tensors, twin
 from .replacement import NotEquivalent, is_overridden
@@ -37,10 +45,14 @@ def packed_copy(experts: Any, format: str) -> PackedExperts:
     options, is_swapped = _activation_of(experts)
     gate_up, down = (stack.mT if experts.is_transposed else stack for stack in stacks)
     gate, up = gate_up.chunk(2, dim=1)[:: -1 if is_swapped else 1]
-    return PackedExperts(*(_packed(stack, format) for stack in (gate, up, down)), **options)
+    return PackedExperts(
+        *(_packed(stack, format) for stack in (gate, up, down)), dtype=down.dtype, **options
+    )
 
 
 def _packed(stack: Tensor, format: str) -> PackedMatrix:
+    if any(is_slightly_changed(weight, format) for weight in stack):
+        return pack_stack((unpack(rounded(w, format, True)) for w in stack), len(stack), "Q8_0")
     return pack_stack((quantize(weight, format) for weight in stack), len(stack), format)
 
 

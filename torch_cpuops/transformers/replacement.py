@@ -7,7 +7,7 @@ keeps its class, parameters, children and hooks, and no other instance sees a ch
 import inspect
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType, MethodType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 
 from .._core.fusing import EquivalentForward, may_fuse, runs_own_code
 from .._core.fx import is_traced, record_module
+from .._core.wrapping import wrap
 
 
 class NotEquivalent(Exception):
@@ -26,12 +27,19 @@ class Replacement(EquivalentForward):
 
     method = "forward"
     is_reported = True  # by `patch`
+    settings: Sequence[tuple[Any, str, Any]] = ()  # what the probes saw: holder, name and value
 
     def __init__(self, module: nn.Module, description: str, bypassed: Sequence[str] = ()) -> None:
         # Weak, so that dropping a patched model frees its weights without a garbage collection.
         self.module: Any = weakref.ref(module)
         self.description = description
         self.bypassed = {name: module.get_submodule(name) for name in bypassed}
+        parts = [part for child in self.bypassed.values() for part in child.modules()]
+        self.settings = [
+            (None if holder is module else holder, name, value)
+            for part, method in [(module, self.method), *((part, "forward") for part in parts)]
+            for holder, name, value in _settings(part, method)
+        ]
 
     @property
     def kernel(self) -> str:
@@ -61,7 +69,10 @@ class Replacement(EquivalentForward):
         return inspect.signature(MethodType(getattr(type(module), self.method), module))
 
     def can_bypass(self, module: nn.Module, for_good: bool = False) -> bool:
-        """Whether the children that a kernel makes needless are still in place, and unchanged."""
+        """Whether its settings, and the children that a kernel makes needless, are as probed."""
+        for holder, name, value in self.settings:
+            if getattr(module if holder is None else holder, name, None) != value:
+                return False
         for name, child in self.bypassed.items():
             if module._modules[name] is not child or not may_fuse(child, for_good=for_good):
                 return False
@@ -72,6 +83,38 @@ class Replacement(EquivalentForward):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
+
+
+def _settings(module: nn.Module, method: str) -> Iterator[tuple[Any, str, Any]]:
+    """The numbers and names that a method may read, such as a clamp's limit or a cap."""
+    code = getattr(inspect.unwrap(getattr(type(module), method)), "__code__", None)
+    named = {*getattr(code, "co_names", ())}
+    own = {name for name in vars(module) if not name.startswith("_")} - {"training"}
+    config = vars(module).get("config") if "config" in named else None
+    for holder, names in ((module, own | (named - {"training"})), (config, named)):
+        for name in sorted(names):
+            value = inspect.getattr_static(holder, name, ...)
+            if holder is not None and (value is None or type(value) in (bool, int, float, str)):
+                yield holder, name, value
+
+
+def _set_state_and_rebind(stock: Any, module: nn.Module, state: Any) -> None:
+    stock(module, state)
+    _rebind(module)
+
+
+def _rebind(module: nn.Module) -> nn.Module:
+    """Or a shallow copy, as `copy.copy` and `nn.DataParallel` make, would run the original."""
+    for slot, value in list(vars(module).items()):
+        # While a pickle is read, the replacement may not have its state yet.
+        if isinstance(value, Replacement) and vars(value) and value.module() is not module:
+            own = vars(module)[slot] = object.__new__(type(value))
+            own.__setstate__({**value.__getstate__(), "module": module})
+    return module
+
+
+wrap(nn.Module, "__setstate__", _set_state_and_rebind)
+wrap(nn.Module, "_replicate_for_data_parallel", lambda stock, module: _rebind(stock(module)))
 
 
 def installed(module: nn.Module) -> Replacement | None:

@@ -4,12 +4,13 @@ With `nk` key heads and `r` value heads to each, transformers lists the value he
 ("grouped") and GGUF as `[r, nk]` ("tiled").
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..packed import PackedLinear
+from ..packed import PackedLinear, PackedTensor, transpose_runs
 from ..pq2 import PQ2Linear
 
 
@@ -22,7 +23,7 @@ class TileValueHeads(nn.Module):
         self.value_heads = value_heads
 
     def forward(self, x: Tensor) -> Tensor:
-        return _transpose_heads(x, self.key_heads, self.value_heads)
+        return transpose_runs(x, _grid(self))
 
     def extra_repr(self) -> str:
         return f"key_heads={self.key_heads}, value_heads={self.value_heads}"
@@ -40,14 +41,11 @@ class TiledLinear(PackedLinear):
     reorders_input = True
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        return super().forward_cpu(_transpose_heads(x, self.key_heads, self.value_heads))
-
-    def _dense_weight(self) -> Tensor:
-        repeats = self.value_heads // self.key_heads
-        return _transpose_heads(super()._dense_weight(), repeats, self.value_heads)
+        is_packed = isinstance(self.weight, PackedTensor)  # A dense one is in the input's order.
+        return super().forward_cpu(transpose_runs(x, _grid(self)) if is_packed else x)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        old = prefix + "1."  # release 0.1 saved the Sequential
+        old = prefix + "1."  # in state dicts of the Sequential
         renamed = {
             prefix + key.removeprefix(old) if key.startswith(old) else key: value
             for key, value in state_dict.items()
@@ -73,12 +71,12 @@ def tiled_linear(tiling: TileValueHeads, layer: nn.Module) -> nn.Module:
         tiling.key_heads,
         tiling.value_heads,
     )
+    tiled.weight.hold(replace(tiled.weight.contents, column_grid=_grid(tiling)), layer.weight.dtype)
     return tiled.train(layer.training)
 
 
-def _transpose_heads(x: Tensor, rows: int, heads: int) -> Tensor:
-    grid = x.unflatten(-1, (rows, heads // rows, x.shape[-1] // heads))
-    return grid.transpose(-3, -2).flatten(-3)
+def _grid(heads: TileValueHeads | TiledLinear) -> tuple[int, int]:
+    return heads.key_heads, heads.value_heads // heads.key_heads
 
 
 def grouped_order(key_heads: int, value_heads: int, head_size: int = 1) -> Tensor:

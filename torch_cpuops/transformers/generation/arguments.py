@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._core.fusing import is_kind, may_fuse, runs_own_code
-from ...packed import PackedExperts, PackedLinear, PackedMLP, activation_arguments
+from ...packed import PackedExperts, PackedLinear, PackedMLP, PackedTensor, activation_arguments
 from .. import packing
 from ..families import has_stock_method, is_stock
 from ..fused_attention import FusedAttention
@@ -78,15 +78,15 @@ def _linear(module: Any, tiles_heads: bool = False) -> Arguments:
     _require(is_kind(module, PackedLinear if is_packed else nn.Linear), module)
     if not is_packed:
         return _dense(_parameter(module, "weight"), _bias(module))
+    _require(isinstance(module.weight, PackedTensor), module)
     _require(tiles_heads or not module.reorders_input, module)
     return *module.matrix, _bias(module), module.activations, module.signs, module.block_size
 
 
 def _norm(module: Any, gate_activation: str | None = None) -> Arguments:
     kernel: Any = installed(module)
-    _require(
-        isinstance(kernel, KernelNorm) and kernel.form.gate_activation == gate_activation, module
-    )
+    is_norm = isinstance(kernel, KernelNorm) and kernel.can_bypass(module)
+    _require(is_norm and kernel.form.gate_activation == gate_activation, module)
     eps = getattr(module, kernel.form.eps_attribute)
     return _parameter(module, "weight"), eps, kernel.form.zero_centered
 
@@ -155,6 +155,6 @@ def _mixture(module: Any) -> Half:
     return "add_mixture", (
         _dense(_parameter(router, "weight")),
         *(router.top_k, getattr(router, "norm_topk_prob", True)),
-        *(tuple(stack.matrix) for stack in (experts.gate_proj, experts.up_proj, experts.down_proj)),
+        *(tuple(stack) for stack in experts.stacks),
         *((name, experts.beta, experts.linear_beta), experts.activations, shared),
     )

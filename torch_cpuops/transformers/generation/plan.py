@@ -1,14 +1,17 @@
 """A causal LM's forward pass for generation, with its unchanged layers in native decoders.
 
-A plan sees the model as it was when it was made, so each `generate` call makes its own.
+A plan sees the model as it was when it was made. So each `generate` call makes its own, and makes
+it again after a change between two steps.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._core import changes
 from ..._core.dispatch import uses_kernel
 from ..._core.fusing import may_fuse
 from ...packed import PackedEmbedding
@@ -36,8 +39,13 @@ class Plan:
     """Raises `NotEquivalent` if the model as a whole must run its own code."""
 
     def __init__(self, model: Any) -> None:
+        self.model = model
+        self._read_model()
+
+    def _read_model(self) -> None:
+        self._stamp, self._is_valid, model = changes.stamp(), False, self.model
         _require_plannable(model)
-        self.model, text, config = model, model.model, model.config
+        text, config = model.model, model.config
         table, self.angles = text.embed_tokens, Angles(text.rotary_emb)
         self._embed = table.forward_cpu if may_fuse(table, PackedEmbedding) else table
         self._layer_count = config.num_hidden_layers
@@ -53,6 +61,7 @@ class Plan:
         self._has_head = entries[-1].replaced
         self._segments = [stage for stage in self._stages if isinstance(stage, Segment)]
         self._is_dense = any(map(_has_dense_matrix, self.halves))
+        self._is_valid = True
 
     def _add(self, name: str, module: Any, index: int | None) -> Entry:
         last = self._stages[-1] if self._stages else None
@@ -73,7 +82,10 @@ class Plan:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As calling the model, which it does with arguments that the plan does not take."""
-        logits = None if args else self._logits(**kwargs)
+        if self._stamp != changes.stamp():
+            with suppress(NotEquivalent):
+                self._read_model()
+        logits = self._logits(**kwargs) if self._is_valid and not args else None
         if logits is None:
             return self.model(*args, **kwargs)
         return _Output(logits=logits, cache=kwargs["cache"])

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from ..._core.fusing import may_fuse
+from ...packed import PackedTensor
 from ..patching import require_module
 from .caches import check_cache_dtype, growing_cache
 from .conversation import Conversation
@@ -170,12 +172,16 @@ def _fingerprint(plan: Plan, dtype: torch.dtype | None) -> object:
     """Changes with the model. A write through `.data` leaves no version, but moves the logits."""
     text = plan.model.model
     ends = [[*part.parameters(), *part.buffers()] for part in (text.embed_tokens, text.rotary_emb)]
-    marks = [
-        (leaf.data_ptr(), leaf.is_inference() or leaf._version)
-        if isinstance(leaf, Tensor)
-        else leaf
-        for leaf in tree_leaves([plan.halves, ends])
-    ]
+    marks = [_mark(leaf) for leaf in tree_leaves([plan.halves, ends])]
     cache = growing_cache(plan.model.config, dtype)
     logits = plan(input_ids=torch.tensor([[1, 0]]), cache=cache, logits_to_keep=1).logits
     return marks, logits.view(torch.uint8).numpy().tobytes()
+
+
+def _mark(leaf: object) -> object:
+    if isinstance(leaf, PackedTensor):
+        return _mark(leaf.packed_data), _mark(leaf.signs), leaf.dtype
+    if not isinstance(leaf, Tensor):
+        return leaf
+    storage = StorageWeakRef(leaf.untyped_storage())  # A new tensor may get a freed one's address.
+    return storage, leaf.data_ptr(), leaf.is_inference() or leaf._version

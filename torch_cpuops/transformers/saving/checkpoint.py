@@ -1,16 +1,27 @@
 """Reads the packed matrices in a folder's safetensors files, one at a time."""
 
-from collections.abc import Sequence
+import glob
+import json
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ...packed import FORMATS, TERNARY, PackedMatrix, Rotation, describe, pack, pack_stack
-from .manifest import METHOD, Manifest
-
-PACKED_KEY = r"\.(blocks|format|rotation_signs|rotation_block_size)$"
+from ...packed import (
+    TERNARY,
+    PackedMatrix,
+    Rotation,
+    check_blocks,
+    format_numbered,
+    is_finite,
+    pack,
+    pack_stack,
+)
+from .manifest import INVENTORY, METHOD, PACKED_KEY, Manifest
 
 
 class Checkpoint:
@@ -18,14 +29,15 @@ class Checkpoint:
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             raise ValueError("a packed model loads only from the safetensors files of its folder")
         self.file_of: dict[str, str] = {}
-        manifests = set()
+        _check_no_later_shards(Path(files[0]))
+        records = set()
         for file in files:
             with safe_open(file, "pt") as opened:
                 self.file_of |= dict.fromkeys(opened.keys(), file)
-                manifests.add((opened.metadata() or {}).get(METHOD))
-        if len(manifests) > 1:
+                records.add(tuple(map((opened.metadata() or {}).get, (METHOD, INVENTORY))))
+        if len(records) > 1:
             raise ValueError("the checkpoint's shards were saved from different models")
-        text = manifests.pop()
+        text, self._inventory = records.pop()
         self.manifest = None if text is None else Manifest.from_json(text)
         self._matrices: dict[str, PackedMatrix] = {}
         self._rotations: list[Rotation] = []
@@ -33,8 +45,23 @@ class Checkpoint:
     def packed_names(self) -> list[str]:
         return [key.removesuffix(".blocks") for key in self.file_of if key.endswith(".blocks")]
 
+    def check_packed_keys(self, manifest: Manifest) -> None:
+        """Also of the layers that this load does not use."""
+        found = {key for key in self.file_of if re.search(PACKED_KEY, key)}
+        spare = {key for key in found if not _has_layer(key, manifest)}
+        if self._inventory is not None:
+            try:
+                saved = set(json.loads(self._inventory)["keys"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"the checkpoint's {INVENTORY} is damaged: {error}") from None
+            if saved - found:
+                raise ValueError(f"the checkpoint lacks {listed(saved - found)}")
+            spare |= found - saved
+        if spare:
+            raise ValueError(f"the model has no place for the checkpoint's {listed(spare)}")
+
     def inferred_manifest(self, config: Any) -> Manifest:
-        """For a plain state dict, which is what release 0.1 saved."""
+        """For a folder that holds a plain state dict."""
         names, suffix = self.packed_names(), "linear_attn.out_proj.1"
         places = {key.rpartition(".")[0] for key in self.file_of}
         tiled_heads = {
@@ -53,10 +80,10 @@ class Checkpoint:
             with self._open(f"{name}.blocks") as opened:
                 blocks = opened.get_slice(f"{name}.blocks")
                 if len(shape := blocks.get_shape()) == 3:
-                    experts = (blocks[index] for index in range(shape[0]))
+                    experts = (_finite(name, blocks[index], format) for index in range(shape[0]))
                     self._matrices[name] = pack_stack(experts, shape[0], format)
                 else:
-                    self._matrices[name] = pack(blocks[...], format)
+                    self._matrices[name] = pack(_finite(name, blocks[...], format), format)
         return self._matrices[name]
 
     def rotation(self, name: str) -> Rotation | None:
@@ -73,11 +100,7 @@ class Checkpoint:
     def _format(self, name: str) -> str:
         if f"{name}.format" not in self.file_of:
             return TERNARY
-        type_id = int(self._read(f"{name}.format"))
-        for format in FORMATS:
-            if describe(format).type_id == type_id:
-                return format
-        raise ValueError(f"its blocks are of type {type_id}, which this torch-cpuops cannot run")
+        return format_numbered(int(self._read(f"{name}.format")))
 
     def _read(self, key: str) -> Tensor:
         with self._open(key) as opened:
@@ -87,3 +110,31 @@ class Checkpoint:
         if key not in self.file_of:
             raise ValueError(f"the checkpoint lacks {key}")
         return safe_open(self.file_of[key], "pt")
+
+
+def listed(keys: Collection[str]) -> str:
+    return min(keys) + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
+
+
+def _has_layer(key: str, manifest: Manifest) -> bool:
+    layer, _, part = key.rpartition(".")
+    experts, _, stack = layer.rpartition(".")
+    if "activation" in manifest.layers.get(experts, ()):
+        return stack in ("gate_proj", "up_proj", "down_proj") and part in ("blocks", "format")
+    return layer in manifest.layers
+
+
+def _finite(name: str, blocks: Tensor, format: str) -> Tensor:
+    check_blocks(blocks, format)
+    if not is_finite(blocks, format):
+        raise ValueError(f"{name}.blocks holds a NaN or an infinity")
+    return blocks
+
+
+def _check_no_later_shards(file: Path) -> None:
+    """transformers' own saving leaves an earlier single file in place, and then prefers it."""
+    if shard := next(file.parent.glob(f"{glob.escape(file.stem)}-*-of-*.safetensors"), None):
+        raise ValueError(
+            f"the folder holds two models, in {file.name} and in shards such as {shard.name}: "
+            "delete the older one"
+        )

@@ -4,6 +4,8 @@ The manifest is JSON in the metadata of every safetensors file. docs/saving.md d
 """
 
 import json
+import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...packed import PackedEmbedding, PackedExperts, PackedLinear
+from ...packed import PackedEmbedding, PackedExperts, PackedLinear, PackedTensor
 from ..value_heads import TiledLinear, TileValueHeads
 
 METHOD = "torch_cpuops"
+INVENTORY = "torch_cpuops_inventory"
 VERSION = 1
+PACKED_KEY = r"\.(blocks|format|rotation_signs|rotation_block_size)$"
 
 # The attributes that are saved of each kind of layer.
 SETTINGS = {
@@ -75,7 +79,7 @@ def manifest_of(model: Any) -> Manifest:
     }
     for name, settings in layers.items():
         if isinstance(modules[name], PackedEmbedding):  # `model.dtype` may be that of a wider norm
-            settings["dtype"] = str(modules[name].dtype_carrier.dtype).removeprefix("torch.")
+            settings["dtype"] = str(modules[name].weight.dtype).removeprefix("torch.")
     tiled_heads = {  # `TileValueHeads` is the first of a Sequential
         name.removesuffix(".0"): [module.key_heads, module.value_heads]
         for name, module in modules.items()
@@ -102,21 +106,28 @@ def stored_tensors(
     model: nn.Module, manifest: Manifest, given: dict[str, Tensor] | None
 ) -> dict[str, Tensor]:
     tensors = model.state_dict() if given is None else dict(given)
-    for name in manifest.ties:
-        tensors.pop(f"{name}.blocks", None)
+    for name, owner in manifest.ties.items():
+        blocks = tensors.pop(f"{name}.blocks", None)
+        if blocks is not None and not torch.equal(blocks, tensors.get(f"{owner}.blocks", blocks)):
+            raise ValueError(f"{name} is tied to {owner}, but their blocks in state_dict differ")
+    # A dense layer may have been given a packed one's weight.
+    tensors = {key: x.clone() if isinstance(x, PackedTensor) else x for key, x in tensors.items()}
     # A stock model finds a weight of the wrong shape, which is an error. Absent ones only warn.
     assert manifest.placeholder is not None
     tensors[manifest.placeholder] = torch.empty(0, dtype=torch.uint8, device="cpu")
     return tensors
 
 
-def accept_stored_tensors(model: Any, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook for `load_state_dict` that undoes `stored_tensors`, as a resuming `Trainer` needs."""
-    manifest = manifest_of(model)
-    placeholder = tensors.get(f"{prefix}{manifest.placeholder}")
-    if placeholder is None or placeholder.numel():
-        return
-    del tensors[f"{prefix}{manifest.placeholder}"]
-    for name, owner in manifest.ties.items():
-        if (blocks := tensors.get(f"{prefix}{owner}.blocks")) is not None:
-            tensors.setdefault(f"{prefix}{name}.blocks", blocks)
+def stored_metadata(manifest: Manifest, tensors: dict[str, Tensor]) -> dict[str, str]:
+    """The inventory shows a lost or a spare tensor, and a shard that another save has written."""
+    checksum = 0
+    for tensor in tensors.values():
+        checksum = zlib.crc32(
+            tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy(), checksum
+        )
+    inventory = {"crc32": checksum, "keys": [key for key in tensors if re.search(PACKED_KEY, key)]}
+    return {METHOD: manifest.to_json(), INVENTORY: json.dumps(inventory, separators=(",", ":"))}
+
+
+def accept_stored_tensors(*_: Any) -> None:
+    """Older pickles name this as a hook of `load_state_dict`, which no longer needs one."""

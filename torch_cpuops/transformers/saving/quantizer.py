@@ -1,6 +1,5 @@
 """Packed models behind transformers' quantizer interface. Importing this registers them."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,12 +14,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..fusion import fuse
 from .checkpoint import Checkpoint
-from .manifest import METHOD, VERSION, check_version, manifest_of, needs_manifest, stored_tensors
+from .manifest import METHOD, VERSION, check_version
 from .rebuilding import Rebuilding
 
 # transformers skips a `quant_method` that it does not know, but raises on such a fusion, by name.
 _GUARD = "torch_cpuops (install torch-cpuops and call torch_cpuops.register() to load this model)"
-_KNOWN_HOMES = ("torch.", "torch_cpuops.", "transformers.models.")
 
 
 @register_quantization_config(METHOD)
@@ -34,6 +32,7 @@ class PackedConfig(QuantizationConfigMixin):
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
     _rebuilding: Rebuilding | None = None  # only during a load
+    _saved: tuple[dict[str, Any], dict[str, str]]  # only during a save
 
     @property
     def is_trainable(self) -> bool:
@@ -46,20 +45,14 @@ class PackedQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    @classmethod
+    def saving(cls, tensors: dict[str, Any], metadata: dict[str, str]) -> "PackedQuantizer":
+        quantizer = cls(PackedConfig())
+        quantizer._saved = tensors, metadata
+        return quantizer
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        # `save_pretrained` replaces its `state_dict` with our answer, and does not pass it on.
-        given = sys._getframe(1).f_locals.get("state_dict")
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return given, {}  # only the adapter is saved
-        if not needs_manifest(model):
-            _unmark(model.config)
-            return given, {}
-        _check_no_other_quantizer(model)
-        manifest = manifest_of(model)
-        tensors = stored_tensors(model, manifest, given)
-        _mark(model.config)
-        model._weight_conversions = []  # They would cut blocks up as if those were dense weights.
-        return tensors, {METHOD: manifest.to_json()}
+        return self._saved
 
     def update_device_map(self, device_map: Any) -> None:
         devices = device_map.values() if isinstance(device_map, dict) else ()
@@ -94,7 +87,7 @@ class PackedQuantizer(HfQuantizer):
         # Otherwise it is a dense model that was given the config of a packed one.
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
-        return weight_conversions if self._rebuilding is None else []
+        return weight_conversions if self._rebuilding is None else self._rebuilding.renamings
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> torch.dtype | None:
         """Unless another dtype is asked for, each tensor keeps its own, and so its bits."""
@@ -104,15 +97,14 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         # As on the model that was saved: with these, `half` and a `Trainer` without adapters raise.
-        del model.is_quantized, model.quantization_method
+        del model.is_quantized, model.quantization_method, model.hf_quantizer
         rebuilding, self._rebuilding = self._rebuilding, None
         if rebuilding is None:
-            del model.hf_quantizer
-            _unmark(model.config)
+            unmark(model.config)
             return model
         rebuilding.finish(model.config.dtype)
         fuse(model)
-        _mark(model.config)
+        mark(model.config)
         return model
 
 
@@ -124,13 +116,13 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(part)
 
 
-def _mark(config: Any) -> None:
+def mark(config: Any) -> None:
     config.quantization_config = PackedConfig()
     for part in _configs(config):
         part.fusion_config = {**(getattr(part, "fusion_config", None) or {}), _GUARD: True}
 
 
-def _unmark(config: Any) -> None:
+def unmark(config: Any) -> None:
     if isinstance(getattr(config, "quantization_config", None), PackedConfig):
         del config.quantization_config
     _lift_guard(config)
@@ -144,23 +136,8 @@ def _lift_guard(config: Any) -> None:
                 del part.fusion_config
 
 
-def _check_no_other_quantizer(model: Any) -> None:
-    """A config names one method, so the layers of another would come back as stock ones."""
-    if not getattr(model, "is_quantized", False):
-        return
-    for name, module in model.named_modules():
-        is_known = type(module).__module__.startswith(_KNOWN_HOMES)
-        is_added = name.endswith(".rms_norm")  # which BitNet's layers bring with them
-        has_tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if has_tensors and (is_added or not is_known):
-            raise ValueError(
-                f"{name} is a {type(module).__name__} of another quantization method, which "
-                "cannot be saved beside packed layers: use torch.save"
-            )
-
-
 class _RefuseBlocks(WeightRenaming):
-    """Stops the load of packed weights whose config does not say so, as that of release 0.1."""
+    """Stops the load of packed weights whose config does not say so."""
 
     def rename_source_key(self, source_key: str) -> tuple[str, None]:
         if source_key.endswith("_proj.blocks"):

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange
 
 from ...packed import (
     TERNARY,
@@ -17,14 +19,14 @@ from ...packed import (
     PackedExperts,
     PackedLinear,
     PackedMatrix,
-    forget_ties,
+    tie_shared_matrices,
 )
 from ...pq2 import PQ2Embedding, PQ2Linear
 from ..quantizing import is_transposed_linear
 from ..quantizing_experts import is_experts
 from ..value_heads import TileValueHeads, tiled_linear
-from .checkpoint import PACKED_KEY, Checkpoint
-from .manifest import Manifest
+from .checkpoint import Checkpoint, listed
+from .manifest import PACKED_KEY, Manifest
 
 
 class Rebuilding:
@@ -34,6 +36,10 @@ class Rebuilding:
         self._ignored_keys = model._keys_to_ignore_on_load_unexpected
         self.keeps_dtypes = manifest.dtype == str(model.config.dtype)
         self._saved_names: dict[str, str] = {}  # by the name in this model
+        self._ties = model.all_tied_weights_keys
+        # These find a text model in the folder of a multimodal one.
+        conversions = [] if self._is_saved_class else get_model_conversion_mapping(model)
+        self.renamings = [each for each in conversions if isinstance(each, PrefixChange)]
 
     def prepare(self) -> None:
         model, manifest = self._model, self.manifest
@@ -48,10 +54,12 @@ class Rebuilding:
                 self._saved_names[place] = name
             elif self._is_saved_class:
                 raise ValueError(f"the checkpoint has a packed {name}, but the model has none")
-        forget_ties(model, self._saved_names)
+        hidden = {f"{place}.weight" for place in self._saved_names}
+        model.all_tied_weights_keys = {k: v for k, v in self._ties.items() if not {k, v} & hidden}
         ours = [PACKED_KEY, *([re.escape(manifest.placeholder)] if manifest.placeholder else [])]
         model._keys_to_ignore_on_load_unexpected = {*(self._ignored_keys or ()), *ours}
         self._check_keys()
+        self._checkpoint.check_packed_keys(manifest)
 
     def finish(self, dtype: torch.dtype) -> None:
         # They lie in the file at any address, and a dense product's rounding depends on that.
@@ -66,10 +74,17 @@ class Rebuilding:
             except (TypeError, ValueError) as error:
                 raise ValueError(f"the packed {name} cannot be loaded: {error}") from None
             self._model.set_submodule(place, packed[dense])
-        self._model._keys_to_ignore_on_load_unexpected = self._ignored_keys
+        model = self._model
+        model._keys_to_ignore_on_load_unexpected = self._ignored_keys
+        tie_shared_matrices(model)
+        for target, source in self._ties.items():
+            if model.get_parameter_or_buffer(target) is model.get_parameter_or_buffer(source):
+                model.all_tied_weights_keys[target] = source
 
     def _place(self, name: str, known: Collection[str]) -> str | None:
         """A model without a head has the names of one with a head, less a prefix."""
+        for renaming in self.renamings:
+            name, _ = renaming.rename_source_key(name)
         prefix = f"{self._model.base_model_prefix}."
         return next(
             (n for n in (name, name.removeprefix(prefix), prefix + name) if n in known), None
@@ -87,12 +102,12 @@ class Rebuilding:
         if missing := [key for key in missing if not self._is_new_head(key)]:
             saved = ", ".join(model.config.architectures or ["model"])
             raise ValueError(
-                f"{type(model).__name__} needs {_listed(missing)}, which the saved {saved} lacks"
+                f"{type(model).__name__} needs {listed(missing)}, which the saved {saved} lacks"
             )
         spare = {key for key, place in places.items() if place is None}
         unexpected = _unmatched(spare, model._keys_to_ignore_on_load_unexpected)
         if unexpected and self._is_saved_class:
-            raise ValueError(f"the model has no place for the checkpoint's {_listed(unexpected)}")
+            raise ValueError(f"the model has no place for the checkpoint's {listed(unexpected)}")
 
     def _is_new_head(self, key: str) -> bool:
         """A classifier on a saved language model starts untrained, as on any checkpoint."""
@@ -107,7 +122,7 @@ class Rebuilding:
         if hasattr(dense, "gate_up_proj"):
             stacks = [checkpoint.matrix(f"{name}.{part}_proj") for part in ("gate", "up", "down")]
             _check_shape(stacks[2], dense.down_proj, dense.is_transposed)
-            return PackedExperts(*stacks, **settings)
+            return PackedExperts(*stacks, dtype=dtype, **settings)
         matrix = checkpoint.matrix(self.manifest.ties.get(name, name))
         rotation, is_ternary = checkpoint.rotation(name), matrix.format == TERNARY
         _check_shape(matrix, dense.weight, is_transposed_linear(dense))
@@ -119,7 +134,8 @@ class Rebuilding:
             table.padding_idx = settings.get("padding_idx")
             return table
         linear = PQ2Linear if is_ternary else PackedLinear
-        layer = linear.from_matrix(matrix, rotation=rotation, **settings)
+        layer = linear.from_matrix(matrix, rotation=rotation, dtype=dtype, **settings)
+        layer.is_transposed = is_transposed_linear(dense)
         layer.bias = dense.bias  # itself, which others may share
         heads = self.manifest.tiled_heads.get(name)
         return layer if heads is None else tiled_linear(TileValueHeads(*heads), layer)
@@ -140,7 +156,3 @@ def _check_shape(matrix: PackedMatrix, weight: torch.Tensor, is_transposed: bool
 
 def _unmatched(keys: set[str], patterns: Collection[str] | None) -> list[str]:
     return sorted(key for key in keys if not any(re.search(p, key) for p in patterns or ()))
-
-
-def _listed(keys: list[str]) -> str:
-    return keys[0] + (f" and {len(keys) - 1} more" if keys[1:] else "")

@@ -1,0 +1,16 @@
+"""Puts our code around a method of another library's class, where that offers no hook."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """`around` gets the stock function, and then the call's arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
