@@ -25,7 +25,8 @@ from torch import Tensor
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import check_agreement, race
-from torch_cpuops.transformers import growing_cache, prepare_step
+from torch_cpuops.transformers import growing_cache
+from torch_cpuops.transformers.generation.generate import plan_of
 
 BATCHES = (1, 2, 4, 8, 16, 32, 128, 512)
 # Both sides round activations, each in its own way, and that changes a few choices of expert.
@@ -36,10 +37,12 @@ Forward = Callable[[list[int]], Tensor]  # the last token's logits, from an empt
 
 def our_forward(model: Any) -> Forward:
     """The pass that `model.generate` makes."""
-    step = prepare_step(model)
-    if step is None:
+    plan = plan_of(model)
+    if plan is None:
         raise RuntimeError("this model has no plan, so it would run slower than it should")
-    return lambda tokens: step(tokens, 0, growing_cache(model.config))[0, -1]
+    return lambda tokens: plan(
+        input_ids=torch.tensor([tokens]), cache=growing_cache(model.config), logits_to_keep=1
+    ).logits[0, -1]
 
 
 def llama_cpp_forward(peer: Any, tokens: list[int]) -> Tensor:

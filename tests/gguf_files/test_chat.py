@@ -99,7 +99,7 @@ def test_a_second_turn_reuses_the_first(path, contents, capsys, monkeypatch):
     outputs = []
     for mebibytes in (16, 0):
         feed(monkeypatch, b"z" * 500 + b"\ngo on")
-        run(chat, contents.write(path), "-n", 8, "--temp", 0, "--prefix-cache", mebibytes)
+        run(chat, contents.write(path), "-n", 8, "--temperature", 0, "--prefix-cache", mebibytes)
         outputs.append(capsys.readouterr())
     warm, cold = outputs
     assert warm.out == cold.out and "reused" not in cold.err
@@ -131,7 +131,7 @@ def test_at_a_terminal(path, contents):
         "{{ raise_exception(messages | length ~ ' ' ~ messages[-1].content) }}{% endif %}" + BRIEF
     )
     ours, theirs = pty.openpty()
-    arguments = ["chat", contents.write(path), "-n", "1000000", "--temp", "0", "-t", "1"]
+    arguments = ["chat", contents.write(path), "-n", "1000000", "--temperature", "0", "-t", "1"]
     process = subprocess.Popen(
         [sys.executable, "-m", "torch_cpuops", *arguments],
         cwd=ROOT,

@@ -219,9 +219,9 @@ def test_a_closed_stdout_is_quiet(path, contents, capsys, monkeypatch):
     assert not capsys.readouterr().err
 
 
-def test_the_answer_comes_from_the_prepared_step(path, contents, monkeypatch):
-    """That step never calls the model itself."""
+def test_the_answer_comes_from_the_plan(path, contents, monkeypatch):
+    """The plan never calls the model itself."""
     monkeypatch.setattr(transformers.Qwen3_5ForCausalLM, "forward", None)
     with native_calls() as calls:
-        run(generate, contents.write(path), "-p", "hi", "-n", "2", "--temp", "0")
+        run(generate, contents.write(path), "-p", "hi", "-n", "2", "--temperature", "0")
     assert calls["decoder"]

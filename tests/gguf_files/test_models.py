@@ -8,7 +8,8 @@ import torch
 
 from tests.generation.models import planned
 from torch_cpuops.gguf import load_gguf
-from torch_cpuops.transformers import growing_cache, prepare_step
+from torch_cpuops.transformers import growing_cache
+from torch_cpuops.transformers.generation.generate import plan_of
 
 from .comparing import logits_of, relative_error
 from .encoders import FLOAT_TYPES, KERNEL_TYPES, TERNARY_TYPES
@@ -79,7 +80,7 @@ def test_signs_of_any_integer_type_and_another_alignment(path, contents, integer
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": torch.int8}, {"activations": "int4"}, {"packed": "no"}]
+    "options", [{"dtype": torch.int8}, {"activations": "int4"}, {"packed": "no"}, {"packed": None}]
 )
 def test_bad_arguments(path, options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
@@ -91,8 +92,8 @@ def test_bad_arguments(path, options):
 def test_the_plans_steps_match_the_dense_model(path, name):
     tiny = TinyModel((RECIPES | MORE_RECIPES)[name])
     model = load_gguf(tiny.contents.write(path), activations="float", packed=True)
-    step, cache = prepare_step(model), growing_cache(model.config)
+    plan, cache = plan_of(model), growing_cache(model.config)
     with planned() as counts:
-        steps = [step([int(token)], i, cache) for i, token in enumerate(PROMPT[0])]
+        steps = [plan(input_ids=token, cache=cache).logits for token in PROMPT.split(1, dim=1)]
     assert counts.layers == 2 * len(steps)
     assert relative_error(torch.cat(steps, dim=1)[0], logits_of(tiny.dense())) < 1e-4

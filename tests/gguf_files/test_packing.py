@@ -1,6 +1,5 @@
 """Which matrices stay packed, and the warnings where that costs memory."""
 
-import importlib
 import pickle
 import sys
 import warnings
@@ -15,12 +14,11 @@ from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf
 from torch_cpuops.packed import PackedEmbedding, PackedLinear, PackedModule
 
-from . import variants
 from .comparing import logits_of, relative_error
 from .encoders import KERNEL_TYPES, encode_floats
 from .tiny_models import Recipe, TinyModel
 
-RELEASED = Recipe(matrix_type="Q8_0", embedding_type="PQ2_0", value_heads=2)
+MIXED = Recipe(matrix_type="Q8_0", embedding_type="PQ2_0", value_heads=2)
 
 
 def load_with_warnings(path, **options):
@@ -44,39 +42,17 @@ def test_each_tensor_keeps_its_format_and_its_bytes(path):
         assert each.lm_head.packed_data.data_ptr() == each.model.embed_tokens.packed_data.data_ptr()
 
 
-@pytest.mark.parametrize("packed", [True, False, None])
-def test_q8_0_in_a_file_that_release_0_1_opened(path, packed):
-    tiny = TinyModel(RELEASED)
-    model, caught = load_with_warnings(tiny.contents.write(path), packed=packed)
-    assert type(model.lm_head) is (PackedLinear if packed else nn.Linear)
+@pytest.mark.parametrize(("options", "kind"), [({}, PackedLinear), ({"packed": False}, nn.Linear)])
+def test_q8_0_stays_packed_unless_asked_and_ternary_always(path, options, kind):
+    tiny = TinyModel(MIXED)
+    model, caught = load_with_warnings(tiny.contents.write(path), **options)
+    assert not caught and type(model.lm_head) is kind
     assert type(model.model.embed_tokens) is PQ2Embedding
-    assert len(caught) == (packed is None)
-    assert all("packed=True" in str(each.message) and each.filename == __file__ for each in caught)
     assert relative_error(logits_of(model), logits_of(tiny.dense())) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("recipe", "rewrite"),
-    [
-        (Recipe("llama", "Q8_0"), None),
-        (Recipe("qwen3", "Q8_0", embedding_type="Q6_K"), None),
-        (Recipe(matrix_type="Q8_0", attention_first=True), variants.list_recurrent_layers),
-        (RELEASED, variants.merge_delta_net),
-        (RELEASED, variants.fuse_qkv),
-        (RELEASED, variants.as_ollama),
-        (RELEASED, variants.split),
-    ],
-)
-def test_q8_0_in_any_other_file_stays_packed(tmp_path, path, recipe, rewrite):
-    contents = TinyModel(recipe).contents
-    parts = rewrite and rewrite(contents)
-    file = variants.write_parts(parts, tmp_path)[0] if parts else contents.write(path)
-    model, caught = load_with_warnings(file)
-    assert not caught and model.lm_head.format == "Q8_0"
-
-
 def test_the_command_line_keeps_q8_0_packed(path, monkeypatch):
-    file, models = TinyModel(RELEASED).contents.write(path), []
+    file, models = TinyModel(MIXED).contents.write(path), []
 
     def stream_tokens(model, *_, **__):
         models.append(model)
@@ -114,8 +90,3 @@ def test_types_without_a_kernel_become_q8_0_with_one_warning(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(ImportError, match=r"IQ3_S tensors needs gguf.*`transformers` extra"):
         load_gguf(path)
-
-
-def test_pickles_may_name_the_old_module():
-    old = importlib.import_module("torch_cpuops.gguf.qwen35")
-    assert old.TileValueHeads(2, 6)(torch.arange(6)).tolist() == [0, 3, 1, 4, 2, 5]

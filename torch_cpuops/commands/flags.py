@@ -45,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
         parser.add_argument(
             _flag(name), type=type(default), metavar="N", help=f"{meaning} ({source})"
         )
-    add_abbreviations(parser, "--te", "--tem", "--temp", dest="temperature", type=float)
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     parser.add_argument("-t", "--threads", type=int, metavar="N", help="(PyTorch's default)")
     parser.add_argument(
@@ -75,11 +74,6 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
     )
 
 
-def add_abbreviations(parser: argparse.ArgumentParser, *names: str, **options: Any) -> None:
-    """For those that release 0.1 took, and that newer flags would make ambiguous."""
-    parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
-
-
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
@@ -98,9 +92,7 @@ def open_file(args: argparse.Namespace) -> ModelFile:
 
 
 def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, PrefixCache]:
-    model = file.load(
-        activations=args.activations, progress=True, packed=True, check_memory=args.check_memory
-    )
+    model = file.load(activations=args.activations, progress=True, check_memory=args.check_memory)
     dtype = getattr(torch, args.cache_dtype)
     return model, PrefixCache(model, args.prefix_cache << 20, dtype=dtype)
 

@@ -17,8 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="continue the prompt; no chat template")
     prompts.add_arguments(parser, has_system=True)
     flags.add_arguments(parser, keeps_prefixes=False)
-    flags.add_abbreviations(parser, "--p", "--pr", dest="prompt")
-    flags.add_abbreviations(parser, "--n", "--no", "--no-", dest="no_thinking", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -36,7 +36,7 @@ def load_gguf(
     dtype: torch.dtype = torch.float32,
     activations: str = "int8",
     progress: bool = False,
-    packed: bool | None = None,
+    packed: bool = True,
     check_memory: bool = True,
 ) -> PreTrainedModel:
     """A patched Llama, Qwen2, Qwen3 or Qwen3.5 causal LM whose quantized weights stay packed.
@@ -48,8 +48,7 @@ def load_gguf(
         activations: "int8" or "float", as in `packed_linear`.
         progress: show a progress bar on stderr.
         packed: whether quantized matrices that are not ternary stay packed, or become dense and
-            trainable. None is True, except in a file that release 0.1 opened: its Q8_0 stays
-            dense, with a warning.
+            trainable.
         check_memory: refuse a model whose weights need more memory than is available.
     """
     _check_options(dtype, activations, packed, check_memory)
@@ -82,7 +81,7 @@ class ModelFile:
         dtype: torch.dtype = torch.float32,
         activations: str = "int8",
         progress: bool = False,
-        packed: bool | None = None,
+        packed: bool = True,
         check_memory: bool = True,
     ) -> PreTrainedModel:
         """See `load_gguf`."""
@@ -99,7 +98,7 @@ class ModelFile:
                 settings = with_factors(settings, name, factors)
             model = _empty_model(description, settings, dtype)
             tensors = match_tensors(model, architecture, stored)
-            packed_names = choose_packed(model, description, tensors, packed, dtype)
+            packed_names = choose_packed(model, tensors, packed, dtype)
             if check_memory:
                 check_fits(tensors, packed_names, dtype)
             installer = WeightInstaller(
@@ -110,15 +109,13 @@ class ModelFile:
         return model.eval()
 
 
-def _check_options(
-    dtype: torch.dtype, activations: str, packed: bool | None, check_memory: bool
-) -> None:
+def _check_options(dtype: torch.dtype, activations: str, packed: bool, check_memory: bool) -> None:
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}; expected one of {_DTYPES}")
     if activations not in ("int8", "float"):
         raise ValueError(f"activations is {activations!r}; expected 'int8' or 'float'")
-    if not (packed is None or isinstance(packed, bool)):
-        raise ValueError(f"packed is {packed!r}; expected True, False or None")
+    if not isinstance(packed, bool):
+        raise ValueError(f"packed is {packed!r}; expected True or False")
     if not isinstance(check_memory, bool):
         raise ValueError(f"check_memory is {check_memory!r}; expected True or False")
 

@@ -7,10 +7,8 @@ import torch
 from torch import nn
 
 from ..packed import TERNARY, describe
-from .description import Description
 from .extras import import_extra
 from .layout import StoredTensor
-from .names import gguf_name
 from .reader import readable_type
 from .stacks import stacks_by_module
 from .tensor_types import FALLBACK_FORMAT
@@ -20,9 +18,8 @@ _CALLER = 4  # the stack level of whoever called `load_gguf`
 
 def choose_packed(
     model: nn.Module,
-    description: Description,
     tensors: dict[str, StoredTensor],
-    packed: bool | None,
+    packed: bool,
     dtype: torch.dtype,
 ) -> set[str]:
     """The names of the parameters that become packed layers. `tensors` is by parameter name."""
@@ -32,16 +29,7 @@ def choose_packed(
         if (format := readable_type(tensor).format) and is_matrix(model, name)
     }
     ternary = {name for name, format in formats.items() if format == TERNARY}
-    others = [tensors[name] for name in formats if name not in ternary]
-    if others and packed is None and _opened_in_first_release(description, tensors):
-        warnings.warn(
-            f"this file's Q8_0 matrices are expanded {_growth(others, dtype.itemsize)}, as in "
-            "earlier releases: pass packed=True to keep them packed, which is faster too, "
-            "or packed=False to silence this",
-            stacklevel=_CALLER,
-        )
-        return ternary
-    if packed is False:
+    if not packed:
         for names in stacks_by_module(tensors).values():
             if all(readable_type(tensors[name]).format == TERNARY for name in names):
                 ternary.update(names)
@@ -53,8 +41,8 @@ def choose_packed(
             f"'{expanded[0].name}' and any like it grow {_growth(expanded, dtype.itemsize)}",
             stacklevel=_CALLER,
         )
-    others += [tensors[name] for name in stacks]
-    if fallbacks := [tensor for tensor in others if readable_type(tensor).is_fallback]:
+    kept = [tensors[name] for name in (*formats, *stacks)]
+    if fallbacks := [tensor for tensor in kept if readable_type(tensor).is_fallback]:
         types = ", ".join(sorted({tensor.type_name for tensor in fallbacks}))
         import_extra("gguf", f"reading {types} tensors")
         row = describe(FALLBACK_FORMAT)
@@ -81,25 +69,6 @@ def _quantized_stacks(tensors: dict[str, StoredTensor]) -> tuple[list[str], list
         else:
             expanded += [tensors[name] for name in quantized]
     return packed_names, expanded
-
-
-def _opened_in_first_release(description: Description, tensors: dict[str, StoredTensor]) -> bool:
-    """Release 0.1 promised dense, trainable Q8_0 in the files that it could open."""
-    architecture, parts = description.configuration.architecture, description.parts
-    layers = description.configuration.settings["num_hidden_layers"]
-    return (
-        len(parts) == 1
-        and architecture.was_released(description.metadata, layers)
-        and not any(
-            entry.name.startswith(architecture.skipped_prefixes)
-            for entry in parts[0].header.entries
-        )
-        and all(
-            tensor.name == "".join(gguf_name(name, architecture))
-            and (tensor.type_name == "Q8_0" or readable_type(tensor).format in (None, TERNARY))
-            for name, tensor in tensors.items()
-        )
-    )
 
 
 def _growth(tensors: list[StoredTensor], bytes_per_weight: float) -> str:

@@ -32,7 +32,6 @@ __all__ = [
 
 # For the packages above this one.
 from .generation.streaming import Sampling as Sampling
-from .generation.streaming import prepare_step as prepare_step
 from .generation.streaming import stream_tokens as stream_tokens
 from .value_heads import TileValueHeads as TileValueHeads
 from .value_heads import grouped_order as grouped_order

@@ -62,5 +62,3 @@ class Architecture:
     skipped_prefixes: tuple[str, ...] = ()  # of tensors that are no part of the text model
     has_optional_biases: bool = False  # an absent one is zero
     rope_factors: str | None = None  # a tensor that divides the rotary frequencies
-    # Whether release 0.1 accepted this metadata, given the number of layers. See `packing.py`.
-    was_released: Callable[[Metadata, int], bool] = lambda metadata, layers: False

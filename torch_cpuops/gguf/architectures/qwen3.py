@@ -6,5 +6,4 @@ from .common import Architecture
 ARCHITECTURE = Architecture(
     model_type="qwen3",
     settings=lambda metadata, layers, tensors: transformer_settings(metadata, "qwen3"),
-    was_released=lambda metadata, layers: True,
 )

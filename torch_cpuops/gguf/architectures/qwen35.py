@@ -60,10 +60,6 @@ def _recurrent_layers(metadata: Metadata, name: str, layers: int) -> list[bool]:
         return [bool(flag) for flag in metadata.per_layer(key, layers)]
     if isinstance(metadata.get(key := f"{name}.{_KV_HEADS}"), list):
         return [heads == 0 for heads in metadata.per_layer(key, layers)]
-    return _recurrent_by_interval(metadata, name, layers)
-
-
-def _recurrent_by_interval(metadata: Metadata, name: str, layers: int) -> list[bool]:
     interval = metadata.integer(f"{name}.full_attention_interval", 1, MAX_LAYERS, default=4)
     return [(layer + 1) % interval != 0 for layer in range(layers)]
 
@@ -82,13 +78,6 @@ def _mrope_sections(metadata: Metadata, name: str) -> list[int]:
     if len(sections) != 3 or not all(0 < section <= MAX_HEAD_SIZE for section in sections):
         raise ValueError(f"key '{key}' must hold three sections of 1 to {MAX_HEAD_SIZE}")
     return sections
-
-
-def _was_released(metadata: Metadata, layers: int) -> bool:
-    if isinstance(metadata.get(f"qwen35.{_KV_HEADS}"), list):
-        return False
-    by_interval = _recurrent_by_interval(metadata, "qwen35", layers)
-    return _recurrent_layers(metadata, "qwen35", layers) == by_interval
 
 
 def _heads(config: Any) -> tuple[int, int]:
@@ -153,5 +142,4 @@ ARCHITECTURE = Architecture(
     },
     tiled_inputs={"ssm_out.weight": _heads},
     skipped_prefixes=("v.", "mtp."),
-    was_released=_was_released,
 )

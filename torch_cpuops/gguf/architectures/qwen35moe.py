@@ -29,5 +29,4 @@ ARCHITECTURE = replace(
         "mlp.shared_expert_gate.weight": "ffn_gate_inp_shexp.weight",
     },
     merged={**qwen35.ARCHITECTURE.merged, **MERGED_STACKS},
-    was_released=lambda metadata, layers: False,
 )

@@ -1,6 +1,6 @@
 """Generates one answer a token at a time, for the command line."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,9 +10,6 @@ from torch import Tensor
 from .choosing import argmax, top_k
 from .generate import plan_of
 from .prefix_cache import PrefixCache
-
-# From tokens, the first's position and the cache to the next token's logits, `[1, 1, vocabulary]`.
-Step = Callable[[list[int], int, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -64,40 +61,27 @@ class Sampling:
         return tokens, chances * keep
 
 
-def prepare_step(model: Any) -> Step | None:
-    """A step through the plan of the model as it is now, or None if it has none."""
-    plan = plan_of(model)
-    return None if plan is None else _step_of(plan)
-
-
-def _step_of(forward: Callable[..., Any]) -> Step:
-    @torch.no_grad()
-    def step(tokens: list[int], _position: int, cache: Any) -> Tensor:
-        inputs = torch.tensor([tokens])
-        return forward(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1).logits
-
-    return step
-
-
 def stream_tokens(
     model: Any,
     prompt: list[int],
     sampling: Sampling,
     generator: torch.Generator | None = None,
     *,
-    step: Step | None = None,
     prefixes: PrefixCache | None = None,
 ) -> Generator[int, None, None]:
     """Never ends. The first token costs the prefill, and each later one a decode step.
 
-    `step` runs in the plan's place. `prefixes` gets the turn when the iterator is closed.
+    `prefixes` gets the turn when the iterator is closed.
     """
     plan = plan_of(model)
-    step = step or _step_of(plan or model)
+    forward = plan or model
     with (prefixes or PrefixCache(model, 0)).resume(prompt, plan) as turn:
         history, done = turn.tokens, int(turn.cache.get_seq_length())
         while True:
-            logits = step(history[done:], done, turn.cache)[0, -1].float()
+            inputs = torch.tensor([history[done:]])
+            with torch.no_grad():
+                out = forward(input_ids=inputs, cache=turn.cache, use_cache=True, logits_to_keep=1)
+            logits = out.logits[0, -1].float()
             done = len(history)
             history.append(sampling.choose(logits, history, generator, done - len(prompt)))
             yield history[-1]
