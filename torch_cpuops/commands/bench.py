@@ -15,6 +15,7 @@ from ..activations import silu_and_mul, situ_glu
 from ..delta_rule import gated_delta_rule, gated_delta_rule_update
 from ..pq2 import dequantize, pack, pq2_gemm
 from . import workloads
+from .threads import set_threads
 from .timing import check_agreement, race
 
 # bfloat16 results carry about 0.002 of rounding, and int8 activations about 0.005 more.
@@ -30,14 +31,13 @@ class _Case(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--threads", type=int, help="default: torch's own choice")
+    parser.add_argument("-t", "--threads", type=int, help="(PyTorch's, within the CPU quota)")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.threads is not None:
-        if not 1 <= args.threads <= 1024:
-            raise ValueError(f"--threads must be between 1 and 1024, got {args.threads}")
-        torch.set_num_threads(args.threads)
+    if args.threads is not None and not 1 <= args.threads <= 1024:
+        raise ValueError(f"--threads must be between 1 and 1024, got {args.threads}")
+    set_threads(args.threads)
     torch.manual_seed(0)
     print(f"{isa()} kernels, {torch.get_num_threads()} threads, bfloat16 inputs")
     print("error: relative L2 against float64; times: median ± half the interquartile range\n")

@@ -8,6 +8,7 @@ import torch
 
 from ..gguf import ModelFile
 from ..transformers import PrefixCache, Sampling
+from .threads import set_threads
 
 RANGES = {
     **Sampling.RANGES,
@@ -46,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
             _flag(name), type=type(default), metavar="N", help=f"{meaning} ({source})"
         )
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    parser.add_argument("-t", "--threads", type=int, metavar="N", help="(PyTorch's default)")
+    parser.add_argument(
+        "-t", "--threads", type=int, metavar="N", help="(PyTorch's, within the CPU quota)"
+    )
     parser.add_argument(
         "--activations", choices=("int8", "float"), default="int8", help="(int8, the faster)"
     )
@@ -84,8 +87,7 @@ def open_file(args: argparse.Namespace) -> ModelFile:
         value = getattr(args, name, None)
         if value is not None and not low <= value <= high:
             raise ValueError(f"{_flag(name)} is {value}; expected {low} to {high}")
-    if args.threads:
-        torch.set_num_threads(args.threads)
+    set_threads(args.threads)
     # One prompt at a time gains nothing from the tokenizer's own pool of threads.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     return ModelFile(args.model)

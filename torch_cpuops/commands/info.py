@@ -8,6 +8,7 @@ import torch
 from .._core import __version__
 from .._core.dispatch import uses_kernel
 from .._core.library import isa, ops
+from .threads import set_threads
 
 # Features that could speed up these kernels, in PyTorch's names. Remove one when a kernel uses it.
 _UNUSED_FEATURES = (
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    set_threads()
     sets, features = ops._supported_isas(with_opt_in=True), torch.cpu.get_capabilities()
     automatic = ops._supported_isas()
     opt_in = [name for name in sets if name not in automatic]

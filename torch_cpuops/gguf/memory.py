@@ -8,16 +8,13 @@ from pathlib import Path
 
 import torch
 
+from .._core.cgroups import groups
 from ..packed import describe
 from .layout import StoredTensor
 from .reader import readable_type
 
-# By cgroup version: its line in /proc/self/cgroup, its mount, its limit, and the field of
-# memory.stat that counts what cannot be reclaimed.
-_CGROUPS = (
-    (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "anon"),
-    (r"^\d+:memory:/(.*)", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-)
+# By cgroup version: its limit, and the field of memory.stat that counts what cannot be reclaimed.
+_CGROUP_NAMES = {1: ("memory.limit_in_bytes", "total_rss"), 2: ("memory.max", "anon")}
 
 
 def check_fits(
@@ -53,13 +50,11 @@ def _held_bytes(tensor: StoredTensor, is_packed: bool, dtype: torch.dtype) -> in
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
     """What is left under the limit of this process's group, and of each one above it."""
-    for line, mount, limit_file, used_field in _CGROUPS:
-        with suppress(OSError, IndexError):
-            own = Path(re.findall(line, (root / "proc/self/cgroup").read_text(), re.MULTILINE)[0])
-            for group in (root / mount / each for each in (own, *own.parents)):
-                with suppress(OSError, IndexError, ValueError):  # No limit reads "max".
-                    used = _field((group / "memory.stat").read_text(), used_field)
-                    yield max(int((group / limit_file).read_text()) - used, 0)
+    for version, group in groups("memory", root):
+        limit_file, used_field = _CGROUP_NAMES[version]
+        with suppress(OSError, IndexError, ValueError):  # No limit reads "max".
+            used = _field((group / "memory.stat").read_text(), used_field)
+            yield max(int((group / limit_file).read_text()) - used, 0)
 
 
 def _field(text: str, name: str) -> int:
