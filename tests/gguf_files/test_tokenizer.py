@@ -55,8 +55,9 @@ def test_sentencepiece_is_refused_but_its_model_loads(path, contents):
 def test_every_end_token_stops_generation(path, contents):
     contents.metadata["tokenizer.ggml.tokens"][-1] = "<|eot_id|>"
     contents.metadata |= {"tokenizer.ggml.eom_token_id": 5, "tokenizer.ggml.eos_token_ids": [6]}
+    contents.metadata["tokenizer.ggml.fim_sep_token_id"] = 7
     ends = load_gguf(contents.write(path)).generation_config.eos_token_id
-    assert sorted(ends) == [5, 6, 262, 264, 266]
+    assert sorted(ends) == [5, 6, 7, 262, 264, 266]
 
 
 def test_special_tokens(path):

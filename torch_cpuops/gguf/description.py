@@ -10,7 +10,7 @@ from .layout import StoredTensor, locate_tensors
 from .metadata import Metadata
 from .parts import Part
 from .sampling_keys import read_sampling
-from .tokenizer import end_token_ids, special_token_id
+from .special_tokens import end_token_ids, pad_token_id, special_token_id, suppressed_token_ids
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def describe(parts: Sequence[Part]) -> Description:
         token_ids: dict[str, int | list[int] | None] = {
             "bos_token_id": special_token_id(metadata, "bos", vocabulary_size),
             "eos_token_id": end_token_ids(metadata, vocabulary_size) or None,
-            "pad_token_id": special_token_id(metadata, "padding", vocabulary_size),
+            "pad_token_id": pad_token_id(metadata, vocabulary_size),
+            "suppress_tokens": suppressed_token_ids(metadata, vocabulary_size) or None,
         }
     sampling = read_sampling(metadata)
     return Description(parts, configuration, tensors, hadamard, token_ids, sampling, metadata)

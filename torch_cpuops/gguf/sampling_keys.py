@@ -14,6 +14,7 @@ _KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+_ABSENT_SAMPLERS = ("mirostat", "xtc_probability", "sequence")
 
 
 def read_sampling(metadata: Metadata) -> dict[str, float]:
@@ -31,6 +32,11 @@ def read_sampling(metadata: Metadata) -> dict[str, float]:
         else:
             problem = f"key {quoted(key)} is {quoted(value)}; expected {low} to {high}"
             warnings.warn(f"{problem}, so it is ignored", stacklevel=2)
+    if metadata.get("general.sampling.penalty_last_n") == 0:  # llama.cpp's "off"
+        settings.pop("repetition_penalty", None)
+    for suffix in _ABSENT_SAMPLERS:
+        if metadata.get(key := f"general.sampling.{suffix}"):
+            warnings.warn(f"key '{key}' is not supported, so it is ignored", stacklevel=2)
     return settings
 
 

@@ -25,6 +25,14 @@ _NEUTRAL_VALUES = {
     "residual_scale": (0, 1),
     "logit_scale": (0, 1),
     "rope.scale_linear": (0, 1),
+    "attention.output_scale": (0, 1),
+    "attention.temperature_scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "router_logit_softcapping": (0,),
+    "use_parallel_residual": (False,),
+    "swin_norm": (False,),
+    "rescale_every_n_layers": (0,),
+    "ssm.dt_b_c_rms": (False,),
 }
 
 MlpSettings = Callable[[Metadata, str], dict[str, Any]]  # given the architecture's name
@@ -78,6 +86,11 @@ def refuse_unless_neutral(
 
 def _refuse_other_arithmetic(metadata: Metadata, name: str, context: int) -> None:
     refuse_unless_neutral(metadata, name, _NEUTRAL_VALUES)
+    if (pooling := metadata.get(f"{name}.pooling_type", 0)) not in (0, -1):
+        raise ValueError(
+            f"key '{name}.pooling_type' is {quoted(pooling)}: "
+            "this model gives embeddings or ranks, not text, which is not supported"
+        )
     key = f"{name}.attention.sliding_window"
     if 0 < (window := metadata.integer(key, 0, MAX_INT32, default=0)) < context:
         raise ValueError(

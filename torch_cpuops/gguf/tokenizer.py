@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._core.text import quoted
+from .chat_templates import chat_template
 from .extras import import_extra
 from .files import FilePath, open_gguf
 from .header import read_header
@@ -12,13 +13,21 @@ from .hub import resolve
 from .metadata import Metadata
 from .parts import count_parts
 from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from .special_tokens import (
+    CONTROL,
+    PREFIX,
+    USER_DEFINED,
+    end_token_ids,
+    pad_token_id,
+    special_token_id,
+    token_kinds,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PREFIX = "tokenizer.ggml."
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
-_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+# For these architectures `AutoTokenizer` builds its own class, which has this pre-tokenizer.
+_FORCED_PRE_TOKENIZERS = {"qwen2": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
 
 
 def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
@@ -32,76 +41,83 @@ def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
         return build_tokenizer(metadata)
 
 
-def special_token_id(metadata: Metadata, role: str, vocabulary_size: int) -> int | None:
-    key = f"{_PREFIX}{role}_token_id"
-    return metadata.integer(key, 0, vocabulary_size - 1) if key in metadata else None
-
-
-def end_token_ids(metadata: Metadata, vocabulary_size: int) -> list[int]:
-    """Every token that ends an answer: a file names one, and most models stop on several."""
-    tokens = metadata.array(_PREFIX + "tokens", str, default=[])
-    ids = [special_token_id(metadata, role, vocabulary_size) for role in ("eos", "eot", "eom")]
-    listed = metadata.array(_PREFIX + "eos_token_ids", int, default=[])  # Ollama's
-    ids += [token_id for token_id in listed if 0 <= token_id < vocabulary_size]
-    ids += [tokens.index(token) for token in _END_TOKENS if token in tokens]
-    return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
-
-
 def build_tokenizer(metadata: Metadata) -> PreTrainedTokenizerBase:
-    if metadata.get(_PREFIX + "model") == "llama":
+    if metadata.get(PREFIX + "model") == "llama":
         raise ValueError(
-            f"key '{_PREFIX}model' is 'llama', a SentencePiece tokenizer, which is not supported: "
+            f"key '{PREFIX}model' is 'llama', a SentencePiece tokenizer, which is not supported: "
             "use `load_gguf` with the original model's `AutoTokenizer`"
         )
-    metadata.choice(_PREFIX + "model", ("gpt2",))
-    pre = PRE_TOKENIZERS[metadata.choice(_PREFIX + "pre", tuple(PRE_TOKENIZERS))]
-    tokens = metadata.array(_PREFIX + "tokens", str)
-    vocabulary = _vocabulary(tokens)
-    kinds = metadata.array(_PREFIX + "token_type", int, default=[_NORMAL] * len(tokens))
-    if len(kinds) != len(tokens):
-        raise ValueError(
-            f"key '{_PREFIX}token_type' has {len(kinds)} entries for {len(tokens)} tokens"
-        )
-
-    def special(role: str) -> str | None:
-        token_id = special_token_id(metadata, role, len(tokens))
-        return None if token_id is None else tokens[token_id]
-
-    if (eos_token := special("eos")) is None:
-        raise ValueError(f"key '{_PREFIX}eos_token_id' is missing")
-    transformers = import_extra("transformers")
-    adds_bos = metadata.flag(_PREFIX + "add_bos_token", default=pre.adds_bos)
-    if adds_bos and pre.adds_bos and special("bos") is None:
-        raise ValueError(f"key '{_PREFIX}bos_token_id' is missing")
-    tokenizer = _byte_level_bpe(
-        pre,
-        vocabulary,
-        _merges(metadata, vocabulary),
-        unk_token=special("unknown"),
-        bos_token=special("bos"),
-        eos_token=eos_token,
-        pad_token=special("padding") or eos_token,
-        add_bos_token=adds_bos,
-        add_eos_token=metadata.flag(_PREFIX + "add_eos_token"),
+    metadata.choice(PREFIX + "model", ("gpt2",))
+    pre_name = metadata.choice(PREFIX + "pre", tuple(PRE_TOKENIZERS))
+    pre, tokens = PRE_TOKENIZERS[pre_name], metadata.array(PREFIX + "tokens", str)
+    vocabulary, kinds = _vocabulary(tokens), token_kinds(metadata)
+    if (count := len(metadata.get(PREFIX + "token_type", tokens))) != len(tokens):
+        raise ValueError(f"key '{PREFIX}token_type' has {count} entries for {len(tokens)} tokens")
+    bos, eos, unknown = (
+        special_token_id(metadata, role, len(tokens)) for role in ("bos", "eos", "unknown")
     )
+    if eos is None:
+        raise ValueError(f"key '{PREFIX}eos_token_id' is missing")
+    adds_bos = metadata.flag(PREFIX + "add_bos_token", default=pre.adds_bos)
+    adds_eos = metadata.flag(PREFIX + "add_eos_token")
+    if adds_bos and pre.adds_bos and bos is None:
+        raise ValueError(f"key '{PREFIX}bos_token_id' is missing")
+
+    def control(*ids: int | None) -> str | None:
+        """transformers cuts texts at any token that has a role, and skips it in decoding."""
+        return next((tokens[i] for i in ids if i is not None and kinds[i] == CONTROL), None)
+
+    settings: dict[str, Any] = {
+        "unk_token": control(unknown),
+        "bos_token": control(bos),
+        "eos_token": control(*end_token_ids(metadata, len(tokens))),
+        "pad_token": control(pad_token_id(metadata, len(tokens))),
+        "add_bos_token": adds_bos,
+        "add_eos_token": adds_eos,
+    }
+    architecture = metadata.text("general.architecture", default="")
+    if _FORCED_PRE_TOKENIZERS.get(architecture, pre_name) != pre_name:
+        # Saved with the tokenizer, this makes that class take tokenizer.json as it is. It runs no
+        # code: only the caller's own argument of this name can allow that.
+        settings["trust_remote_code"] = True
+    transformers = import_extra("transformers")
+    tokenizer = _byte_level_bpe(pre, vocabulary, _merges(metadata, vocabulary), **settings)
     tokenizer.add_tokens(
         [
-            transformers.AddedToken(token, special=kind == _CONTROL, normalized=False)
+            transformers.AddedToken(token, special=kind == CONTROL, normalized=False)
             for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (_CONTROL, _USER_DEFINED)
+            if kind in (CONTROL, USER_DEFINED)
         ]
     )
-    tokenizer.chat_template = metadata.text("tokenizer.chat_template", default="") or None
+    ordinary = {
+        name: tokenizer.decode([token_id])
+        for name, token_id in (("bos_token", bos), ("eos_token", eos))
+        if token_id is not None and not control(token_id)
+    }
+    if ordinary:
+        framing = _framing(bos if adds_bos else None, eos if adds_eos else None, tokens)
+        tokenizer.backend_tokenizer.post_processor = framing
+    tokenizer.chat_template = chat_template(metadata, control(bos) if adds_bos else None, ordinary)
     return tokenizer
 
 
+def _framing(first: int | None, last: int | None, tokens: list[str]) -> Any:
+    """Puts tokens around each text, which transformers does only with those that have a role."""
+    ends = {name: i for name, i in (("first", first), ("last", last)) if i is not None}
+    one, other = (
+        [part for part in ("first", text, "last") if part in (text, *ends)] for text in ("$A", "$B")
+    )
+    named = [{"id": name, "ids": [i], "tokens": [tokens[i]]} for name, i in ends.items()]
+    return import_extra("tokenizers").processors.TemplateProcessing(one, one + other, named)
+
+
 def _byte_level_bpe(
-    pre: PreTokenizer, vocabulary: dict[str, int], merges: list[tuple[str, str]], **special: Any
+    pre: PreTokenizer, vocabulary: dict[str, int], merges: list[tuple[str, str]], **settings: Any
 ) -> Any:
     transformers, tokenizers = import_extra("transformers"), import_extra("tokenizers")
     if pre.transformers_class:
         kind = getattr(transformers, pre.transformers_class)
-        return kind(vocab=vocabulary, merges=merges, **special)
+        return kind(vocab=vocabulary, merges=merges, **settings)
     steps = tokenizers.pre_tokenizers
     cuts = [steps.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
     backend = tokenizers.Tokenizer(
@@ -111,26 +127,26 @@ def _byte_level_bpe(
         [*cuts, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.TokenizersBackend(tokenizer_object=backend, **special)
+    return transformers.TokenizersBackend(tokenizer_object=backend, **settings)
 
 
 def _vocabulary(tokens: list[str]) -> dict[str, int]:
     vocabulary = {token: index for index, token in enumerate(tokens)}
     if len(vocabulary) != len(tokens):
         repeated = next(token for index, token in enumerate(tokens) if vocabulary[token] != index)
-        raise ValueError(f"key '{_PREFIX}tokens' holds {quoted(repeated)} twice")
+        raise ValueError(f"key '{PREFIX}tokens' holds {quoted(repeated)} twice")
     if not tokens or "" in vocabulary:
-        raise ValueError(f"key '{_PREFIX}tokens' is empty or holds an empty token")
+        raise ValueError(f"key '{PREFIX}tokens' is empty or holds an empty token")
     return vocabulary
 
 
 def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     pairs = []
-    for merge in metadata.array(_PREFIX + "merges", str):
+    for merge in metadata.array(PREFIX + "merges", str):
         left, _, right = merge.partition(" ")
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
             raise ValueError(
-                f"key '{_PREFIX}merges' holds {quoted(merge)}, which joins unknown tokens"
+                f"key '{PREFIX}merges' holds {quoted(merge)}, which joins unknown tokens"
             )
         pairs.append((left, right))
     return pairs

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..metadata import Metadata
-from ..settings import MAX_WIDTH
+from ..settings import MAX_WIDTH, refuse_unless_neutral
 from . import qwen35
 from .mixture import MERGED_STACKS, MIXTURE_NAMES, mixture_settings
 
 
 def _mlp_settings(metadata: Metadata, name: str) -> dict[str, Any]:
+    refuse_unless_neutral(metadata, name, {"norm_top_k_prob": (True,)})  # Ollama's
     width = metadata.integer(f"{name}.expert_shared_feed_forward_length", 1, MAX_WIDTH)
     return mixture_settings(metadata, name) | {"shared_expert_intermediate_size": width}
 

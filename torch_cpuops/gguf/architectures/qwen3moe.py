@@ -14,7 +14,8 @@ _NO_SHARED_EXPERT = {"expert_shared_count": (0,), "expert_shared_feed_forward_le
 def _settings(metadata: Metadata, layers: int, tensors: Collection[str]) -> dict[str, Any]:
     refuse_unless_neutral(metadata, "qwen3moe", _NO_SHARED_EXPERT)
     settings = transformer_settings(metadata, "qwen3moe", mlp_settings=mixture_settings)
-    return settings | {"norm_topk_prob": True}
+    renormalizes = metadata.flag("qwen3moe.norm_top_k_prob", default=True)  # Ollama's
+    return settings | {"norm_topk_prob": renormalizes}
 
 
 ARCHITECTURE = Architecture(

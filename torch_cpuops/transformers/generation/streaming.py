@@ -75,6 +75,7 @@ def stream_tokens(
     """
     plan = plan_of(model)
     forward = plan or model
+    suppressed = torch.tensor(model.generation_config.suppress_tokens or [], dtype=torch.long)
     with (prefixes or PrefixCache(model, 0)).resume(prompt, plan) as turn:
         history, done = turn.tokens, int(turn.cache.get_seq_length())
         while True:
@@ -82,6 +83,8 @@ def stream_tokens(
             with torch.no_grad():
                 out = forward(input_ids=inputs, cache=turn.cache, use_cache=True, logits_to_keep=1)
             logits = out.logits[0, -1].float()
+            if len(suppressed):
+                logits = logits.index_fill(0, suppressed, -torch.inf)
             done = len(history)
             history.append(sampling.choose(logits, history, generator, done - len(prompt)))
             yield history[-1]
