@@ -11,6 +11,7 @@ import openai
 
 from tests.support import ROOT
 
+KEY = "secret"
 PATIENCE = 180  # seconds; it only turns a hang into a failure
 
 
@@ -41,10 +42,13 @@ class Server:
             self.process.kill()
             raise
         self.http = openai.DefaultHttpxClient(
-            base_url=self.greeting[1], trust_env=False, timeout=PATIENCE
+            base_url=self.greeting[1],
+            trust_env=False,
+            timeout=PATIENCE,
+            headers={"authorization": f"Bearer {KEY}"},
         )
         self.client = openai.OpenAI(
-            base_url=f"{self.greeting[1]}/v1", api_key="none", max_retries=0, http_client=self.http
+            base_url=f"{self.greeting[1]}/v1", api_key=KEY, max_retries=0, http_client=self.http
         )
         return self
 

@@ -20,7 +20,7 @@ from torch_cpuops.commands.serving.app import MOST_BODY_BYTES
 from torch_cpuops.commands.serving.stop_strings import StopFilter
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
 
-from .server import Server
+from .server import KEY, Server
 from .vocabulary import CHAT_TEMPLATE, TOKENS
 
 CONTEXT, LONG = 8192, 8000
@@ -43,6 +43,8 @@ def file(_rotated_contents, tmp_path_factory):
     contents.metadata |= {
         "qwen35.context_length": CONTEXT,
         "general.sampling.top_k": 1,
+        "tokenizer.ggml.padding_token_id": ord("!"),
+        "tokenizer.ggml.suppress_tokens": [ord("#")],
         "tokenizer.chat_template": TEMPLATE,
     }
     return contents.write(tmp_path_factory.mktemp("serve") / "model.gguf")
@@ -50,7 +52,8 @@ def file(_rotated_contents, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(file):
-    with Server(file, "-t", 1, "-n", 12, "--prefix-cache", 4) as server:
+    guard = ["--api-key", KEY, "--api-key", "another", "--allow-host", "mine.test"]
+    with Server(file, "-t", 1, "-n", 12, "--prefix-cache", 4, *guard) as server:
         yield server
         server.process.terminate()
         assert "Traceback" not in server.rest_of_log()
@@ -202,7 +205,8 @@ def test_a_client_that_stops_waiting_ends_its_generation(server, tokenizer):
     """It queues behind a stream, and leaves when that has ended."""
     messages = user("z" * 103)
     body = json.dumps({"messages": messages, "logit_bias": LETTERS, "max_tokens": LONG})
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    head += f"\r\nAuthorization: Bearer {KEY}"
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
         with request(server, user("z" * 102), stream=True, max_tokens=LONG):
             connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -253,9 +257,35 @@ def test_what_a_request_gives_the_template(server):
 
     tools = [{"type": "function", "function": {"name": "zzz"}}]
     assert length(tools=tools) == length(tools=tools, tool_choice="none") + 3
+    assert length(extra_body={"chat_template_kwargs": {"note": "<|im_end|>"}}) == length() + 10
     assert length(extra_body={"chat_template_kwargs": {"note": "zz"}}) == length() + 2
     earlier = {"role": "assistant", "content": "a"}
     assert length([earlier | {"reasoning_content": "zzzz"}]) == length([earlier]) + 4
+
+
+def test_instructions_join_a_system_message(server, tokenizer):
+    messages = [{"role": "system", "content": "S"}, *user("hi")]
+    response = server.client.responses.create(model=server.name, instructions="I", input=messages)
+    messages[0]["content"] = "I\n\nS"
+    assert response.usage.input_tokens == len(prompt_of(tokenizer, messages))
+
+
+@streamed_or_not
+def test_the_files_pad_token_is_text_and_its_suppressed_token_never_comes(server, stream):
+    fields = {"prompt": "hi", "max_tokens": 2, "logit_bias": {ord("#"): 100, ord("!"): 50}}
+    reply = server.client.completions.create(model=server.name, stream=stream, **fields)
+    assert "".join(each.choices[0].text for each in (reply if stream else [reply])) == "!!"
+
+
+def test_every_route_is_guarded(server):
+    posts = [("POST", f"/v1/{name}") for name in ("chat/completions", "completions", "responses")]
+    for method, route in [*posts, ("GET", "/v1/models"), ("GET", "/health"), ("OPTIONS", "/a")]:
+        for headers in ({"host": "other.test"}, {"origin": "http://other.test"}):
+            assert server.http.request(method, route, headers=headers).status_code == 403
+    assert server.http.get("/v1/models", headers={"host": "mine.test"}).status_code == 200
+    assert server.client.with_options(api_key="another").models.list().data
+    with pytest.raises(openai.AuthenticationError, match="key is missing or wrong"):
+        server.client.with_options(api_key="wrong").models.list()
 
 
 def test_reasoning_has_its_own_field(server):
@@ -299,6 +329,7 @@ def test_it_fetches_nothing_that_a_request_names(server):
         ({"messages": "hi"}, "`messages` is malformed"),
         ({"messages": [{"content": "hi"}]}, "`messages` lacks the key 'role'"),
         ({"messages": user("\udcff")}, "not valid UTF-8"),
+        ({"messages": [{"role": "im_end", "content": "hi"}]}, "the role 'im_end' is none of"),
         ({"tools": [1]}, "`tools` is malformed"),
         ({"temperature": -1}, "`temperature` is -1; expected a number from 0 to 100"),
         ({"top_p": float("nan")}, "`top_p` is nan"),
@@ -372,6 +403,7 @@ def test_a_busy_port_is_one_line(file, capsys):
     [
         (["--port", "65536"], "--port is 65536"),
         (["--host", ""], "--host is empty"),
+        (["--host", "a" * 99], "cannot listen on"),
         (["--prefix-cache", "-1"], "--prefix-cache is -1"),
         (["--template-option", "tokenize=true"], "cannot be a template option"),
     ],

@@ -1,12 +1,11 @@
 """Stream a GGUF model's answer to a prompt."""
 
 import argparse
-import io
 import sys
 from typing import Any
 
 from .._core import interrupts
-from . import flags
+from . import flags, lines
 from . import prompt as prompts
 from .answer import AnswerPrinter
 from .template import TemplateError
@@ -35,10 +34,7 @@ def _from_standard_input() -> str:
     if sys.stdin.isatty():
         print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
     most = prompts.MOST_CHARACTERS
-    try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(most + 1)
-    except UnicodeDecodeError:
-        raise ValueError("standard input is not valid UTF-8: save the prompt as UTF-8") from None
+    text = lines.utf8_input().read(most + 1)
     if not text.strip():
         raise ValueError("the prompt is empty: pass it with -p, or on standard input")
     return text if len(text) > most else text.rstrip("\n")

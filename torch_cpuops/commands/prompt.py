@@ -51,9 +51,15 @@ def template_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]
     options = dict(args.template_option) | ({"enable_thinking": False} if args.no_thinking else {})
     check_options(tokenizer, options)
     for name in options:
-        if name not in (tokenizer.chat_template or ""):
+        if name not in template_source(tokenizer):
             print(f"note: this file's chat template does not use {name}", file=sys.stderr)
     return options
+
+
+def template_source(tokenizer: Any) -> str:
+    """Of all the file's templates."""
+    templates = tokenizer.chat_template or ""
+    return templates if isinstance(templates, str) else "".join(templates.values())
 
 
 def check_size(text: str) -> None:
@@ -62,25 +68,40 @@ def check_size(text: str) -> None:
 
 
 def from_text(text: str, tokenizer: Any, context: int) -> Prompt:
-    return Prompt(_tokenize(text, tokenizer, context, add_special_tokens=True))
+    """The user writes the whole prompt, and so its control tokens too."""
+    _check_text(text, tokenizer, context)
+    tokens = tokenizer.encode(text)
+    if tokens[:2] == [tokenizer.bos_token_id] * 2 and _first_tokens(tokenizer):
+        del tokens[0]
+    return Prompt(_fitted(tokens, context))
 
 
 def from_messages(
     messages: list[Message], options: dict[str, Any], tokenizer: Any, context: int
 ) -> Prompt:
-    text = render(tokenizer, messages, options)
-    tokens = _tokenize(text, tokenizer, context, add_special_tokens=False)
-    return Prompt(tokens, text.rstrip().endswith("<think>"))
+    """Only the template writes control tokens."""
+    pieces = render(tokenizer, messages, options)
+    text = "".join(pieces)
+    _check_text(text, tokenizer, context)
+    tokens: list[int] = []
+    for index, piece in enumerate(pieces):
+        if index % 2:
+            tokens.append(tokenizer.convert_tokens_to_ids(piece))
+        elif piece:
+            _check_text(piece, tokenizer, context, len(tokens), split_special_tokens=True)
+            tokens += tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True)
+    if tokens[: len(first := _first_tokens(tokenizer))] != first:
+        tokens = first + tokens
+    return Prompt(_fitted(tokens, context), text.rstrip().endswith("<think>"))
 
 
-def _tokenize(text: str, tokenizer: Any, context: int, add_special_tokens: bool) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("the prompt is not valid UTF-8") from None
-    if len(text) > _PIECE and _is_clearly_longer(text, tokenizer, context):
-        raise ValueError(f"the prompt has more tokens than the model's context of {context}")
-    tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+def _first_tokens(tokenizer: Any) -> list[int]:
+    """The BOS, if the file has `add_bos_token`."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
+
+
+def _fitted(tokens: list[int], context: int) -> list[int]:
     if len(tokens) >= context:
         raise ValueError(f"the prompt has {len(tokens)} tokens; the model's context is {context}")
     if not tokens:
@@ -88,8 +109,14 @@ def _tokenize(text: str, tokenizer: Any, context: int, add_special_tokens: bool)
     return tokens
 
 
-def _is_clearly_longer(prompt: str, tokenizer: Any, context: int) -> bool:
-    """Counts in pieces, allowing for the few tokens that each cut may add, and stops early."""
-    pieces = (prompt[start : start + _PIECE] for start in range(0, len(prompt), _PIECE))
-    counts = (len(tokenizer.encode(piece, add_special_tokens=False)) - 64 for piece in pieces)
-    return any(total >= context for total in itertools.accumulate(counts))
+def _check_text(text: str, tokenizer: Any, context: int, taken: int = 0, **options: bool) -> None:
+    """Counts a long text in parts, allowing for the tokens that each cut adds, and stops early."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the prompt is not valid UTF-8: save or send it as UTF-8") from None
+    starts = range(0, len(text), _PIECE) if len(text) > _PIECE else ()
+    parts = (text[start : start + _PIECE] for start in starts)
+    counts = (len(tokenizer.encode(part, **options)) - 64 for part in parts)
+    if any(total >= context for total in itertools.accumulate(counts, initial=taken - 64)):
+        raise ValueError(f"the prompt has more tokens than the model's context of {context}")

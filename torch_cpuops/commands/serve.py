@@ -1,9 +1,13 @@
 """Serve a GGUF model through transformers' OpenAI-compatible server."""
 
 import argparse
+import ipaddress
+import os
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+from .._core.text import quoted
 from . import flags
 from . import prompt as prompts
 
@@ -11,8 +15,30 @@ from . import prompt as prompts
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (8000)")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="a key that clients must send; may be repeated (CPUOPS_API_KEY)",
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        type=_host_name,
+        metavar="NAME",
+        help="another name that a request's Host or Origin may have; may be repeated",
+    )
     prompts.add_arguments(parser, has_system=False)
     flags.add_arguments(parser, keeps_prefixes=True)
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[?([\da-fA-F.]*:){2,}[\da-fA-F.]*\]?", name, re.ASCII):
+        expected = "a name or an address, with no scheme, port or wildcard"
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {quoted(name)}")
+    return name
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,28 +47,43 @@ def run(args: argparse.Namespace) -> None:
     except ImportError as error:
         raise ImportError(f"install torch-cpuops with its `serve` extra ({error})") from error
 
+    keys = _keys(args)
     file = flags.open_file(args)
     tokenizer = file.tokenizer()
     options = prompts.template_options(args, tokenizer)
     settings = flags.sampling(file, args)
     settings |= {"max_new_tokens": args.max_new_tokens, "seed": args.seed}
-    with _listen(args.host, args.port) as listener:
+    with _listen(args.host, args.port, bool(keys)) as listener:
         # OpenMP keeps a team for each thread that has computed, and stops spinning when they
         # outnumber the cores. The load's team ends with this thread.
         with ThreadPoolExecutor(1) as loading:
             model, prefixes = loading.submit(flags.load, file, args).result()
         del file  # and its metadata, a copy of the vocabulary
         manager = serving.manage(args.model, model, prefixes, tokenizer)
-        serving.serve(manager, listener, settings, options)
+        serving.serve(manager, listener, settings, options, [args.host, *args.allow_host], keys)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _keys(args: argparse.Namespace) -> list[str]:
+    source, keys = "--api-key", args.api_key
+    if not keys and "CPUOPS_API_KEY" in os.environ:
+        source, keys = "CPUOPS_API_KEY", [os.environ["CPUOPS_API_KEY"]]
+    if not all(re.fullmatch("[!-~]+", key) for key in keys):
+        raise ValueError(f"{source} must be printable ASCII without spaces, and not empty")
+    return keys
+
+
+def _listen(host: str, port: int, has_key: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     if not host:  # which the system would take for every address
         raise ValueError("--host is empty; 0.0.0.0 listens on every address")
     try:
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        if not (has_key or ipaddress.ip_address(address[0]).is_loopback):
+            raise ValueError(
+                f"other machines can reach {host}, so it needs --api-key or CPUOPS_API_KEY"
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:  # UnicodeError: a name that cannot be encoded
         cause = str(error).partition(" (while")[0]
         raise OSError(f"cannot listen on {host}, port {port}: {cause}") from None
     # Connections inherit this. Without it a token can wait for the last one's acknowledgement.

@@ -11,11 +11,13 @@ import resource
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from .._core.text import one_line, quoted
+from .control_tokens import Disguise
 
 MOST_ADDED_CHARACTERS = 1 << 18  # beyond twice its input
 MOST_SECONDS = 5
@@ -34,8 +36,11 @@ def check_options(tokenizer: Any, options: dict[str, Any]) -> None:
         raise ValueError(f"{quoted(name)} cannot be a template option: transformers sets it")
 
 
-def render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> str:
-    """The text that asks for the next answer. `options` become the template's variables."""
+def render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> list[str]:
+    """What asks for the next answer: text, a control token of the template's, text and so on.
+
+    `options` become the template's variables.
+    """
     check_options(tokenizer, options)
     context = multiprocessing.get_context("fork")  # a fresh process would import torch again
     answers, answer = context.Pipe(duplex=False)
@@ -47,7 +52,7 @@ def render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> 
         child.start()
     answer.close()
     try:
-        text, failure = answers.recv()
+        pieces, failure = answers.recv()
     except (EOFError, OSError):
         child.join()
         is_late = child.exitcode == -signal.SIGALRM
@@ -58,7 +63,7 @@ def render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> 
         answers.close()
     if failure is not None:
         raise TemplateError(f"key 'tokenizer.chat_template' failed: {failure}")
-    return text
+    return pieces
 
 
 def _render_bounded(
@@ -69,21 +74,49 @@ def _render_bounded(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which kills this
     signal.alarm(MOST_SECONDS)
     _limit_memory()
-    text, failure = "", None
+    pieces, failure = [], None
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **options
-        )
-        if len(text) > 2 * len(str((messages, options))) + MOST_ADDED_CHARACTERS:
-            text, failure = (
-                "",
-                f"it added more than the limit of {MOST_ADDED_CHARACTERS:,} characters",
-            )
+        pieces = _render(tokenizer, messages, options)
     except MemoryError:
         failure = f"it took more than the limit of {MOST_MEBIBYTES} MiB"
     except Exception as error:  # It can raise anything.
         failure = one_line(str(error))
-    answer.send((text, failure))
+    answer.send((pieces, failure))
+
+
+def _render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> list[str]:
+    template = tokenizer.get_chat_template(tools=options.get("tools"))
+    most = 2 * len(str((messages, options))) + MOST_ADDED_CHARACTERS
+    disguise = Disguise(tokenizer, (messages, options, template))
+    messages = [disguise.hide(each, is_answer=each["role"] == "assistant") for each in messages]
+    options = disguise.hide(options)
+
+    def apply(messages: list[Message], **changes: Any) -> str:
+        settings = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+        return tokenizer.apply_chat_template(messages, **settings, **options | changes)
+
+    def is_same(messages: list[Message], **changes: Any) -> bool:
+        with suppress(Exception):  # which is a difference too
+            return apply(messages, **changes) == text
+        return False
+
+    try:
+        text = apply(messages)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise TemplateError(disguise.reveal(str(error))) from None
+    if len(text) > most:
+        raise TemplateError(f"it added more than the limit of {MOST_ADDED_CHARACTERS:,} characters")
+    for name in ("tools", "documents"):
+        if options.get(name) and is_same(messages, **{name: None}):
+            raise TemplateError(f"it has no place for `{name}`")
+    for index, message in enumerate(messages):
+        if message["role"] == "system" and message["content"].strip() not in text:
+            changed = message | {"content": f"?{message['content']}?"}
+            if is_same([*messages[:index], changed, *messages[index + 1 :]]):
+                raise TemplateError(f"it has no place for message {index + 1}, a system message")
+    return disguise.split(text)
 
 
 def _limit_memory() -> None:

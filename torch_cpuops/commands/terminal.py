@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_REASONING_MARKS = ("<think>", "</think>")
+REASONING_MARKS = ("<think>", "</think>")
 
 
 def show(text: str) -> None:
@@ -27,7 +27,7 @@ def token_bytes(tokenizer: Any) -> Callable[[int], bytes]:
     def bytes_of(token: int) -> bytes:
         if token in added:
             text = added[token].content
-            return text.encode() if not added[token].special or text in _REASONING_MARKS else b""
+            return text.encode() if not added[token].special or text in REASONING_MARKS else b""
         symbols = tokenizer.convert_ids_to_tokens(token) or ""
         return b"".join(byte_of.get(symbol) or symbol.encode() for symbol in symbols)
 

@@ -18,6 +18,7 @@ from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import freeze_garbage_collector
 
 from ..._core.text import one_line
+from .guard import Guard
 from .handlers import Chat, Completions, Responses
 
 MOST_BODY_BYTES = 8 << 20
@@ -45,6 +46,8 @@ def serve(
     listener: socket.socket,
     settings: dict[str, Any],
     template_options: dict[str, Any],
+    hosts: list[str],
+    keys: list[str],
 ) -> None:
     """Runs until a signal ends the process. `settings` are for a request that omits them."""
     handlers: list[Any] = [
@@ -57,7 +60,8 @@ def serve(
     app.user_middleware.append(Middleware(RequestBodyLimitMiddleware, MOST_BODY_BYTES))
     for kind in (ValueError, HTTPException):
         app.add_exception_handler(kind, _refusal)
-    config = uvicorn.Config(app, log_level="warning", limit_concurrency=MOST_CONNECTIONS + 1)
+    guarded = Guard(app, hosts, keys)
+    config = uvicorn.Config(guarded, log_level="warning", limit_concurrency=MOST_CONNECTIONS + 1)
     freeze_garbage_collector()
 
     host, port = listener.getsockname()[:2]

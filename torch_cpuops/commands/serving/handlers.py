@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,13 @@ from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.model_manager import EngineClient, ModelManager
 from transformers.cli.serving.response import ResponseHandler
-from transformers.cli.serving.utils import BaseHandler, Modality, prompt_length
+from transformers.cli.serving.utils import BaseHandler, prompt_length
 
-from ..._core.text import one_line, quoted
+from ..._core.text import one_line
 from .. import prompt as prompts
 from ..template import Message
 from . import settings
-
-_TEXT_PARTS = ("text", "input_text", "output_text")
+from .messages import for_template, from_response_input
 
 
 @contextmanager
@@ -28,6 +28,11 @@ def _reading(field: str) -> Iterator[None]:
         raise ValueError(f"`{field}` lacks the key {error}") from None
     except (TypeError, AttributeError) as error:
         raise ValueError(f"`{field}` is malformed: {one_line(str(error))}") from None
+
+
+def _inputs(prompt: prompts.Prompt) -> dict[str, Any]:
+    tokens = torch.tensor([prompt.tokens])
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 class _Handler(BaseHandler):
@@ -64,21 +69,12 @@ class _Handler(BaseHandler):
             with _reading("tools"):
                 options["tools"] = self._normalize_tools(body["tools"])
         with _reading(self.prompt_field):
-            messages = [self._for_template(message) for message in messages]
-        prompt = prompts.from_messages(messages, options, self._tokenizer, self._context)
-        tokens = torch.tensor([prompt.tokens])
-        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-
-    def _for_template(self, message: Message) -> Message:
-        """transformers would drop an image or the reasoning in silence."""
-        content = message.get("content")
-        for part in content if isinstance(content, list) else ():
-            if part["type"] not in _TEXT_PARTS:
-                raise ValueError(f"this model takes only text, not {quoted(str(part['type']))}")
-        (plain,) = self.get_processor_inputs_from_messages([message], Modality.LLM)
-        if message.get("reasoning_content"):
-            plain["reasoning_content"] = message["reasoning_content"]
-        return plain
+            messages = for_template(messages, prompts.template_source(self._tokenizer))
+        templates = self._tokenizer.chat_template
+        has_calls = any("tool_calls" in message for message in messages)
+        if has_calls and isinstance(templates, dict) and "tool_use" in templates:
+            options.setdefault("tools", [])  # which chooses the template that can show them
+        return _inputs(prompts.from_messages(messages, options, self._tokenizer, self._context))
 
     def _build_generation_kwargs(self, body: dict[str, Any], _: Any) -> dict[str, Any]:
         return settings.generation_arguments(body, self._defaults, self._vocabulary_size)
@@ -98,11 +94,10 @@ class Chat(_Handler, ChatCompletionHandler):
 class Completions(_Handler, CompletionHandler):
     prompt_field = "prompt"
 
-    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
-        # transformers would tokenize megabytes of text before it looked at the context.
-        if isinstance(text := body.get("prompt"), str):
-            await self.run_in_thread(prompts.from_text, text, self._tokenizer, self._context)
-        return await super().handle_request(body, request_id)
+    async def run_in_thread(self, _tokenizer: Any, text: str, **_: Any) -> Any:  # type: ignore[override]
+        """Its one use is to tokenize, which transformers does with no regard for the context."""
+        encode = partial(prompts.from_text, text, self._tokenizer, self._context)
+        return _inputs(await super().run_in_thread(encode))
 
 
 class Responses(_Handler, ResponseHandler):
@@ -111,4 +106,4 @@ class Responses(_Handler, ResponseHandler):
     @staticmethod
     def _normalize_input(body: dict[str, Any]) -> list[Message]:
         with _reading("input"):
-            return ResponseHandler._normalize_input(body)
+            return from_response_input(body)
