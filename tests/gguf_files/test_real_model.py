@@ -3,11 +3,15 @@
 import runpy
 from pathlib import Path
 
+import httpx2
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, constants
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.models.pretrained import download
+from torch_cpuops.commands.prompt import from_messages
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
 
 from .record_llama_cpp import MORE_TEXTS
@@ -16,13 +20,30 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "convert_llama.py"
 
 
+def _answered(status):
+    request = httpx2.Request("GET", "http://localhost")
+    return HfHubHTTPError("refused", response=httpx2.Response(status, request=request))
+
+
+@pytest.mark.parametrize(
+    ("error", "skips"),
+    [(httpx2.ConnectError("down"), True), (_answered(403), False), (TypeError("a fault"), False)],
+)
+def test_only_a_hub_out_of_reach_skips(monkeypatch, tmp_path, error, skips):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(HfApi, "repo_info", fail)
+    with pytest.raises((pytest.skip.Exception, OSError, TypeError)) as caught:
+        download(NAME)
+    assert (caught.type is pytest.skip.Exception) == skips
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_smollm2(path):
-    try:
-        folder = snapshot_download(NAME, allow_patterns=["*.json", "model*.safetensors"])
-    except Exception as error:  # The client's network errors share no narrower base.
-        pytest.skip(f"{NAME} could not be downloaded: {error}")
+    folder = download(NAME)
     runpy.run_path(str(SCRIPT))["convert"](folder, path, "Q8_0")
 
     tokenizer, original = load_gguf_tokenizer(path), AutoTokenizer.from_pretrained(folder)
@@ -35,6 +56,7 @@ def test_smollm2(path):
         for each in (tokenizer, original)
     )
     assert torch.equal(inputs.input_ids, expected_inputs.input_ids)
+    assert [from_messages(messages, {}, tokenizer, 1024).tokens] == inputs.input_ids.tolist()
 
     model = load_gguf(path)
     dense = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
