@@ -46,6 +46,7 @@ def file(_rotated_contents, tmp_path_factory):
         "tokenizer.ggml.padding_token_id": ord("!"),
         "tokenizer.ggml.suppress_tokens": [ord("#")],
         "tokenizer.chat_template": TEMPLATE,
+        "tokenizer.chat_template.tool_use": "T" + TEMPLATE,
     }
     return contents.write(tmp_path_factory.mktemp("serve") / "model.gguf")
 
@@ -256,11 +257,13 @@ def test_what_a_request_gives_the_template(server):
         return ask(server, [*messages, *user("hi")], max_tokens=1, **fields)[2].prompt_tokens
 
     tools = [{"type": "function", "function": {"name": "zzz"}}]
-    assert length(tools=tools) == length(tools=tools, tool_choice="none") + 3
+    assert length(tools=tools) == length(tools=tools, tool_choice="none") + len("Tzzz")
     assert length(extra_body={"chat_template_kwargs": {"note": "<|im_end|>"}}) == length() + 10
     assert length(extra_body={"chat_template_kwargs": {"note": "zz"}}) == length() + 2
     earlier = {"role": "assistant", "content": "a"}
     assert length([earlier | {"reasoning_content": "zzzz"}]) == length([earlier]) + 4
+    call = {"id": "c", "type": "function", "function": {"name": "zzz", "arguments": "{}"}}
+    assert length([earlier | {"tool_calls": [call]}]) == length([earlier]) + len("T")
 
 
 def test_instructions_join_a_system_message(server, tokenizer):

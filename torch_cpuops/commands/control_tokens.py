@@ -6,7 +6,7 @@ That keeps lengths and white space, and leaves all other text as it is.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .terminal import REASONING_MARKS
@@ -18,29 +18,37 @@ class Disguise:
     def __init__(self, tokenizer: Any, inputs: object) -> None:
         """No stand-in occurs in `inputs`, which is all that the template's text can come from."""
         added = tokenizer.added_tokens_decoder.values()
-        self._added = _any_of(token.content for token in added)
+        self._added = _Finder(token.content for token in added)
         self._controls = {token.content for token in added if token.special}
-        self._spellings = _spellings(self._controls)
-        # These the model wrote itself, and templates look for them to drop old reasoning.
-        self._spellings_in_answers = _spellings(self._controls - set(REASONING_MARKS))
+        # A template can put its own `<` and `>` around an input, or finish what an input begins.
+        self._spellings = _Finder(
+            token[1:-1] if re.fullmatch(r"<[|｜].+>", token) else token for token in self._controls
+        )
+        self._beginnings = _Finder(
+            token[:length]
+            for token in self._controls
+            if not token[0].isalnum()
+            for length in range(1, len(token))
+        )
         self._used = str(inputs)
         self._stand_ins: dict[str, str] = {}
 
     def hide(self, value: Any, is_answer: bool = False) -> Any:
         if isinstance(value, str):
-            spellings = self._spellings_in_answers if is_answer else self._spellings
-            return spellings.sub(lambda found: self._stand_in(found[0]), value)
+            return self._hide_text(value, is_answer)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item, is_answer) for key, item in value.items()}
         return [self.hide(item, is_answer) for item in value] if isinstance(value, list) else value
 
     def split(self, text: str) -> list[str]:
         """The template's output as text, a control token, text and so on, with nothing hidden."""
-        pieces, start = [], 0
-        for found in re.finditer(self._added, text):
-            if found[0] in self._controls:
-                pieces += [self.reveal(text[start : found.start()]), found[0]]
-                start = found.end()
+        pieces, start, end = [], 0, 0
+        for at, token in self._added.find(text):
+            if at >= end:
+                end = at + len(token)
+                if token in self._controls:
+                    pieces += [self.reveal(text[start:at]), token]
+                    start = end
         return [*pieces, self.reveal(text[start:])]
 
     def reveal(self, text: str) -> str:
@@ -48,6 +56,17 @@ class Disguise:
             text = text.replace(stand_in, character)
             text = text.replace(_escaped(stand_in), _escaped(character))
         return text
+
+    def _hide_text(self, text: str, is_answer: bool) -> str:
+        # The model wrote these itself, and templates look for them to drop old reasoning.
+        kept = REASONING_MARKS if is_answer else ()
+        places = {at for at, found in self._spellings.find(text) if found not in kept}
+        places.update(self._beginnings.at_end(text.rstrip()))
+        characters = list(text) if places else []
+        for at in places:
+            if not text[at].isspace():  # which a template may trim
+                characters[at] = self._stand_in(text[at])
+        return "".join(characters) or text
 
     def _stand_in(self, character: str) -> str:
         if character not in self._stand_ins:
@@ -64,21 +83,25 @@ class Disguise:
         return self._stand_ins[character]
 
 
-def _spellings(tokens: set[str]) -> re.Pattern[str]:
-    """Matches a spelling's first character, also of one that the template's own text completes."""
-    whole = {token[1:-1] if re.fullmatch(r"<[|｜].+>", token) else token for token in tokens}
-    starts = {
-        token[:length]
-        for token in tokens
-        if not token[0].isalnum()
-        for length in range(1, len(token))
-    }
-    initials = _any_of({each[0] for each in whole | starts})  # which spares most places the rest
-    return re.compile(rf"(?={initials})(?={_any_of(whole)}|(?:{_any_of(starts)})\s*\Z)\S")
+class _Finder:
+    """A pattern of a thousand tokens would take longer to compile than a template takes to run."""
 
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = set(strings)
+        self._lengths = sorted({len(string) for string in self._strings}, reverse=True)
+        self._heads = "|".join({re.escape(string[:2]) for string in self._strings}) or "(?!)"
 
-def _any_of(strings: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
+    def find(self, text: str) -> Iterator[tuple[int, str]]:
+        """The longest string at each place where one starts."""
+        for head in re.finditer(f"(?={self._heads})", text):
+            candidates = (text[head.start() : head.start() + length] for length in self._lengths)
+            if found := next((each for each in candidates if each in self._strings), None):
+                yield head.start(), found
+
+    def at_end(self, text: str) -> list[int]:
+        return [
+            len(text) - n for n in self._lengths if n <= len(text) and text[-n:] in self._strings
+        ]
 
 
 def _escaped(character: str) -> str:
