@@ -8,6 +8,7 @@ import torch
 
 from ..gguf import ModelFile
 from ..transformers import PrefixCache, Sampling
+from .threads import set_threads
 
 RANGES = {
     **Sampling.RANGES,
@@ -45,9 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
         parser.add_argument(
             _flag(name), type=type(default), metavar="N", help=f"{meaning} ({source})"
         )
-    add_abbreviations(parser, "--te", "--tem", "--temp", dest="temperature", type=float)
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    parser.add_argument("-t", "--threads", type=int, metavar="N", help="(PyTorch's default)")
+    parser.add_argument(
+        "-t", "--threads", type=int, metavar="N", help="(PyTorch's, within the CPU quota)"
+    )
     parser.add_argument(
         "--activations", choices=("int8", "float"), default="int8", help="(int8, the faster)"
     )
@@ -75,11 +77,6 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
     )
 
 
-def add_abbreviations(parser: argparse.ArgumentParser, *names: str, **options: Any) -> None:
-    """For those that release 0.1 took, and that newer flags would make ambiguous."""
-    parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
-
-
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
@@ -90,17 +87,14 @@ def open_file(args: argparse.Namespace) -> ModelFile:
         value = getattr(args, name, None)
         if value is not None and not low <= value <= high:
             raise ValueError(f"{_flag(name)} is {value}; expected {low} to {high}")
-    if args.threads:
-        torch.set_num_threads(args.threads)
+    set_threads(args.threads)
     # One prompt at a time gains nothing from the tokenizer's own pool of threads.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     return ModelFile(args.model)
 
 
 def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, PrefixCache]:
-    model = file.load(
-        activations=args.activations, progress=True, packed=True, check_memory=args.check_memory
-    )
+    model = file.load(activations=args.activations, progress=True, check_memory=args.check_memory)
     dtype = getattr(torch, args.cache_dtype)
     return model, PrefixCache(model, args.prefix_cache << 20, dtype=dtype)
 
