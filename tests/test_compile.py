@@ -73,7 +73,7 @@ def test_an_exported_program_saves_and_loads(strict):
     program = torch.export.export(
         block, (torch.randn(2, 5, 128),), dynamic_shapes=shapes, strict=strict
     )
-    assert "cpuops.pq2_mlp" in program.graph_module.code
+    assert "cpuops.packed_mlp" in program.graph_module.code
     torch.export.save(program, file)
     file.seek(0)
     x = torch.randn(2, 40, 128)

@@ -198,15 +198,15 @@ def test_packed_data_is_never_misread():
     assert_expected_inline(
         messages(*calls),
         """\
-ValueError: data must come from pq2.pack, got bytes of shape [64, 34] without its header
-ValueError: data must come from pq2.pack, got bytes of shape [2176] without its header
+ValueError: data must come from packed.pack, got bytes of shape [64, 34] without its header
+ValueError: data must come from packed.pack, got bytes of shape [2176] without its header
 ValueError: data must have layout version 1, got 2
 ValueError: out_features must be the 64 that data holds, got 63
 ValueError: data must be a whole 64 x 128 matrix, as its header says, got 2239 bytes
 """,
     )
     with cpuops.disabled():
-        assert messages(*calls).count("data must come from pq2.pack") == len(wrong)
+        assert messages(*calls).count("data must come from packed.pack") == len(wrong)
 
 
 def test_what_only_the_kernels_see():

@@ -12,12 +12,12 @@ from tests.support import OpsCalled, ternary_linear
 def packed_mlp():
     parts = (ternary_linear(128, 128, bias=False) for _ in range(3))
     mlp = cpuops.PQ2MLP(*parts, cpuops.SiluAndMul())
-    return mlp, mlp.activation, 128, "pq2_mlp"
+    return mlp, mlp.activation, 128, "packed_mlp"
 
 
 def projections():
     layers = [ternary_linear(128, 8, bias=False) for _ in range(2)]
-    return lambda x: cpuops.pq2.project(x, layers), layers[1], 128, "pq2_project"
+    return lambda x: cpuops.pq2.project(x, layers), layers[1], 128, "packed_project"
 
 
 def patched_mlp():

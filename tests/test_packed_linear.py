@@ -114,8 +114,7 @@ def test_the_kernel_runs_and_nothing_is_expanded(format):
     x = torch.randn(9, 1024, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile, OpsCalled() as recorder:
         cpuops.packed_linear(x, matrix).sum().backward()
-    op = "pq2_gemm" if format == "PQ2_0" else "packed_linear"
-    assert recorder.names == [op, f"{op}_backward"]
+    assert recorder.names == ["packed_linear", "packed_linear_backward"]
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < matrix.data.nbytes
 
 

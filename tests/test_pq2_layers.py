@@ -145,7 +145,10 @@ def test_project_shares_one_call_where_it_can(isa, rows):
         ternary_linear(256, n, bias=n > 20, rotation=copy.deepcopy(rotation)) for n in (70, 16, 130)
     ]
     unrotated = ternary_linear(256, 8)
-    for group, calls in ((layers, ["pq2_project"]), ([*layers, unrotated], ["pq2_gemm"] * 4)):
+    for group, calls in (
+        (layers, ["packed_project"]),
+        ([*layers, unrotated], ["packed_linear"] * 4),
+    ):
         with torch.no_grad(), OpsCalled() as called:
             results = pq2.project(x, group)
         assert called.names == calls
@@ -176,7 +179,7 @@ def test_fused_mlp_has_the_bits_of_its_parts(isa, activation, activations, rotat
         x = torch.randn(rows, 128).bfloat16().float()
         with OpsCalled() as called:
             result = mlp(x)
-        assert called.names == ["pq2_mlp"]
+        assert called.names == ["packed_mlp"]
         assert_same_bits(result, mlp.down_proj(mlp.activation(mlp.gate_proj(x), mlp.up_proj(x))))
         assert_same_bits(mlp(x.bfloat16()), result.bfloat16())
 

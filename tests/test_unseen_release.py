@@ -83,7 +83,7 @@ def test_a_gguf_model_is_still_fused(tmp_path, architecture, warned):
         with torch.no_grad():
             model(PROMPT[:, :1], cache=model(PROMPT).cache)
     assert calls["decoder"] == 3
-    assert calls["pq2_project"] == (3 if architecture == "qwen35" else 4)
+    assert calls["packed_project"] == (3 if architecture == "qwen35" else 4)
     assert calls["delta_net_step"] == (architecture == "qwen35")
     assert torch.equal(actual, dense.generate(PROMPT, **GREEDY))
     assert not warned()

@@ -181,18 +181,15 @@ void cast_like_linear(const OperatorHandle& op, Stack* stack) {
   op.callBoxed(stack);
 }
 
-constexpr const char* kDifferentiable[] = {"silu_and_mul",  "situ_glu",         "gelu_and_mul",
-                                           "gelu",          "gated_delta_rule", "causal_conv1d",
-                                           "rms_norm",      "pq2_gemm",         "pq2_mlp",
-                                           "packed_linear", "packed_mlp",       "packed_experts"};
+constexpr const char* kDifferentiable[] = {
+    "silu_and_mul",  "situ_glu", "gelu_and_mul",  "gelu",       "gated_delta_rule",
+    "causal_conv1d", "rms_norm", "packed_linear", "packed_mlp", "packed_experts"};
 constexpr const char* kInPlace[] = {
     "silu_and_mul_out",        "situ_glu_out",         "gelu_and_mul_out", "gelu_out",
     "gated_delta_rule_update", "causal_conv1d_update", "delta_net_step"};
-constexpr const char* kWithoutGradient[] = {
-    "pq2_pack",      "pq2_unpack",     "pq2_project",      "pq2_embedding",   "packed_pack",
-    "packed_unpack", "packed_project", "packed_embedding", "decode_attention"};
-constexpr const char* kLinear[] = {"pq2_gemm",      "pq2_project",    "pq2_mlp",
-                                   "packed_linear", "packed_project", "packed_mlp",
+constexpr const char* kWithoutGradient[] = {"packed_pack", "packed_unpack", "packed_project",
+                                            "packed_embedding", "decode_attention"};
+constexpr const char* kLinear[] = {"packed_linear", "packed_project", "packed_mlp",
                                    "packed_experts"};
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Every op's schema. Python's functions, fakes and docs follow these.
+// Every op's schema, but for those in pq2.cpp. Python's functions, fakes and docs follow these.
 #include <torch/library.h>
 
 TORCH_LIBRARY(cpuops, m) {
@@ -40,14 +40,6 @@ TORCH_LIBRARY(cpuops, m) {
       "Tensor? gate=None) -> Tensor");
   def("widened_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor");
 
-  def("pq2_pack(Tensor blocks) -> Tensor");
-  def("pq2_unpack(Tensor data, int out_features) -> Tensor");
-  def("pq2_gemm(Tensor x, Tensor data, int out_features, Tensor? bias=None, "
-      "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor");
-  def("pq2_project(Tensor x, Tensor[] data, int[] out_features, Tensor?[] bias, "
-      "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor[]");
-  def("pq2_embedding(Tensor indices, Tensor data, int num_embeddings, ScalarType dtype, "
-      "Tensor? signs=None, int block_size=0) -> Tensor");
 #define CPUOPS_MLP_MATRICES "Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, "
 #define CPUOPS_MLP_FORMATS "str gate_format, str up_format, str down_format, "
 #define CPUOPS_MLP_OPTIONS                                                                  \
@@ -55,8 +47,6 @@ TORCH_LIBRARY(cpuops, m) {
   "Tensor? down_bias, str activation, float beta=4.0, float? linear_beta=25.0, "            \
   "str activations='int8', Tensor? signs=None, int block_size=0, Tensor? down_signs=None, " \
   "int down_block_size=0"
-  def("pq2_mlp(" CPUOPS_MLP_MATRICES CPUOPS_MLP_OPTIONS ") -> Tensor");
-
   def("packed_pack(Tensor blocks, str format) -> Tensor");
   def("packed_unpack(Tensor data, str format, int out_features) -> Tensor");
   def("packed_linear(Tensor x, Tensor data, str format, int out_features, Tensor? bias=None, "
@@ -91,10 +81,6 @@ TORCH_LIBRARY(cpuops, m) {
   def("rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool zero_centered, "
       "Tensor? gate, str gate_activation) -> (Tensor grad_x, Tensor grad_weight, Tensor "
       "grad_gate)");
-  def("pq2_gemm_backward(Tensor grad, Tensor data, int out_features, Tensor? bias, Tensor? signs, "
-      "int block_size) -> (Tensor grad_x, Tensor grad_bias)");
-  def("pq2_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_OPTIONS
-      ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
   def("packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, "
       "Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)");
   def("packed_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS

@@ -100,25 +100,6 @@ Tensor packed_embedding(const Tensor& indices, const Tensor& data, std::string_v
   return out;
 }
 
-// The same op without its third argument, the format.
-template <auto Op>
-struct Ternary;
-
-template <class Result, class... Rest,
-          Result (*Op)(const Tensor&, const Tensor&, std::string_view, Rest...)>
-struct Ternary<Op> {
-  static Result call(const Tensor& first, const Tensor& data, Rest... rest) {
-    return Op(first, data, kTernaryName, rest...);
-  }
-};
-
-std::vector<Tensor> pq2_project(const Tensor& x, at::TensorList data, at::IntArrayRef out_features,
-                                const c10::List<OptionalTensor>& bias, std::string_view activations,
-                                const OptionalTensor& signs, int64_t block_size) {
-  const std::vector<std::string> formats(data.size(), std::string(kTernaryName));
-  return packed_project(x, data, formats, out_features, bias, activations, signs, block_size);
-}
-
 }  // namespace
 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
@@ -126,10 +107,6 @@ TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
   m.impl("packed_linear_backward", TORCH_FN(packed_linear_backward));
   m.impl("packed_project", TORCH_FN(packed_project));
   m.impl("packed_embedding", TORCH_FN(packed_embedding));
-  m.impl("pq2_gemm", TORCH_FN(Ternary<packed_linear>::call));
-  m.impl("pq2_gemm_backward", TORCH_FN(Ternary<packed_linear_backward>::call));
-  m.impl("pq2_project", TORCH_FN(pq2_project));
-  m.impl("pq2_embedding", TORCH_FN(Ternary<packed_embedding>::call));
 }
 
 }  // namespace cpuops::linear

@@ -29,7 +29,7 @@ struct Header {
   char reserved[24];
 
   std::string_view format_name() const {
-    return format[0] ? std::string_view(format, strnlen(format, sizeof format)) : kTernaryName;
+    return format[0] ? std::string_view(format, strnlen(format, sizeof format)) : "PQ2_0";
   }
 };
 static_assert(sizeof(Header) == kLineBytes);
@@ -79,12 +79,6 @@ Tensor unpack_blocks(const Tensor& data, std::string_view name, int64_t outputs)
   return blocks;
 }
 
-Tensor pq2_pack(const Tensor& blocks) { return pack_blocks(blocks, kTernaryName); }
-
-Tensor pq2_unpack(const Tensor& data, int64_t outputs) {
-  return unpack_blocks(data, kTernaryName, outputs);
-}
-
 // The matrix in `size` bytes at `start`. `sizes` are the tensor's, for the message.
 Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std::string_view name,
                     int64_t outputs, ArgumentNames names = {}) {
@@ -94,8 +88,8 @@ Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std:
   Header header = {};
   if (size >= int64_t(sizeof header)) std::memcpy(&header, start, sizeof header);
   TORCH_CHECK_VALUE(std::memcmp(header.magic, kMagic, sizeof kMagic) == 0, names.data,
-                    " must come from ", index == kTernary ? "pq2" : "packed",
-                    ".pack, got bytes of shape ", sizes, " without its header");
+                    " must come from packed.pack, got bytes of shape ", sizes,
+                    " without its header");
   TORCH_CHECK_VALUE(header.version == kLayoutVersion, names.data, " must have layout version ",
                     kLayoutVersion, ", got ", header.version);
   TORCH_CHECK_VALUE(header.format_name() == name, names.data, " must hold the format ", name,
@@ -198,8 +192,6 @@ TORCH_LIBRARY_FRAGMENT(cpuops, m) {
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
   m.impl("packed_pack", TORCH_FN(pack_blocks));
   m.impl("packed_unpack", TORCH_FN(unpack_blocks));
-  m.impl("pq2_pack", TORCH_FN(pq2_pack));
-  m.impl("pq2_unpack", TORCH_FN(pq2_unpack));
 }
 
 }  // namespace cpuops::linear

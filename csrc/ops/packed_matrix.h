@@ -12,9 +12,6 @@ struct ArgumentNames {
   const char* outputs = "out_features";
 };
 
-// The pq2_* ops are the packed_* ops with this format.
-constexpr std::string_view kTernaryName = "PQ2_0";
-
 // Short names, for the long lists of arguments.
 using Required = const Tensor&;
 using Optional = const OptionalTensor&;

@@ -68,27 +68,16 @@ class CheckedMlp {
 };
 
 // The ops hand their long list of arguments straight to the constructor.
-template <class... Rest>
+template <class... Arguments>
 struct MlpOpsWith {
-  static Tensor forward(Required x, Required gate, Required up, Required down, Name gate_format,
-                        Name up_format, Name down_format, Rest... rest) {
-    return CheckedMlp(x, gate, up, down, gate_format, up_format, down_format, rest...).forward();
-  }
-  static MlpResults backward(Required grad, Required x, Required gate, Required up, Required down,
-                             Name gate_format, Name up_format, Name down_format, Rest... rest) {
-    return CheckedMlp(x, gate, up, down, gate_format, up_format, down_format, rest...)
-        .backward(grad);
-  }
-  static Tensor ternary(Required x, Required gate, Required up, Required down, Rest... rest) {
-    return forward(x, gate, up, down, kTernaryName, kTernaryName, kTernaryName, rest...);
-  }
-  static MlpResults ternary_backward(Required grad, Required x, Required gate, Required up,
-                                     Required down, Rest... rest) {
-    return backward(grad, x, gate, up, down, kTernaryName, kTernaryName, kTernaryName, rest...);
+  static Tensor forward(Arguments... arguments) { return CheckedMlp(arguments...).forward(); }
+  static MlpResults backward(Required grad, Arguments... arguments) {
+    return CheckedMlp(arguments...).backward(grad);
   }
 };
 
-using MlpOps = MlpOpsWith<int64_t, int64_t, Optional, Optional, Optional, Name, double,
+using MlpOps = MlpOpsWith<Required, Required, Required, Required, Name, Name, Name, int64_t,
+                          int64_t, Optional, Optional, Optional, Name, double,
                           std::optional<double>, Name, Optional, int64_t, Optional, int64_t>;
 
 }  // namespace
@@ -96,8 +85,6 @@ using MlpOps = MlpOpsWith<int64_t, int64_t, Optional, Optional, Optional, Name, 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
   m.impl("packed_mlp", TORCH_FN(MlpOps::forward));
   m.impl("packed_mlp_backward", TORCH_FN(MlpOps::backward));
-  m.impl("pq2_mlp", TORCH_FN(MlpOps::ternary));
-  m.impl("pq2_mlp_backward", TORCH_FN(MlpOps::ternary_backward));
 }
 
 }  // namespace cpuops::linear

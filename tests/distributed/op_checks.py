@@ -190,6 +190,10 @@ def check_packed_products_split_by_row(mesh):
 
     inputs = [torch.randn(2, 3, 128), torch.randn(5)]
     compare(mesh, product, lambda x, bias: x @ weight.T + bias, inputs, [S1, R], [S1])
+    with torch.inference_mode():  # where DTensor meets pq2_gemm itself
+        out = product(spread(mesh, inputs[0], S1), spread(mesh, inputs[1], R))
+        assert out.placements == (S1,)
+        assert_near(out.full_tensor(), inputs[0].double() @ weight.T + inputs[1])
     layers = [cpuops.PQ2Linear.from_blocks(blocks, activations="float")] * 2
     for out in cpuops.packed.project(spread(mesh, inputs[0], S1), layers):
         assert out.placements == (S1,)

@@ -4,7 +4,7 @@ import torch
 
 import torch_cpuops as cpuops
 from tests.samples import OPS
-from tests.samples.packed_answers import TERNARY, dense, dequantized
+from tests.samples.packed_answers import dense, dequantized
 from tests.samples.raw import as_list, map_tensors, schema_of, written_names
 from torch_cpuops.packed import PackedMatrix
 
@@ -28,9 +28,9 @@ def assert_right(name, arguments, results, expected):
             assert result.numel() == 0
             continue
         if name.endswith("_pack"):
-            result = dense(result, len(wanted), arguments.get("format", TERNARY))
+            result = dense(result, len(wanted), arguments["format"])
         if name.endswith("_unpack"):
-            result = dequantized(result, arguments.get("format", TERNARY))
+            result = dequantized(result, arguments["format"])
         finite = wanted[wanted.isfinite()].abs()
         largest = max(finite.max().item() if finite.numel() else 0, 1)
         torch.testing.assert_close(
@@ -54,7 +54,7 @@ def _forward(name, arguments):
 def _gradients(name, arguments):
     upstream = [arguments.pop(key) for key in ("grad", "grad_final_state") if key in arguments]
     if "x" not in arguments and "data" in arguments:  # a linear op's backward is not given x
-        format = arguments.get("format", TERNARY)
+        format = arguments["format"]
         inputs = PackedMatrix(arguments["data"], format, arguments["out_features"]).in_features
         x = torch.zeros(*upstream[0].shape[:-1], inputs, dtype=torch.float64)
         arguments |= {"x": x, "activations": "float"}

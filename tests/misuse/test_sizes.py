@@ -69,8 +69,8 @@ def rule_inputs(tokens, heads, key_size, value_size):
 IMPOSSIBLE = {
     "activation": ("silu_and_mul", {"x": repeated(2**40, 600)}),
     "norm": ("rms_norm", {"x": repeated(2**40, 300), "gate": None}),
-    "gemm": ("pq2_gemm", {"x": repeated(2**42, 256)}),
-    "mlp": ("pq2_mlp", {"x": repeated(2**42, 256)}),
+    "gemm": ("packed_linear", {"x": repeated(2**42, 256)}),
+    "mlp": ("packed_mlp", {"x": repeated(2**42, 256)}),
     "conv in place": ("causal_conv1d_update", {"x": repeated(2, 300, 2**40)}),
     "rule in place": ("gated_delta_rule_update", rule_inputs(2**40, 4, 48, 64)),
     "scratch inside the threads": (

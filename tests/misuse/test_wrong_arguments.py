@@ -37,7 +37,7 @@ def assert_clear(name, arguments, error):
     if isinstance(error, RuntimeError):  # torch refused it, by the schema or for want of a kernel
         assert f"cpuops::{name}" in str(error), f"unclear: {error!r}"
     else:
-        # The C++ checks call each of the MLP's matrices by the names that pq2_gemm has for one.
+        # The C++ checks call each of the MLP's matrices by the names of packed_linear's one.
         names = {*arguments, *(key.rpartition("_")[2] for key in arguments), "block_size"}
         names |= {"format"} if "formats" in arguments else set()
         names |= {"out_features"} if any(key.endswith("data") for key in arguments) else set()

@@ -65,7 +65,7 @@ def test_other_inputs_differ_by_their_rounding(kind, use_rms_norm, dtype):
     assert not pq2.convert(model).left
     with native_calls() as calls:
         assert relative_error(model(x), layer(x)) < 0.015
-    assert calls == {"pq2_gemm": 1}
+    assert calls == {"packed_linear": 1}
 
 
 def test_a_checkpoint_that_transformers_opened(tmp_path):

@@ -1,4 +1,4 @@
-"""The packed_* ops, and the pq2_* ops, which are the same without the format."""
+"""The packed_* ops."""
 
 from functools import partial
 
@@ -8,7 +8,9 @@ import torch_cpuops as cpuops
 from tests.blocks import FORMATS, block_size, random_blocks
 from tests.samples import packed_answers as answers
 from tests.samples.entry import Op
-from torch_cpuops import packed, pq2
+from torch_cpuops import packed
+
+_FORMATS = FORMATS[::-1]
 
 
 def blocks_of(draw, format, outputs, inputs):
@@ -35,9 +37,9 @@ def _rotation(draw, features, prefix=""):
     return {f"{prefix}signs": signs, f"{prefix}block_size": block_size}
 
 
-def _matrices(draw, formats):
+def _matrices(draw):
     """One matrix's arguments, and `pair`: those that differ for two matrices on one input."""
-    format, other = (draw.option(name, *formats) for name in ("format", "other_format"))
+    format, other = (draw.option(name, *_FORMATS) for name in ("format", "other_format"))
     outputs, inputs = draw.size(1, 17, 70, large=200), _inputs(draw, format, other)
     indices = draw.below(outputs, *draw.leading_axes()) if outputs else draw.below(1, 0)
     blocks, more = blocks_of(draw, format, outputs, inputs), draw.size(5, large=384)
@@ -63,8 +65,8 @@ def _matrices(draw, formats):
     return one, one | pair
 
 
-def _mlp(draw, formats):
-    gate, up, down = (draw.option(f"{part}_format", *formats) for part in ("gate", "up", "down"))
+def _mlp(draw):
+    gate, up, down = (draw.option(f"{part}_format", *_FORMATS) for part in ("gate", "up", "down"))
     inputs, hidden = _inputs(draw, gate, up), _inputs(draw, down, large=512)
     outputs = draw.size(9, 70, large=130)
     curves = "situ", "silu", "gelu_none", "gelu_tanh", "gelu_quick"
@@ -92,7 +94,7 @@ def _mlp(draw, formats):
 
 
 def _experts(draw):
-    arguments, count = _mlp(draw, FORMATS[::-1]), draw.size(1, 3, large=3, may_be_zero=False)
+    arguments, count = _mlp(draw), draw.size(1, 3, large=3, may_be_zero=False)
     tokens, top_k = draw.tokens(1, 2, 5), draw.size(1, 2, large=2)
     inputs, hidden = arguments["x"].shape[-1], arguments["hidden_features"]
     shapes = {
@@ -114,10 +116,8 @@ def _as_rotation(signs, block_size):
     return None if signs is None else packed.Rotation(block_size, signs)
 
 
-def _function(data, out_features, signs, block_size, format=None, **options):
+def _function(data, format, out_features, signs, block_size, **options):
     options["rotation"] = _as_rotation(signs, block_size)
-    if format is None:
-        return partial(cpuops.pq2_gemm, packed=pq2.PackedWeight(data, out_features), **options)
     matrix = packed.PackedMatrix(data, format, out_features)
     return partial(cpuops.packed_linear, matrix=matrix, **options)
 
@@ -132,7 +132,7 @@ def _project(**arguments):
     return partial(packed.project, layers=answers.projections(_layer, **arguments))
 
 
-def _embedding(data, num_embeddings, dtype, signs, block_size, format="PQ2_0"):
+def _embedding(data, format, num_embeddings, dtype, signs, block_size):
     matrix = packed.PackedMatrix(data, format, num_embeddings)
     kind = cpuops.PQ2Embedding if format == "PQ2_0" else cpuops.PackedEmbedding
     layer = kind.from_matrix(matrix, dtype, rotation=_as_rotation(signs, block_size))
@@ -140,8 +140,9 @@ def _embedding(data, num_embeddings, dtype, signs, block_size, format="PQ2_0"):
 
 
 def _situ_mlp(beta, linear_beta, **arguments):
-    kind = cpuops.PackedMLP if "gate_format" in arguments else cpuops.PQ2MLP
-    return kind(*answers.mlp_parts(_layer, arguments), cpuops.SituGLU(beta, linear_beta))
+    return cpuops.PackedMLP(
+        *answers.mlp_parts(_layer, arguments), cpuops.SituGLU(beta, linear_beta)
+    )
 
 
 def _experts_layer(activation, beta, linear_beta, activations, **stacks):
@@ -150,39 +151,31 @@ def _experts_layer(activation, beta, linear_beta, activations, **stacks):
     return lambda x, indices, weights: layer(x, indices, weights)
 
 
-def _family(prefix, product, formats, linears, projects, embeddings, mlps):
-    one, two = (lambda draw, i=i: _matrices(draw, formats)[i] for i in range(2))
-    return [
-        Op(f"{prefix}_pack", one, answers.dequantized),
-        Op(f"{prefix}_unpack", one, answers.dense),
-        Op(f"{prefix}_{product}", one, answers.linear, linears, _function),
-        Op(f"{prefix}_project", two, answers.project, projects, _project),
-        Op(f"{prefix}_embedding", one, answers.embedding, embeddings, _embedding),
-        Op(f"{prefix}_mlp", partial(_mlp, formats=formats), answers.mlp, mlps, _situ_mlp),
-    ]
+def _one(draw):
+    return _matrices(draw)[0]
 
 
-_INT8 = {"activations": "int8"}
+def _two(draw):
+    return _matrices(draw)[1]
+
+
+_BY_LOOKUP = {"activations": "int8", "ternary": True}  # where the instruction set has one
 _MIXED = {"gate_format": "Q4_K", "up_format": "PQ2_0", "down_format": "Q6_K"}
+_LINEARS = {
+    "packed": {"format": "Q5_K", "bias": True, "rotated": True},
+    "packed_int8": {"format": "Q8_0", "activations": "int8"},
+    "ternary": {"format": "PQ2_0", **_BY_LOOKUP},
+}
+_PROJECTS = {"packed_project": {"format": "Q4_0", "other_format": "IQ4_XS"}}
+_EMBEDDINGS = {"packed_embedding": {"format": "Q3_K", "rotated": True}}
+_MLPS = {"packed_mlp": _MIXED, "ternary_mlp": dict.fromkeys(_MIXED, "PQ2_0") | _BY_LOOKUP}
 
 OPS = [
-    *_family(
-        "pq2",
-        "gemm",
-        ["PQ2_0"],
-        {"gemm": {"bias": True, "rotated": True}, "gemm_int8": _INT8 | {"ternary": True}},
-        {"project": {}},
-        {"embedding": {"rotated": True}},
-        {"mlp": {}, "mlp_int8": _INT8 | {"ternary": True}},
-    ),
-    *_family(
-        "packed",
-        "linear",
-        FORMATS[::-1],
-        {"packed": {"format": "Q5_K", "bias": True}, "packed_int8": _INT8 | {"format": "Q8_0"}},
-        {"packed_project": {"format": "Q4_0", "other_format": "IQ4_XS"}},
-        {"packed_embedding": {"format": "Q3_K"}},
-        {"packed_mlp": _MIXED},
-    ),
+    Op("packed_pack", _one, answers.dequantized),
+    Op("packed_unpack", _one, answers.dense),
+    Op("packed_linear", _one, answers.linear, _LINEARS, _function),
+    Op("packed_project", _two, answers.project, _PROJECTS, _project),
+    Op("packed_embedding", _one, answers.embedding, _EMBEDDINGS, _embedding),
+    Op("packed_mlp", _mlp, answers.mlp, _MLPS, _situ_mlp),
     Op("packed_experts", _experts, answers.experts, {"experts": _MIXED}, _experts_layer),
 ]

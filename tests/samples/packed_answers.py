@@ -10,10 +10,8 @@ from torch_cpuops.packed import PackedMatrix, composite
 from torch_cpuops.packed.matrix import check_blocks, check_header, check_size, dense_rows
 from torch_cpuops.packed.rotation import check_rotation, hadamard
 
-TERNARY = "PQ2_0"
 
-
-def dequantized(blocks, format=TERNARY):
+def dequantized(blocks, format):
     check_blocks(blocks, format)
     weights, size = block_size(format)
     if blocks.numel() == 0:
@@ -21,20 +19,20 @@ def dequantized(blocks, format=TERNARY):
     return weights_of(blocks, format).float()
 
 
-def dense(data, out_features, format=TERNARY):
+def dense(data, out_features, format):
     matrix = PackedMatrix(data, format, out_features)
     check_size(matrix)
     check_header(matrix)
     return dense_rows(matrix, torch.arange(out_features))
 
 
-def linear(x, data, out_features, format=TERNARY, **options):
+def linear(x, data, out_features, format, **options):
     return composite.linear(x, PackedMatrix(data, format, out_features), **options)
 
 
-def projections(make, data, out_features, bias, formats=None, **options):
+def projections(make, data, out_features, bias, formats, **options):
     """`make` of the arguments that `packed_linear` takes for each layer."""
-    layers = zip(data, formats or [TERNARY] * len(data), out_features, bias, strict=True)
+    layers = zip(data, formats, out_features, bias, strict=True)
     return [make(data=d, format=f, out_features=n, bias=b, **options) for d, f, n, b in layers]
 
 
@@ -42,7 +40,7 @@ def project(x, **arguments):
     return projections(partial(linear, x), **arguments)
 
 
-def embedding(indices, data, num_embeddings, dtype, signs, block_size, format=TERNARY):
+def embedding(indices, data, num_embeddings, dtype, signs, block_size, format):
     table = dense(data, num_embeddings, format).double()
     check_rotation(signs, block_size, table.shape[1])
     rows = torch.nn.functional.embedding(indices, table)
@@ -55,7 +53,7 @@ def mlp_parts(make, arguments):
     def part(name, outputs, prefix=""):
         return make(
             data=arguments[f"{name}_data"],
-            format=arguments.get(f"{name}_format", TERNARY),
+            format=arguments[f"{name}_format"],
             out_features=arguments[outputs],
             bias=arguments[f"{name}_bias"],
             activations=arguments["activations"],

@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,8 +14,6 @@ from tests.samples.raw import OP_NAMES, ops
 from tests.support import delta_inputs, delta_net_inputs, delta_state
 from torch_cpuops import packed
 from torch_cpuops.delta_rule import delta_net_step
-
-each_family = pytest.mark.parametrize("format", ["PQ2_0", "Q4_0"])
 
 
 def counts(function, *inputs, backward=False):
@@ -34,8 +31,8 @@ def assert_counted_alike(ours, stock, *inputs, passes=(False, True)):
         assert sum(found.values()) == sum(expected.values())
 
 
-def matrix(format, outputs, inputs):
-    return packed.pack(random_blocks(format, outputs, inputs), format)
+def matrix(outputs, inputs):
+    return packed.pack(random_blocks("Q4_0", outputs, inputs), "Q4_0")
 
 
 def dense_mlp(x):
@@ -61,9 +58,8 @@ def depthwise(x, weight):
     return torch.cat([F.conv1d(padded[:, c, None], w[None, None]) for c, w in enumerate(weight)], 1)
 
 
-@each_family
-def test_linear(format):
-    weight = matrix(format, 24, 128)
+def test_linear():
+    weight = matrix(24, 128)
     assert_counted_alike(
         lambda x: cpuops.packed_linear(x, weight),
         lambda x: F.linear(x, torch.ones(24, 128)),
@@ -71,26 +67,20 @@ def test_linear(format):
     )
 
 
-@each_family
-def test_project(format):
-    data = [matrix(format, outputs, 128).data for outputs in (24, 7)]
-    op, formats = (
-        (ops.pq2_project, ()) if format == "PQ2_0" else (ops.packed_project, ([format] * 2,))
-    )
+def test_project():
+    data = [matrix(outputs, 128).data for outputs in (24, 7)]
     assert_counted_alike(
-        lambda x: op(x, data, *formats, [24, 7], [None, None]),
+        lambda x: ops.packed_project(x, data, ["Q4_0"] * 2, [24, 7], [None, None]),
         lambda x: F.linear(x, torch.ones(31, 128)),
         torch.randn(2, 5, 128),
         passes=[False],
     )
 
 
-@each_family
-def test_mlp(format):
-    data = [matrix(format, *shape).data for shape in ((256, 128), (256, 128), (24, 256))]
-    op, formats = (ops.pq2_mlp, ()) if format == "PQ2_0" else (ops.packed_mlp, [format] * 3)
+def test_mlp():
+    data = [matrix(*shape).data for shape in ((256, 128), (256, 128), (24, 256))]
     assert_counted_alike(
-        lambda x: op(x, *data, *formats, 256, 24, None, None, None, "silu"),
+        lambda x: ops.packed_mlp(x, *data, *["Q4_0"] * 3, 256, 24, None, None, None, "silu"),
         dense_mlp,
         torch.randn(2, 5, 128),
     )

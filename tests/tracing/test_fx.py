@@ -87,7 +87,7 @@ def test_layers_are_leaves_that_keep_their_state_and_gradients():
 FUNCTIONS = {
     name: sample
     for name, sample in ALL.items()
-    if not sample.entry.layer or sample.op in ("pq2_gemm", "packed_linear")
+    if not sample.entry.layer or sample.op == "packed_linear"
 }
 
 

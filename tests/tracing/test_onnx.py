@@ -64,7 +64,8 @@ def test_one_call_of_each_family():
         "rms_norm": {"gate": True},
         "gated_delta_rule_update": pooled | {"l2norm": True, "per_channel": True},
         "causal_conv1d_update": pooled | {"taps": 2},
-        "pq2_mlp": {
+        "packed_mlp": {
+            **{f"{part}_format": "PQ2_0" for part in ("gate", "up", "down")},
             "activations": "float",
             "rotated": True,
             "down_rotated": False,
@@ -126,7 +127,19 @@ def test_an_exported_program_of_any_length():
 
     # Outside the exporter, the ops stay.
     graph = exported.run_decompositions({}).graph
-    assert graph.find_nodes(op="call_function", target=torch.ops.cpuops.pq2_gemm.default)
+    assert graph.find_nodes(op="call_function", target=torch.ops.cpuops.packed_linear.default)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_pq2_gemm(mode):
+    (blocks, weight), x = random_matrix("PQ2_0", 5, 128), torch.randn(2, 128)
+    matrix = cpuops.pq2.pack(blocks)
+    with mode():
+        program, nodes = export(
+            Applying(lambda x: cpuops.pq2_gemm(x, matrix, activations="float")), x
+        )
+    assert nodes["MatMulNBits"] == 1
+    assert_near(program(x)[0], x.double() @ weight.T)
 
 
 def test_a_matrix_that_is_an_input_is_refused():

@@ -57,7 +57,7 @@ def _attention(_: Arguments) -> Axes:
 
 
 _GATED = ("silu_and_mul", "situ_glu", "gelu_and_mul")
-_PACKED = ("packed_linear", "packed_mlp", "packed_experts", "pq2_gemm", "pq2_mlp")
+_PACKED = ("packed_linear", "packed_mlp", "packed_experts")
 
 AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{name + form: _gated for name in _GATED for form in ("", "_out", "_backward")},
@@ -65,8 +65,8 @@ AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{name + form: _by_row for name in ("rms_norm", *_PACKED) for form in ("", "_backward")},
     **{"gated_delta_rule" + form: _delta_rule for form in ("", "_update", "_backward")},
     **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
-    **dict.fromkeys(("packed_project", "pq2_project"), _by_row),
+    "packed_project": _by_row,
     "decode_attention": _attention,
     # For a packed layer whose buffers `distribute_module` has replicated.
-    **{name + op: lambda _: {} for name in ("packed", "pq2") for op in ("_embedding", "_unpack")},
+    **dict.fromkeys(("packed_embedding", "packed_unpack"), lambda _: {}),
 }

@@ -24,6 +24,13 @@ _GRADIENTS = ("grad", "grad_final_state")
 def register() -> None:
     for name in AXES:
         torch.library.register_torch_dispatch(getattr(ops, name).default, DTensor, _run)
+    # In inference mode these reach DTensor before they have called their packed ops.
+    for name in ("pq2_gemm", "pq2_project", "pq2_mlp", "pq2_embedding", "pq2_unpack"):
+        torch.library.register_torch_dispatch(getattr(ops, name).default, DTensor, _decompose)
+
+
+def _decompose(_kind: type, op: Any, _types: Any, args: tuple[Any, ...], _kwargs: Any) -> Any:
+    return op.decompose(*args)
 
 
 def _run(_kind: type, op: Any, _types: Any, args: tuple[Any, ...], _kwargs: Any) -> Any:

@@ -50,5 +50,6 @@ from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
 from .rotation import hadamard as hadamard
+from .rotation import rotation_arguments as rotation_arguments
 from .weight import FrozenWeight as FrozenWeight
 from .weight import WeightedModule as WeightedModule

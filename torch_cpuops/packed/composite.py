@@ -1,6 +1,5 @@
 """The packed products as PyTorch calls, and their fakes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from .._core.checks import (
     check_shape,
 )
 from .._core.composite import fake_gradients, register_fake, widen, without_autocast
-from .formats import TERNARY
 from .matrix import PackedMatrix, check_header, check_size, dense_rows, row_slices
 from .rotation import check_rotation, hadamard
 
@@ -112,22 +110,7 @@ def _check_product(
     check_rotation(signs, block_size, matrix.in_features)
 
 
-def _fake_of(
-    name: str, ternary_name: str, position: int, formats: int = 1
-) -> Callable[[Callable], Callable]:
-    """Also registers it for the ternary op, which lacks the formats at `position`."""
-
-    def register(fake: Callable) -> Callable:
-        def ternary(*args: Any) -> Any:
-            return fake(*args[:position], *[TERNARY] * formats, *args[position:])
-
-        register_fake(f"cpuops::{ternary_name}")(ternary)
-        return register_fake(f"cpuops::{name}")(fake)
-
-    return register
-
-
-@_fake_of("packed_linear", "pq2_gemm", 2)
+@register_fake("cpuops::packed_linear")
 def _fake(
     x: Tensor,
     data: Tensor,
@@ -143,7 +126,7 @@ def _fake(
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-@_fake_of("packed_linear_backward", "pq2_gemm_backward", 2)
+@register_fake("cpuops::packed_linear_backward")
 def _fake_backward(
     grad: Tensor, data: Tensor, format: str, out_features: int, bias: Tensor | None, *_: object
 ) -> tuple[Tensor, ...]:
@@ -158,12 +141,7 @@ def _fake_project(
     return [_fake(x, *matrix) for matrix in zip(data, formats, out_features, strict=True)]
 
 
-@register_fake("cpuops::pq2_project")
-def _fake_ternary_project(x: Tensor, data: list[Tensor], *rest: Any) -> list[Tensor]:
-    return _fake_project(x, data, [TERNARY] * len(data), *rest)
-
-
-@_fake_of("packed_embedding", "pq2_embedding", 2)
+@register_fake("cpuops::packed_embedding")
 def _fake_embedding(
     indices: Tensor, data: Tensor, format: str, num_embeddings: int, dtype: torch.dtype, *_: object
 ) -> Tensor:
@@ -172,14 +150,14 @@ def _fake_embedding(
     return data.new_empty((*indices.shape, matrix.in_features), dtype=dtype)
 
 
-@_fake_of("packed_mlp", "pq2_mlp", 4, formats=3)
+@register_fake("cpuops::packed_mlp")
 def _fake_mlp(x: Tensor, gate_data: Tensor, *arguments: Any) -> Tensor:
     gate_format, _, _, hidden_features, out_features = arguments[2:7]
     _fake(x, gate_data, gate_format, hidden_features)
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-@_fake_of("packed_mlp_backward", "pq2_mlp_backward", 5, formats=3)
+@register_fake("cpuops::packed_mlp_backward")
 def _fake_mlp_backward(_grad: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gate_bias, up_bias, down_bias = arguments[8:11]
     return fake_gradients(x, gate_bias, up_bias, down_bias)

@@ -1,7 +1,4 @@
-"""The packed products as functions.
-
-PQ2_0 has ops of its own, `pq2_*`, which are the `packed_*` ops without the format.
-"""
+"""The packed products as functions."""
 
 from typing import Any
 
@@ -12,15 +9,14 @@ from .._core.dispatch import call, uses_kernel
 from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import composite
-from .formats import TERNARY, describe
+from .formats import describe
 from .matrix import PackedMatrix, check_blocks, check_is_packed, pack, row_slices
 from .rotation import Rotation, rotation_arguments
 
 # An op, and its arguments after the first.
 KernelCall = tuple[Any, tuple[Any, ...]]
 
-_linear, _ternary_linear = ops.packed_linear.default, ops.pq2_gemm.default
-_embedding, _ternary_embedding = ops.packed_embedding.default, ops.pq2_embedding.default
+_linear, _embedding = ops.packed_linear.default, ops.packed_embedding.default
 
 
 def packed_linear(
@@ -52,39 +48,21 @@ def linear(
 ) -> Tensor:
     """`packed_linear` with the rotation in its parts."""
     if uses_kernel(x, bias) and matrix.data.is_cpu:
-        op, arguments = linear_call(matrix, bias, activations, signs, block_size)
-        return call(op, x, *arguments)
+        if bias is None and signs is None and activations == "int8":
+            return call(_linear, x, *matrix)  # torch fills in defaults faster than it parses them
+        return call(_linear, x, *matrix, bias, activations, signs, block_size)
     if is_traced(x, bias):
         return record(linear, x, matrix, bias, activations, signs, block_size)
     return composite.linear(x, matrix, bias, activations, signs, block_size)
-
-
-def linear_call(
-    matrix: PackedMatrix,
-    bias: Tensor | None,
-    activations: str,
-    signs: Tensor | None,
-    block_size: int,
-) -> KernelCall:
-    data, format, outputs = matrix
-    # torch fills in defaults faster than it parses them.
-    is_default = bias is None and signs is None and activations == "int8"
-    options = () if is_default else (bias, activations, signs, block_size)
-    if format == TERNARY:
-        return _ternary_linear, (data, outputs, *options)
-    return _linear, (data, format, outputs, *options)
 
 
 def embedding(
     indices: Tensor, matrix: PackedMatrix, like: Tensor, signs: Tensor | None, block_size: int
 ) -> Tensor:
     """The rows at `indices`, unrotated, in the dtype of `like`."""
-    data, format, rows = matrix
     if not uses_kernel(like):
         return composite.embedding(indices, matrix, like.dtype, signs, block_size)
-    if format == TERNARY:
-        return call(_ternary_embedding, indices, data, rows, like.dtype, signs, block_size)
-    return call(_embedding, indices, data, format, rows, like.dtype, signs, block_size)
+    return call(_embedding, indices, *matrix, like.dtype, signs, block_size)
 
 
 def dequantize(blocks: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -42,7 +42,7 @@ def pack(blocks: Tensor, format: str) -> PackedMatrix:
         return pack_stack(blocks, len(blocks), format)
     check_blocks(blocks, format)
     source = blocks if blocks.is_meta else blocks.cpu()
-    data = ops.pq2_pack(source) if format == TERNARY else ops.packed_pack(source, format)
+    data = ops.packed_pack(source, format)
     return PackedMatrix(data.to(blocks.device), format, blocks.shape[0])
 
 
@@ -78,8 +78,6 @@ def unpack(matrix: PackedMatrix) -> Tensor:
     if data.dim() == 2:
         return torch.stack([unpack(matrix._replace(data=row)) for row in data])
     source = data if data.is_meta else data.cpu()
-    if format == TERNARY:
-        return call(ops.pq2_unpack.default, source, outputs).to(data.device)
     return call(ops.packed_unpack.default, source, format, outputs).to(data.device)
 
 
@@ -117,7 +115,7 @@ def check_size(matrix: PackedMatrix, beside: Tensor | None = None) -> None:
         or (data.shape[0] - _HEADER_BYTES) % _column_bytes(matrix)
     ):
         raise ValueError(
-            f"data must come from {_packer(matrix)} of {outputs} rows, "
+            f"data must come from packed.pack of {outputs} rows, "
             f"got bytes of shape {list(data.shape)}"
         )
 
@@ -141,10 +139,9 @@ def check_header(matrix: PackedMatrix) -> None:
     name = ("" if format == TERNARY else format).encode().ljust(15, b"\0")
     expected = torch.tensor([*start, *name], dtype=torch.uint8, device=data.device)
     if not torch.equal(torch.cat([data[:24], data[25:40]]), expected):  # between them lies a hint
-        kind = "" if format == TERNARY else f" {format}"
         raise ValueError(
-            f"data must come from {_packer(matrix)}, with the header of layout version 1 for a "
-            f"{outputs} x {matrix.in_features}{kind} matrix, got another"
+            "data must come from packed.pack, with the header of layout version 1 for a "
+            f"{outputs} x {matrix.in_features} {format} matrix, got another"
         )
 
 
@@ -181,10 +178,6 @@ def split_rows(matrix: PackedMatrix, rows: Tensor) -> tuple[Tensor, Tensor, Tens
     return levels.view(count, blocks, spans, format.block_weights // spans), scales, minimums
 
 
-def _packer(matrix: PackedMatrix) -> str:
-    return "pq2.pack" if matrix.format == TERNARY else "packed.pack"
-
-
 def _padded(outputs: int) -> int:
     return (max(outputs, 1) + _STRIP - 1) // _STRIP * _STRIP
 
@@ -193,9 +186,8 @@ def _column_bytes(matrix: PackedMatrix) -> int:
     return _padded(matrix.out_features) * describe(matrix.format).block_bytes
 
 
-@register_fake("cpuops::pq2_pack")
 @register_fake("cpuops::packed_pack")
-def _fake_pack(blocks: Tensor, format: str = TERNARY) -> Tensor:
+def _fake_pack(blocks: Tensor, format: str) -> Tensor:
     check_blocks(blocks, format)
     return blocks.new_empty(_HEADER_BYTES + _padded(blocks.shape[0]) * blocks.shape[1])
 
@@ -205,6 +197,3 @@ def _fake_unpack(data: Tensor, format: str, out_features: int) -> Tensor:
     matrix, row = PackedMatrix(data, format, out_features), describe(format)
     check_size(matrix)
     return data.new_empty(out_features, matrix.in_features // row.block_weights * row.block_bytes)
-
-
-register_fake("cpuops::pq2_unpack")(lambda data, outputs: _fake_unpack(data, TERNARY, outputs))

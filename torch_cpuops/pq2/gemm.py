@@ -2,8 +2,12 @@
 
 from torch import Tensor
 
-from ..packed import Rotation, packed_linear
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
+from ..packed import Rotation, packed_linear, rotation_arguments
 from .packing import PackedWeight, as_matrix
+
+_gemm = ops.pq2_gemm.default
 
 
 def pq2_gemm(
@@ -19,4 +23,9 @@ def pq2_gemm(
     `activations="int8"` rounds each run of 32 inputs to int8 with its own scale, and gradients pass
     straight through that. `"float"` is slower and matches the dense product to rounding.
     """
-    return packed_linear(x, as_matrix(packed), bias, activations=activations, rotation=rotation)
+    matrix = as_matrix(packed)
+    if not (uses_kernel(x, bias) and matrix.data.is_cpu):
+        return packed_linear(x, matrix, bias, activations=activations, rotation=rotation)
+    if bias is None and rotation is None and activations == "int8":
+        return call(_gemm, x, *packed)  # torch fills in defaults faster than it parses them
+    return call(_gemm, x, *packed, bias, activations, *rotation_arguments(rotation))

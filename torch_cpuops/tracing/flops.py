@@ -37,23 +37,23 @@ def _dense(x: Size, weight: Size, **_: Any) -> int:
     return 2 * prod(x) * weight[0]
 
 
-@_counts("packed_linear", "pq2_gemm")
+@_counts("packed_linear")
 def _linear(x: Size, out_features: int, **_: Any) -> int:
     return 2 * prod(x) * out_features
 
 
 # Packed weights are frozen, so a backward pass has one product for each, not two.
-@_counts("packed_linear_backward", "pq2_gemm_backward")
+@_counts("packed_linear_backward")
 def _linear_backward(out_shape: tuple[Size, Size], out_features: int, **_: Any) -> int:
     return _linear(out_shape[0], out_features)
 
 
-@_counts("packed_project", "pq2_project")
+@_counts("packed_project")
 def _project(x: Size, out_features: list[int], **_: Any) -> int:
     return _linear(x, sum(out_features))
 
 
-@_counts("packed_mlp", "pq2_mlp", "packed_mlp_backward", "pq2_mlp_backward")
+@_counts("packed_mlp", "packed_mlp_backward")
 def _mlp(x: Size, hidden_features: int, out_features: int, **_: Any) -> int:
     return 2 * prod(x[:-1]) * hidden_features * (2 * x[-1] + out_features)
 

@@ -1,6 +1,5 @@
 """The packed ops in ONNX, with ONNX Runtime's `MatMulNBits` for every format."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.lowering import ONNX_FORMS
-from ...packed import TERNARY, PackedMatrix, activate, hadamard, round_to_int8
+from ...packed import PackedMatrix, activate, hadamard, round_to_int8
 from .indices import rows_at
 from .weights import GROUP, Weights, weights_of
 
@@ -44,15 +43,15 @@ def _product(x: Tensor, weights: Weights, bias: Tensor | None, activations: str)
 def _project(
     x: Tensor,
     data: list[Tensor],
+    formats: list[str],
     out_features: list[int],
     bias: list[Tensor | None],
     activations: str,
     signs: Tensor | None,
     block_size: int,
-    formats: list[str] | None = None,
 ) -> list[Tensor]:
     inputs = _prepared(x, activations, signs, block_size)
-    matrices = map(PackedMatrix, data, formats or [TERNARY] * len(data), out_features)
+    matrices = map(PackedMatrix, data, formats, out_features)
     return [
         _product(inputs, weights_of(matrix), own_bias, activations).to(x.dtype)
         for matrix, own_bias in zip(matrices, bias, strict=True)
@@ -62,7 +61,7 @@ def _project(
 def _linear(
     x: Tensor, data: Tensor, format: str, out_features: int, bias: Tensor | None, **options: Any
 ) -> Tensor:
-    return _project(x, [data], [out_features], [bias], formats=[format], **options)[0]
+    return _project(x, [data], [format], [out_features], [bias], **options)[0]
 
 
 def _mlp(x: Tensor, activations: str, **given: Any) -> Tensor:
@@ -93,7 +92,7 @@ def _experts(x: Tensor, indices: Tensor, weights: Tensor, activations: str, **gi
 
 def _matrix(part: str, given: dict[str, Any]) -> PackedMatrix:
     outputs = given["out_features" if part == "down" else "hidden_features"]
-    return PackedMatrix(given[f"{part}_data"], given.get(f"{part}_format", TERNARY), outputs)
+    return PackedMatrix(given[f"{part}_data"], given[f"{part}_format"], outputs)
 
 
 def _activated(gate: Tensor, up: Tensor, given: dict[str, Any]) -> Tensor:
@@ -120,12 +119,8 @@ def _embedding(
 
 ONNX_FORMS.update(
     packed_linear=_linear,
-    pq2_gemm=partial(_linear, format=TERNARY),
     packed_project=_project,
-    pq2_project=_project,
     packed_mlp=_mlp,
-    pq2_mlp=_mlp,
     packed_experts=_experts,
     packed_embedding=_embedding,
-    pq2_embedding=partial(_embedding, format=TERNARY),
 )
