@@ -6,20 +6,16 @@ import pytest
 import torch
 import transformers
 
-from torch_cpuops.transformers import Sampling, prepare_step, stream_tokens
+from torch_cpuops.transformers import Sampling, stream_tokens
 from torch_cpuops.transformers.generation.choosing import top_k, with_top_k_first
 
 from .models import GREEDY, pair, planned, prompt
 
 
-@pytest.mark.parametrize("prepared", [False, True])
-def test_greedy_tokens_are_those_of_generate(prepared):
+def test_greedy_tokens_are_those_of_generate():
     model, dense = pair("qwen35")
     expected = dense.generate(prompt(16), max_new_tokens=12, repetition_penalty=1.5, **GREEDY)
-    step = prepare_step(model) if prepared else None
-    tokens = stream_tokens(
-        model, prompt(16)[0].tolist(), Sampling(repetition_penalty=1.5), step=step
-    )
+    tokens = stream_tokens(model, prompt(16)[0].tolist(), Sampling(repetition_penalty=1.5))
     with planned() as counts:
         assert list(itertools.islice(tokens, 12)) == expected[0, 16:].tolist()
     assert counts.calls == 12

@@ -57,3 +57,5 @@ from .rounding import rounded as rounded
 from .ties import are_equal as are_equal
 from .ties import tie_shared_matrices as tie_shared_matrices
 from .weight import PackedTensor as PackedTensor
+from .rotation import rotation_arguments as rotation_arguments
+from .weight import WeightedModule as WeightedModule
