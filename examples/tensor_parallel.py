@@ -43,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     mesh = distributed.init_device_mesh("cpu", (distributed.get_world_size(),))
 
-    model = cpuops.load_gguf(args.model, packed=True)
+    model = cpuops.load_gguf(args.model)
     whole = packed_megabytes(model)
     split(model, mesh)
     print(f"rank {mesh.get_rank()} holds {packed_megabytes(model):.2f} of {whole:.2f} MB")

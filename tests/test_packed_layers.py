@@ -123,20 +123,35 @@ def test_stored_forms_hold_the_blocks_and_the_format(format):
 
 
 @pytest.mark.parametrize("saved", ["IQ4_NL", "Q4_K", "PQ2_0"])
-def test_blocks_of_another_format_are_an_error_and_change_nothing(saved):
-    layer, other = linear("Q4_0", 256, 20)[0], linear(saved, 256, 20)[0]
+def test_a_layer_adopts_the_stored_format(saved):
+    layer, (other, oracle) = linear("Q4_0", 256, 20)[0], linear(saved, 256, 20)
+    layer.load_state_dict(other.state_dict())
+    layer.activations, x = "float", torch.randn(3, 256)
+    assert layer.format == saved
+    assert_near(layer(x), oracle(x.double()))
+
+
+@pytest.mark.parametrize("fault", ["format", "scale"])
+def test_blocks_that_do_not_fit_are_an_error_and_change_nothing(fault):
+    layer, state = linear("Q4_0", 256, 20)[0], linear("Q8_0", 256, 20)[0].state_dict()
     before = copy.deepcopy(layer.state_dict())
-    with pytest.raises(RuntimeError, match=f"the layer holds Q4_0, but these are {saved}"):
-        layer.load_state_dict(other.state_dict())
+    if fault == "format":
+        del state["format"]
+    else:
+        state["blocks"][3, 35] = 0x7E
+    with pytest.raises(RuntimeError, match=r"blocks: (expected a matrix|it holds a NaN)"):
+        layer.load_state_dict(state)
     assert_same_bits(layer.state_dict(), before)
 
 
-def test_a_ternary_layer_holds_no_other_format():
+def test_a_ternary_layer_is_built_from_no_other_format():
     layer = linear("Q8_0", 128, 4)[0]
     with pytest.raises(ValueError, match="must hold PQ2_0, got Q8_0"):
         cpuops.PQ2Linear.from_matrix(layer.matrix)
-    with pytest.raises(RuntimeError, match="holds PQ2_0, but these are Q8_0"):
-        cpuops.PQ2Linear(128, 4).load_state_dict(layer.state_dict())
+    merged = cpuops.PQ2Linear(128, 4)
+    merged.load_state_dict(layer.state_dict())
+    with pytest.raises(ValueError, match="must hold PQ2_0, got Q8_0"):
+        merged.packed  # noqa: B018
 
 
 def test_ties_survive_pickle_and_export():

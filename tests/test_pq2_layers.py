@@ -75,7 +75,7 @@ def test_round_trips(trip, rotated):
     assert_same_bits(twin(x), layer(x))
     assert twin.rotation == layer.rotation
     assert twin.packed.data.data_ptr() != layer.packed.data.data_ptr()
-    assert sum(buffer.nbytes for buffer in twin.buffers()) <= layer.packed.data.nbytes + 256
+    assert twin.packed.data.untyped_storage().nbytes() == layer.packed.data.nbytes
 
 
 def test_what_is_stored_is_blocks_and_not_the_kernels_layout():
@@ -253,10 +253,13 @@ def test_a_layer_can_be_built_from_fake_tensors():
 
 def test_fusion_notices_changed_signs_and_dtypes():
     mlp, x = copy.deepcopy(mlp_of(rotated=True)), torch.randn(2, 128)
-    for change in (lambda: setattr(mlp.up_proj, "signs", -mlp.up_proj.signs), mlp.down_proj.double):
+    for change in (
+        lambda: setattr(mlp.up_proj, "rotation", random_rotation(128)),
+        mlp.down_proj.double,
+    ):
         change()
         assert_same_bits(mlp(x), mlp.down_proj(mlp.activation(mlp.gate_proj(x), mlp.up_proj(x))))
-        mlp.up_proj.signs = mlp.gate_proj.signs
+        mlp.up_proj.rotation = mlp.gate_proj.rotation
 
 
 @pytest.mark.parametrize("assign", [False, True])

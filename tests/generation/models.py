@@ -31,7 +31,7 @@ def _built(recipe, activations):
     tiny = TinyModel(recipe)
     with tempfile.TemporaryDirectory() as folder:
         path = tiny.contents.write(Path(folder, "model.gguf"))
-        return cpuops.load_gguf(path, activations=activations, packed=True), tiny.dense()
+        return cpuops.load_gguf(path, activations=activations), tiny.dense()
 
 
 def pair(name, activations="float"):

@@ -1,5 +1,7 @@
 """Whatever is done to a model takes effect in `generate`, and costs only that layer its plan."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from transformers import DynamicCache
 
 import torch_cpuops as cpuops
 from tests.gguf_files.test_changed_models import CHANGES, halve, new_parameter
+from tests.support import assert_near
 from torch_cpuops.transformers import describe_plan
 
 from .models import answer, assert_alike, fresh, pair, planned, prompt
@@ -144,3 +147,34 @@ def test_a_window_applies_whatever_the_cache():
     found, expected = (answer(each, prompt(9), cache=DynamicCache()) for each in (model, stock))
     assert_alike(found, expected)
     assert not torch.allclose(found[1], before[1], atol=1e-3)
+
+
+DURING_THE_CALL = {
+    "hook": lambda model: second(model).mlp.register_forward_hook(halve),
+    "hook on the model": lambda model: model.model.register_forward_hook(double_hidden),
+    "module": lambda model: setattr(second(model), "mlp", nn.Identity()),
+    "weight": lambda model: second(model).mlp.up_proj.weight.zero_(),
+}
+
+
+@pytest.mark.parametrize("change", DURING_THE_CALL)
+def test_a_change_between_two_steps_takes_effect(change):
+    def answer_of(model):
+        def change_once(tokens, scores):
+            if tokens.size(1) == 8:
+                DURING_THE_CALL[change](model)
+            return scores
+
+        return answer(model, prompt(7), logits_processor=[change_once])
+
+    with planned() as counts:
+        found = answer_of(fresh("qwen2"))
+    assert counts.calls >= 2
+    assert_alike(found, answer_of(copy.deepcopy(pair("qwen2")[1])))
+
+
+def test_a_shallow_copy_generates_as_itself():
+    twin = copy.copy(model := fresh("qwen2"))
+    twin._modules = {**twin._modules, "lm_head": nn.Linear(256, twin.config.vocab_size)}
+    for each in (twin, model):
+        assert_near(answer(each, prompt(7), 1)[1][:, 0], each(prompt(7)).logits[:, -1], 1e-4)

@@ -1,9 +1,7 @@
 """Unmodified peft on packed models, beside peft on the dense models of the same weights."""
 
 import copy
-import gc
 import pickle
-import weakref
 
 import peft
 import pytest
@@ -14,9 +12,9 @@ from torch import nn
 import torch_cpuops as cpuops
 from tests.generation.models import answer, assert_alike, fresh, pair, planned, prompt
 from tests.gguf_files.tiny_models import Recipe
+from tests.models import small_models
 from tests.models.small_models import native_calls
 from tests.support import assert_near, assert_same_bits
-from torch_cpuops.packed import PackedModule
 from torch_cpuops.transformers import TileValueHeads, dequantize, describe_plan
 from torch_cpuops.transformers.value_heads import TiledLinear
 
@@ -35,6 +33,13 @@ def with_lora(model, targets="all-linear", **options):
 def adapted_pair(name, targets="all-linear", **options):
     models = fresh(name), copy.deepcopy(pair(name)[1])
     return [with_lora(model, targets, **options) for model in models]
+
+
+def tied_dense():
+    model = copy.deepcopy(pair("qwen3")[1])
+    model.config.tie_word_embeddings = True
+    model.tie_weights()
+    return model
 
 
 @torch.no_grad()
@@ -109,29 +114,96 @@ def test_adapted_layers_leave_the_plan_and_return_to_it():
 
 
 @pytest.mark.parametrize(
-    ("name", "targets", "safe"),
-    [("llama", "all-linear", False), (TILED, "all-linear", True), ("qwen3", ["lm_head"], False)],
+    "options",
+    [
+        {"targets": ["q_proj"], "trainable_token_indices": [200, 201]},
+        {"targets": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
 )
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-def test_merging_names_a_remedy_that_gives_the_right_model(name, targets, safe):
-    packed, dense = adapted_pair(name, targets)
-    expected, adapter = (
-        logits(dense),
-        peft.get_peft_model_state_dict(packed, save_embedding_layers=False),
-    )
-    with pytest.raises(RuntimeError, match=REMEDY):
-        packed.merge_and_unload(safe_merge=safe)
-    assert_same_bits(peft.get_peft_model_state_dict(packed, save_embedding_layers=False), adapter)
-    assert_near(logits(packed), expected, 1e-4)
+@pytest.mark.parametrize("skip", [[], ["lm_head"]])
+def test_a_tied_head_learns_with_its_embedding(options, skip):
+    dense = tied_dense()
+    packed = copy.deepcopy(dense)
+    cpuops.quantize(packed, skip=skip)
+    expected, found = (gradients(with_lora(model, **options)) for model in (dense, packed))
+    assert found.keys() == expected.keys() and 200 not in TOKENS
+    for key, gradient in expected.items():
+        assert (found[key] - gradient).norm() < 0.1 * gradient.norm()
 
-    dequantize(packed)
-    merged = packed.merge_and_unload(safe_merge=safe)
-    assert not any(isinstance(module, PackedModule) for module in merged.modules())
-    assert_near(logits(merged), expected, 1e-4)
-    assert_alike(answer(merged, TOKENS), answer(dense, TOKENS))
-    assert not merged.config.tie_word_embeddings
-    assert cpuops.quantize(merged).entries and merged.lm_head.format == "Q8_0"
-    assert_near(logits(merged), expected, 0.2)
+
+def test_a_file_shows_its_tie_and_tie_weights_changes_nothing():
+    model, half_packed = fresh("qwen3"), tied_dense()
+    cpuops.quantize(half_packed, skip=["lm_head"])
+    for each in (model, half_packed):
+        each.tie_weights()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.all_tied_weights_keys == {"lm_head.weight": "model.embed_tokens.weight"}
+    assert type(half_packed.lm_head.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_an_adapter_brings_its_embedding(is_packed, tmp_path):
+    model = with_lora(fresh("qwen2") if is_packed else copy.deepcopy(pair("qwen2")[1]), ["q_proj"])
+    with torch.no_grad():
+        model.get_input_embeddings().weight[TOKENS[0, 0]] *= -1
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    if not is_packed:
+        with pytest.raises(RuntimeError, match="belongs to a packed layer"):
+            fresh("qwen2").load_adapter(tmp_path)
+    assert_near(
+        logits(peft.PeftModel.from_pretrained(fresh("qwen2"), tmp_path)), logits(model), 1e-2
+    )
+
+
+SPARSE = {
+    "qwen3_next": {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "kimi_linear": {"moe_intermediate_size": 32, "intermediate_size": 32},
+    "mixtral": {"intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("family", SPARSE)
+@pytest.mark.filterwarnings("ignore:.*(target_parameters|_pattern keys)")
+def test_a_sparse_model_adapts_the_dense_ones_layers_and_refuses_those_of_experts(family, tmp_path):
+    def packed():
+        model = small_models.build(family, **SPARSE[family])
+        cpuops.quantize(model)
+        assert any(isinstance(module, cpuops.PackedExperts) for module in model.modules())
+        return model
+
+    dense = with_lora(small_models.build(family, **SPARSE[family]))
+    assert with_lora(packed()).targeted_module_names == dense.targeted_module_names
+    if any("experts" in name for name in dense.targeted_parameter_names):
+        dense.save_pretrained(tmp_path)
+        with pytest.raises(RuntimeError, match="packed experts take no adapters"):
+            peft.PeftModel.from_pretrained(packed(), tmp_path)
+        with pytest.raises(RuntimeError, match="packed experts take no adapters"):
+            packed().load_adapter(tmp_path)
+
+
+def test_adapters_get_the_models_dtype():
+    config = peft.LoraConfig(target_modules="all-linear")
+    model = peft.get_peft_model(fresh("llama").bfloat16(), config, autocast_adapter_dtype=False)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("kind", [peft.PromptEncoderConfig, peft.PromptTuningConfig])
+def test_prompts_learn_as_on_the_dense_model(kind):
+    def gradients_of(model):
+        torch.manual_seed(0)
+        return gradients(
+            peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        )
+
+    found, expected = gradients_of(fresh("qwen2")), gradients_of(copy.deepcopy(pair("qwen2")[1]))
+    assert found.keys() == expected.keys()
+    for key, gradient in expected.items():
+        assert_near(found[key], gradient, 1e-3)
+
+
+def test_unfreezing_a_model_leaves_its_packed_weights_frozen():
+    model = fresh("qwen2").requires_grad_(False).requires_grad_(True)
+    assert model.model.norm.weight.requires_grad and not model.lm_head.weight.requires_grad
 
 
 def test_a_packed_module_to_save_is_refused_since_it_cannot_learn():
@@ -168,17 +240,10 @@ def test_num_parameters_counts_packed_weights(name):
     assert pair(name)[0].num_parameters() == dense.num_parameters()
 
 
-def test_counting_needs_no_name_for_the_model_and_does_not_keep_it():
-    dense = pair("qwen3")[1]
-    model = copy.deepcopy(dense)
-    cpuops.quantize(model)
-    count, alive = model.num_parameters, weakref.ref(model)
-    gc.disable()
-    try:
-        del model
-        assert alive() is None and count() == dense.num_parameters()
-    finally:
-        gc.enable()
+def test_the_memory_footprint_is_that_of_the_blocks():
+    model = fresh("qwen2")
+    stored = sum(tensor.nbytes for tensor in model.state_dict().values())
+    assert stored < model.get_memory_footprint() < 1.1 * stored
 
 
 def test_transformers_neither_initializes_nor_resizes_packed_layers():

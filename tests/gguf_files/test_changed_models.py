@@ -67,7 +67,7 @@ CHANGES = {
     "attribute": lambda layer: setattr(layer.post_attention_layernorm, "eps", 0.5),
     "parameter": lambda layer: new_parameter(layer.linear_attn, "A_log", layer.linear_attn.A_log),
     "bias": lambda layer: new_parameter(layer.linear_attn.in_proj_a, "bias", torch.empty(4)),
-    "buffer": lambda layer: setattr(layer.mlp.down_proj, "signs", -layer.mlp.down_proj.signs),
+    "buffer": lambda layer: layer.mlp.down_proj.signs.neg_(),
     "values": lambda layer: layer.input_layernorm.weight.data.add_(1),
     "parametrization": lambda layer: nn.utils.parametrize.register_parametrization(
         layer.input_layernorm, "weight", nn.Sigmoid()

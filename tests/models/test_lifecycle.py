@@ -242,3 +242,52 @@ def test_a_compiled_module_follows_patch_and_unpatch():
 def test_only_modules_are_accepted():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         patch("Qwen/Qwen3.5-0.8B")
+
+
+class Clamped(torch.nn.Module):
+    """An MLP that reads its limit from itself, its config or its activation."""
+
+    limit = None
+
+    def __init__(self):
+        super().__init__()
+        self.config = transformers.PreTrainedConfig(most=None)
+        self.gate_proj, self.up_proj, self.down_proj = (torch.nn.Linear(8, 8) for _ in range(3))
+        self.act = Swish()
+
+    def forward(self, x):
+        up, limit = self.up_proj(x), self.limit or self.config.most
+        return self.down_proj(self.act(self.gate_proj(x)) * (up.clamp(max=limit) if limit else up))
+
+
+class Swish(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slope = 1.0
+
+    def forward(self, x):
+        return x * (self.slope * x).sigmoid()
+
+
+@pytest.mark.parametrize(("part", "name"), [("", "limit"), ("config", "most"), ("act", "slope")])
+def test_a_setting_that_changes_after_patching_takes_effect(part, name):
+    mlp, x = Clamped(), torch.randn(4, 8)
+    patch(mlp)
+    holder = getattr(mlp, part, mlp)
+    for value, runs_kernel in ((0.1, False), (getattr(holder, name), True)):
+        setattr(holder, name, value)
+        with native_calls() as calls:
+            assert_same(mlp(x), Clamped.forward(mlp, x))
+        assert bool(calls) == runs_kernel
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, torch.nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_itself(duplicate):
+    mlp, x = Clamped(), torch.randn(4, 8)
+    patch(mlp)
+    twin = duplicate(mlp)
+    twin._modules = {**mlp._modules, "down_proj": torch.nn.Linear(8, 8)}
+    with native_calls() as calls:
+        for each in (mlp, twin):
+            assert_same(each(x), Clamped.forward(each, x))
+    assert calls["silu_and_mul"] == 2

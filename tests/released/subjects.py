@@ -13,6 +13,7 @@ from tests.gguf_files.encoders import random_blocks
 from tests.gguf_files.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models import small_models
 from tests.support import delta_inputs, random_rotation, ternary, ternary_linear
+from torch_cpuops.transformers import TileValueHeads, tiled_linear
 
 
 def _randomized(layer):
@@ -67,6 +68,11 @@ def _quantized(family, format, dtype=torch.float32, **overrides):
     return model
 
 
+def _tiled():
+    layer = ternary_linear(128, 8, activations="float", rotation=random_rotation(128))
+    return tiled_linear(TileValueHeads(2, 4), layer)
+
+
 def _patched(family, dtype=torch.float32):
     model = small_models.build(family).to(dtype)
     cpuops.patch(model)
@@ -102,6 +108,7 @@ SUBJECTS = {
         _tokens,
     ),
     "PQ2MLP": (_mlp, _rows(3, 128)),
+    "tiled": (_tiled, _rows(3, 128)),
     "tied": (_tied, _tokens),
     "block": (samples.Block, _rows(2, 20, 128)),
     "patched_qwen3_5_moe": (lambda: _patched("qwen3_5_moe"), _tokens),

@@ -11,6 +11,10 @@ from tests.released import interface
 RELEASES = sorted(Path(__file__).with_name("recordings").iterdir())
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
+# What CHANGELOG.md lists as broken: a parameter's new default, and flags that only abbreviated.
+NEW_DEFAULTS = {("load_gguf", "packed"): "True"}
+DROPPED_FLAGS = {"--te", "--tem", "--temp", "--p", "--pr", "--n", "--no", "--no-"}
+
 
 def recorded(release, kind):
     return json.loads((release / f"{kind}.json").read_text()).items()
@@ -49,7 +53,10 @@ def test_the_comparison_of_signatures(new, accepts):
 @each_release
 def test_signatures(release):
     for name, old in recorded(release, "signatures"):
-        found = interface.resolve(name)
+        if name.endswith(".weight"):  # a property then, and now each layer's own parameter
+            continue
+        found, function = interface.resolve(name), name.partition(":")[2]
+        old = old and [[n, kind, NEW_DEFAULTS.get((function, n), was)] for n, kind, was in old]
         assert old is None or accepts_the_same_calls(old, interface.parameters_of(found)), name
 
 
@@ -64,6 +71,8 @@ def test_schemas(release):
 def test_flags(release):
     now = interface.flags()
     for flag, old in recorded(release, "flags"):
+        if flag.split()[1] in DROPPED_FLAGS:
+            continue
         new = now.pop(flag)
         assert new["takes a value"] == old["takes a value"], flag
         assert old["required"] or not new["required"], flag

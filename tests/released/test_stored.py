@@ -73,3 +73,17 @@ def test_the_int8_product_keeps_its_bits(isa, path):
     (x,), (expected,) = recorded(path, "call")
     result = torch.load(path, weights_only=False)(x)
     (assert_near if isa == "portable" else assert_same_bits)(result, expected)  # it has no FMA
+
+
+@pytest.mark.parametrize(
+    "name", ["e95d7c8/gguf_qwen3", "3d85b95/gguf_tiled", "3d85b95/quantized_llama"]
+)
+def test_a_pickled_model_gets_its_ties_and_saves(name, tmp_path):
+    path = RECORDINGS / f"{name}.pickle.pt"
+    model = torch.load(path, weights_only=False)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.get_expanded_tied_weights_keys() == {"lm_head.weight": "model.embed_tokens.weight"}
+    with torch.device("meta"):
+        assert model.num_parameters() == type(model)(model.config).num_parameters()
+    model.save_pretrained(tmp_path)
+    assert_computes_as_recorded(type(model).from_pretrained(tmp_path), path)

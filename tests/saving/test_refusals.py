@@ -1,16 +1,20 @@
 """A load that cannot give the saved model fails, and says why."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from huggingface_hub import PyTorchModelHubMixin
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitNetQuantConfig
+from torch import nn
+from transformers import AutoModelForCausalLM, BitNetQuantConfig, modeling_utils
 
 import torch_cpuops as cpuops
+from tests.generation.models import fresh
 from tests.models import small_models
-from tests.support import run_python
+from tests.support import assert_same_bits, run_python
 
 
 @pytest.fixture
@@ -54,14 +58,11 @@ assert "mismatched" in failure(AutoModelForCausalLM, config=stock_config)
 assert "torch_cpuops" not in sys.modules
 
 import torch_cpuops
-assert "torch_cpuops.register()" in failure(AutoModelForCausalLM)
-torch_cpuops.register()
-torch_cpuops.register()
 assert AutoModelForCausalLM.from_pretrained(sys.argv[1]).lm_head.format == "Q8_0"
 """
 
 
-def test_without_the_package_or_register(folder):
+def test_without_the_package(folder):
     result = run_python("-c", WITHOUT_US, str(folder))
     assert result.returncode == 0, result.stderr
 
@@ -77,10 +78,14 @@ def test_a_newer_format(folder):
     [
         ({"model.norm.weight": None}, "needs model.norm.weight"),
         ({"lm_head.blocks": None}, "lacks lm_head.blocks"),
-        ({"lm_head.format": None}, "lm_head cannot be loaded: its shape is"),
+        ({"lm_head.format": None}, "lacks lm_head.format"),
         ({"lm_head.format": torch.tensor(99)}, "type 99"),
         ({"lm_head.blocks": torch.zeros(96, 34)}, "lm_head cannot be loaded: blocks must"),
-        ({"lm_head.rotation_signs": torch.ones(32)}, "lacks lm_head.rotation_block_size"),
+        ({"lm_head.rotation_signs": torch.ones(32)}, "no place .* lm_head.rotation_signs"),
+        ({"model.layers.7.mlp.up_proj.blocks": torch.ones(1)}, "no place .* model.layers.7"),
+        ({"model.norm.blocks": torch.ones(1)}, "no place .* model.norm.blocks"),
+        ({"lm_head.blocks": torch.zeros(96, 68).byte()}, "lm_head cannot be loaded: its shape"),
+        ({"lm_head.blocks": torch.full((96, 34), 0x7E).byte()}, "lm_head.blocks holds a NaN"),
         ({"lm_head.bias": torch.ones(96)}, "no place for the checkpoint's lm_head.bias"),
     ],
 )
@@ -137,3 +142,68 @@ def test_layers_of_another_method_are_not_saved_as_stock_ones(tmp_path):
     with pytest.raises(ValueError, match="AutoBitLinear of another quantization method"):
         model.save_pretrained(tmp_path / "packed")
     assert not list(tmp_path.glob("packed/*"))
+
+
+def test_a_rotation_that_is_gone_whole(tmp_path):
+    fresh("qwen35").save_pretrained(tmp_path)
+    rewrite(tmp_path, {"lm_head.rotation_signs": None, "lm_head.rotation_block_size": None})
+    with pytest.raises(ValueError, match=r"lacks lm_head\.rotation_block_size and 1 more"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def packed_llama(seed):
+    model = small_models.build("llama", seed=seed)
+    cpuops.quantize(model)
+    return model
+
+
+SHARDED = {"max_shard_size": "10KB"}
+
+
+@pytest.mark.parametrize("orders", [({}, SHARDED), (SHARDED, {}), (SHARDED, SHARDED)])
+def test_a_save_replaces_the_earlier_model_or_leaves_it_whole(orders, tmp_path, monkeypatch):
+    old, new = packed_llama(0), packed_llama(1)
+    old.save_pretrained(tmp_path, **orders[0])
+    names, write = sorted(tmp_path.iterdir()), modeling_utils.safe_save_file
+
+    def interrupted(*args, **kwargs):
+        write(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(modeling_utils, "safe_save_file", interrupted)
+        new.save_pretrained(tmp_path, **orders[1])
+    assert sorted(tmp_path.iterdir()) == names
+    assert_same_bits(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), old.state_dict())
+
+    (tmp_path / ".saving-killed").mkdir()
+    new.save_pretrained(tmp_path, **orders[1])
+    assert_same_bits(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), new.state_dict())
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_files_of_two_saves(folder, tmp_path_factory):
+    first, second = (tmp_path_factory.mktemp("shards") for _ in range(2))
+    for seed, each in enumerate((first, second)):
+        packed_llama(seed).save_pretrained(each, **SHARDED)
+    for each, message in ((first, "from different models"), (folder, "holds two models")):
+        shutil.copy(min(second.glob("*.safetensors")), each)
+        with pytest.raises(ValueError, match=message):
+            AutoModelForCausalLM.from_pretrained(each)
+
+
+class OnTheHub(nn.Module, PyTorchModelHubMixin):
+    def __init__(self, is_packed=False):
+        super().__init__()
+        dense = nn.Linear(32, 4)
+        self.layer = cpuops.PackedLinear.from_linear(dense, "Q8_0") if is_packed else dense
+
+
+def test_a_class_that_builds_dense_layers_is_not_saved_packed(tmp_path):
+    model = OnTheHub()
+    cpuops.quantize(model)
+    with pytest.raises(ValueError, match="layer is packed, and PyTorchModelHubMixin could not"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    (model := OnTheHub(is_packed=True)).save_pretrained(tmp_path)
+    assert_same_bits(OnTheHub.from_pretrained(tmp_path).state_dict(), model.state_dict())

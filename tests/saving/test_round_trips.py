@@ -53,7 +53,7 @@ def assert_generates_the_same(again, model):
 
 
 def is_tied(model):
-    return model.lm_head.packed_data is model.model.embed_tokens.packed_data
+    return model.lm_head.weight is model.model.embed_tokens.weight
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -103,16 +103,51 @@ def test_quantized_models(family, settings, tmp_path):
 def test_dense_layers_round_alike_wherever_the_file_puts_them(tmp_path):
     model = quantized("llama", skip=["lm_head"], hidden_size=256)
     again = reloaded(model, tmp_path)
-    assert {parameter.data_ptr() % 64 for parameter in again.parameters()} == {0}
+    assert {p.data_ptr() % 64 for p in again.parameters() if type(p) is nn.Parameter} == {0}
     assert_same_bits(*(small_models.logits(each, TOKENS[:, :1]) for each in (again, model)))
 
 
-def test_a_half_model_whose_first_parameter_is_float32(tmp_path):
+def test_a_half_model_with_float32_parameters(tmp_path):
     small_models.build("bailing_hybrid").save_pretrained(tmp_path / "dense")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", dtype=torch.bfloat16)
     cpuops.quantize(model)
-    assert model.dtype == torch.float32
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16, torch.float32}
     assert_same_model(reloaded(model, tmp_path / "packed"), model)
+
+
+@pytest.mark.parametrize("part", ["head", "body", "body, and tied again by hand"])
+def test_a_part_that_is_packed_needs_no_fuse(part, tmp_path):
+    model = small_models.build("llama", tie_word_embeddings=True)
+    if part == "head":
+        model.lm_head = cpuops.PackedLinear.from_linear(model.lm_head, "Q4_0")
+    else:
+        cpuops.quantize(model.model, "Q4_0")
+    if "by hand" in part:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    again = reloaded(model, tmp_path)
+    cpuops.transformers.fuse(model)
+    assert_same_model(again, model)
+
+
+def test_a_dequantized_gpt2_has_its_own_layers_again(tmp_path):
+    model = quantized("gpt2", "Q8_0")
+    expected = small_models.logits(model, TOKENS)
+    dequantize(model)
+    assert_near(small_models.logits(reloaded(model, tmp_path), TOKENS), expected, 0.05)
+    packed = quantized("gpt2", seed=1)
+    packed.load_state_dict(model.state_dict())
+    assert_near(small_models.logits(packed, TOKENS), expected, 0.05)
+
+
+def test_the_text_model_of_a_multimodal_one(tmp_path):
+    text = small_models.build("qwen3_5").config.to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    cpuops.quantize(model)
+    again = reloaded(model, tmp_path)
+    assert type(again) is transformers.Qwen3_5ForCausalLM and again.lm_head.format == "Q8_0"
+    assert_same_bits(small_models.logits(again, TOKENS), small_models.logits(model, TOKENS))
 
 
 def test_a_converted_model(tmp_path):
@@ -218,7 +253,8 @@ def test_the_tokenizer(name, pre, tmp_path):
     ids = tokenizer(texts).input_ids
     assert again(texts).input_ids == ids
     assert again.decode(ids) == tokenizer.decode(ids)
-    assert (again.chat_template, again.eos_token) == (CHAT_TEMPLATE, "<|eot_id|>")
+    assert (again.chat_template, again.eos_token) == (tokenizer.chat_template, "<|eot_id|>")
+    assert again.chat_template.endswith(CHAT_TEMPLATE)
 
 
 @pytest.mark.parametrize("is_packed", [True, False])

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _ROOT = "torch_cpuops."
-_PATCH_MODULES = ("delta_net", "experts", "gates", "linear", "mlp", "packing", "report")
+_PATCH_MODULES = ("delta_net", "experts", "gates", "linear", "mlp", "packing")
 
 # Each old module, and the one that now holds its names.
 _MOVED = {

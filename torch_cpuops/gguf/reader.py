@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.text import quoted
-from ..packed import dequantize, describe, quantize
+from ..packed import dequantize, describe, is_finite, quantize
 from .layout import StoredTensor
 from .tensor_types import TensorType
 
@@ -18,10 +18,6 @@ from .tensor_types import TensorType
 _CHUNK_WEIGHTS = 1 << 18
 # Too few for torch to wake its threads, which on a busy machine costs more than the check.
 _CHECKED_BLOCKS = 1 << 14
-
-# Where a block's float16 fields start, if not at its beginning.
-_FIRST_HALF = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
-_LARGEST_MXFP4_EXPONENT = 252  # With a larger one, the largest level overflows float32.
 
 
 class Weights(NamedTuple):
@@ -132,17 +128,9 @@ def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None) -> Tenso
 
 
 def _check_finite(data: Tensor, format: str | None) -> None:
-    if not (_has_finite_scales(data, format) if format else _is_finite(data)):
+    if not (is_finite(data, format) if format else _is_finite(data)):
         raise ValueError("it holds a NaN or an infinity")
 
 
 def _is_finite(values: Tensor) -> bool:
     return all(math.isfinite(extreme) for extreme in values.aminmax())
-
-
-def _has_finite_scales(blocks: Tensor, format: str) -> bool:
-    if format == "MXFP4":
-        return int(blocks[:, 0].max()) <= _LARGEST_MXFP4_EXPONENT
-    first, exponent_bits = _FIRST_HALF.get(format, 0), 0x7C  # of a float16's high byte
-    high_bytes = range(first + 1, first + 2 * describe(format).halves, 2)
-    return all(int((blocks[:, at] & exponent_bits).max()) != exponent_bits for at in high_bytes)

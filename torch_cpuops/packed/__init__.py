@@ -52,10 +52,9 @@ from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
 from .rotation import hadamard as hadamard
+from .rotation import rotation_arguments as rotation_arguments
 from .rounding import is_slightly_changed as is_slightly_changed
 from .rounding import rounded as rounded
 from .ties import are_equal as are_equal
 from .ties import tie_shared_matrices as tie_shared_matrices
 from .weight import PackedTensor as PackedTensor
-from .rotation import rotation_arguments as rotation_arguments
-from .weight import WeightedModule as WeightedModule

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .formats import describe
 
+# Where a block's float16 fields start, if not at its beginning.
 _FIRST_HALF = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
 _LARGEST_MXFP4_EXPONENT = 252  # With a larger one, the largest level overflows float32.
 

@@ -18,6 +18,7 @@ _BLOCK = 32
 _LARGEST_CODE = 127
 _LARGEST_NEW_CODE = 123  # leaves room, so that the next change keeps the scale
 _SAMPLE = 1 << 15  # weights
+_SEED = 0x5EED_C0DE  # not one that a user may have drawn the weights from
 
 
 def changed(matrix: PackedMatrix, change_of: Callable[[slice, Tensor], Tensor]) -> PackedMatrix:
@@ -25,7 +26,7 @@ def changed(matrix: PackedMatrix, change_of: Callable[[slice, Tensor], Tensor]) 
 
     The opposite change gives the values back, but for the few blocks that needed a new scale.
     """
-    generator, blocks = torch.Generator().manual_seed(0), []
+    generator, blocks = torch.Generator().manual_seed(_SEED), []
     for part in row_slices(matrix.out_features, matrix.in_features):
         rows = torch.arange(part.start, part.stop, device=matrix.data.device)
         old = dense_rows(matrix, rows)

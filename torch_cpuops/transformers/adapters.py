@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core.when_imported import when_imported
 from .._core.wrapping import wrap
-from ..packed import PackedTensor, WeightedModule, are_equal
+from ..packed import PackedModule, PackedTensor, WeightedModule, are_equal
 from .dequantizing import declare_untied
 
 
@@ -19,6 +19,20 @@ def _extend_peft() -> None:
     wrap(ModulesToSaveWrapper, "update", _only_dense_layers_learn)
     for name in ("merge_and_unload", "merge_adapter", "unmerge_adapter"):
         wrap(BaseTuner, name, _on_weights_of_their_own)
+
+
+def load_whole_adapter(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `load_adapter` would only log what a packed layer has no place for."""
+    before = set(getattr(model, "peft_config", ()))
+    report = stock(model, *args, **kwargs)
+    packed = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, PackedModule))
+    if lost := [key for key in getattr(report, "unexpected_keys", ()) if key.startswith(packed)]:
+        model.delete_adapter(list(set(model.peft_config) - before))
+        raise RuntimeError(
+            f"{min(lost)} belongs to a packed layer, where load_adapter cannot put it. peft's "
+            "PeftModel.from_pretrained loads embeddings, but packed experts take no adapters"
+        )
+    return report
 
 
 def _only_dense_layers_learn(stock: Callable[..., Any], wrapper: Any, *args: Any, **kw: Any) -> Any:

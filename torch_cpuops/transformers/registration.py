@@ -8,6 +8,7 @@ from typing import Any
 from .._core.when_imported import when_imported
 from .._core.wrapping import wrap
 from ..packed import PackedTensor, are_equal, tie_shared_matrices
+from .adapters import load_whole_adapter
 from .saving.manifest import needs_manifest
 
 
@@ -39,6 +40,7 @@ def _extend_transformers() -> None:
     methods = {
         "save_pretrained": save,
         "get_expanded_tied_weights_keys": _ties_that_hold,
+        "load_adapter": load_whole_adapter,
         "get_memory_footprint": _packed_footprint,
         "__setstate__": _upgrade,
     }
