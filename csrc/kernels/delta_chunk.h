@@ -8,7 +8,8 @@
 //
 // Note [Decays are only multiplied]
 // R is built by multiplying, never by dividing or by subtracting running sums of g. That keeps it
-// exact when a decay is zero, and accurate when g is huge.
+// exact when a decay is zero, and accurate when g is huge. Zero times an overflow is another
+// matter: see Note [A reset forgets anything].
 #pragma once
 
 #include "kernels/delta_rule.h"

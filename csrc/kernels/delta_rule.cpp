@@ -1,6 +1,6 @@
 #include "kernels/delta_rule.h"
 
-#include "kernels/delta_chunk.h"
+#include "kernels/delta_by_token.h"
 #include "kernels/tile.h"
 
 namespace cpuops::CPUOPS_ISA {
@@ -54,7 +54,8 @@ CPUOPS_INLINE void write_rows(const Chunk& chunk, Rows from, Rows to, int64_t fi
 
 // One token, on the state where it lies. The operations are those of `Chunk::solve` and
 // `Chunk::advance` in the same order, so which path a head takes does not show in its bits.
-void step(const Chunk& chunk, Rows from, Rows to) {
+// Returns false, with the state as it was, if the output is not finite.
+bool step(const Chunk& chunk, Rows from, Rows to) {
   const int64_t rows = chunk.group.key_size, grouped_rows = rows / kStepRows * kStepRows;
   std::memset(chunk.recalled.data, 0, 2 * chunk.recalled.stride * sizeof(float));
   for (int64_t r = 0; r < grouped_rows; r += kStepRows) recall_rows<kStepRows>(chunk, from, r);
@@ -67,11 +68,13 @@ void step(const Chunk& chunk, Rows from, Rows to) {
     store(chunk.update[0] + c, update);
     store(chunk.output[0] + c, fma(own_link, update, read * load(chunk.recalled[1] + c)));
   }
-  if (!to.data) return;
+  if (!is_finite(chunk.output, 1, chunk.value_floats)) return false;
+  if (!to.data) return true;
   // From the end, since a state is larger than L1 and its last rows are still there.
   for (int64_t r = grouped_rows; r < rows; ++r) write_rows<1>(chunk, from, to, r);
   for (int64_t r = grouped_rows - kStepRows; r >= 0; r -= kStepRows)
     write_rows<kStepRows>(chunk, from, to, r);
+  return true;
 }
 
 // Whether the products can work on a caller's state where it lies.
@@ -97,7 +100,8 @@ struct Forward {
       : group(group),
         keys(group, arena),
         chunk(keys, arena),
-        states(take_rows(arena, group.head_count * group.key_size, group.value_size)) {}
+        states(take_rows(arena, group.head_count * group.key_size, group.value_size)),
+        by_token(chunk, arena) {}
 
   Rows state(int64_t j) const { return states.from(j * group.key_size); }
 
@@ -107,8 +111,11 @@ struct Forward {
       const DeltaHead& head = group.heads[j];
       chunk.relate(head, {});
       chunk.read_values(head);
-      step(chunk, rows_of(head.initial_state), rows_of(head.final_state));
-      store_tile(chunk.output.data, 0, 1, group.value_size, head.out);
+      if (step(chunk, rows_of(head.initial_state), rows_of(head.final_state))) {
+        store_tile(chunk.output.data, 0, 1, group.value_size, head.out);
+      } else {
+        run_chunk(head, state(j));
+      }
     }
   }
 
@@ -137,15 +144,19 @@ struct Forward {
     chunk.relate(head, {{head.v, head.out}, group.value_size});
     chunk.read_values(head);
     chunk.solve(from, true);
+    const bool advances = head.final_state.data || !is_last;
+    const bool is_spoiled = !is_finite(chunk.output, keys.tokens, chunk.value_floats);
+    if (is_spoiled) by_token.mend(head, from, advances ? to : Rows{}, true);
     store_tile(chunk.output.data, chunk.output.stride, keys.tokens, group.value_size,
                head.out.from(keys.first));
-    if (head.final_state.data || !is_last) chunk.advance(from, to);
+    if (advances && !is_spoiled) chunk.advance(from, to);
   }
 
   const DeltaGroup& group;
   ChunkKeys keys;
   Chunk chunk;
   const Rows states;
+  const ByToken by_token;
 };
 
 // Three multiply-adds for each element of the state and token, and a pass over it through memory.

@@ -26,7 +26,7 @@ struct Case {
   bool normalize = true, initial_state = true, final_state = true;
   bool backward = true;
   Elements keys = uniform(-1, 1), values = uniform(-1, 1);
-  Elements g = uniform(-0.3, 0), beta = uniform(0, 1);
+  Elements g = uniform(-0.3, 0), beta = uniform(0, 1), state = uniform(-1, 1);
 };
 
 Grid prepared(Grid x, const Case& c, double scale) {
@@ -53,7 +53,7 @@ struct Oracle {
       for (int64_t j = 0; j < values; ++j) {
         Number recalled, read;
         for (int64_t i = 0; i < keys; ++i) {
-          state(i, j) = state(i, j) * decay[i];
+          state(i, j) = decay[i].value == 0 ? Number() : state(i, j) * decay[i];
           recalled = recalled + state(i, j) * key(t, i);
         }
         const Number update = beta(t, 0) * (v(t, j) - recalled);
@@ -157,7 +157,7 @@ void check_head(const Isa& isa, DType dtype, const Case& c) {
   const Tensor beta(any(dtype), tokens, 1, c.beta);
   const Tensor g(any(random_below(2) ? dtype : DType::kFloat32), tokens, c.per_channel ? keys : 1,
                  c.g);
-  const Signed initial({}, keys, values, c.initial_state ? uniform(-1, 1) : zeros);
+  const Signed initial({}, keys, values, c.initial_state ? c.state : zeros);
 
   tape.clear();
   Oracle oracle{Grid(q), Grid(k), Grid(v.plus), Grid(g), Grid(beta), Grid(initial.plus)};
@@ -195,6 +195,12 @@ void check_hard_cases(const Isa& isa, DType dtype, bool per_channel) {
     check("no decay", shape, [](Case& c) { c.g = zeros; });
     check("steep decay", shape, [](Case& c) { c.g = uniform(-28, -27); });
     check("a reset", shape, [&](Case& c) { c.g = once(shape.tokens / 2, -INFINITY, c.g); });
+    for (double value : {3e38, double(NAN)}) {
+      check("a reset of any state", shape, [&](Case& c) {
+        c.state = [=](int64_t, int64_t) { return value; };
+        c.g = [g = c.g](int64_t t, int64_t i) { return t ? g(t, i) : -INFINITY; };
+      });
+    }
     check("a NaN value", shape, [&](Case& c) {
       c.values = once(shape.tokens / 2, NAN, c.values);
       c.backward = false;

@@ -4,6 +4,7 @@ It takes a chunk of tokens at a time, as csrc/kernels/delta_chunk.h describes.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.checks import (
@@ -57,29 +58,63 @@ def gated_delta_rule(
 
 
 def _chunk(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """A product's zeros would carry a NaN back in time or across a reset, so NaNs go round them."""
     q, k, v, g, beta = inputs
     tokens = q.shape[2]
+    is_kept = g.exp() != 0
+    first_kept = is_kept[:, :, :1].expand_as(k[:, :, :1]).to(k.dtype)
+    faults = F.pad(first_kept @ _faults(state), (0, 0, 0, tokens - 1))
+    faults = faults + (_faults(k) + _faults(beta) + _faults(g.exp())).sum(3, keepdim=True)
+    state, k, beta = map(_finite, (state, k, beta))
+    g = g.nan_to_num(0, 0, -torch.inf)
+
     later = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).tril(-1)
+    resets = (~is_kept.any(3, keepdim=True)).cumsum(2)
+    reaches = (resets == resets.mT).tril()  # [t, s]: whether token s can affect token t
     # since[t, s] is the decay from token s to token t. Each is summed afresh: the difference of two
     # running sums would lose precision at a huge g, and be NaN at -inf.
     since = torch.where(later.unsqueeze(-1), g.unsqueeze(3), 0).cumsum(2).exp()
     so_far = g.cumsum(2).exp()
+    # Each `where` on a zero stops a gradient that has overflowed on its way through a huge state.
+    is_read = so_far != 0
+    so_far = so_far.where(is_read, 0)
 
     def links(readers: Tensor) -> Tensor:
         if g.shape[-1] == 1:
-            return readers @ k.mT * since.squeeze(-1)
-        return (readers.unsqueeze(3) * since * k.unsqueeze(2)).sum(-1)
+            return (readers @ k.mT * since.squeeze(-1)).where(reaches, 0)
+        return (readers.unsqueeze(3) * since * k.unsqueeze(2)).sum(-1).where(reaches, 0)
 
-    updates = torch.linalg.solve_triangular(
-        (beta * links(k)).tril(-1),
-        beta * (v - (k * so_far) @ state),
-        upper=False,
-        unitriangular=True,
-    )
-    # A triangle's zeros would carry a NaN back to earlier tokens, so NaNs go round the product.
-    spoiled = (updates.detach() * 0).cumsum(2)
-    out = (q * so_far) @ state + links(q).tril() @ updates.nan_to_num(0, 0, 0) + spoiled
-    return out, so_far[:, :, -1:].mT * state + (k * since[:, :, -1]).mT @ updates
+    def recalled(readers: Tensor) -> Tensor:
+        return (readers * so_far).where(is_read, 0) @ state
+
+    lower = (beta * links(k)).where(reaches & later, 0)
+    updates, overflows = _solve(lower, beta * (v - recalled(k)), reaches)
+    faults = reaches.to(k.dtype) @ (faults + overflows)
+    nans = faults.masked_fill(faults > 0, torch.nan)
+    written = (k * since[:, :, -1]).mT.where(reaches[:, :, -1:], 0) @ (updates + nans[:, :, -1:])
+    return recalled(q) + links(q) @ updates + nans, written.addcmul(so_far[:, :, -1:].mT, state)
+
+
+def _solve(lower: Tensor, right: Tensor, reaches: Tensor) -> tuple[Tensor, Tensor]:
+    """A finite `x` with `x + lower @ x = right`, and the faults where there is none."""
+    # By the inverse, since in torch's substitution an overflow would cross a reset.
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    inverse = torch.linalg.solve_triangular(
+        _finite(lower), identity, upper=False, unitriangular=True
+    ).where(reaches, 0)
+    rough = inverse @ _finite(right)
+    x = _finite(rough)
+    error = right - rough - lower @ x  # which matters where keys are alike
+    return _finite(x + inverse @ _finite(error)), _faults(error)
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0, 0, 0)
+
+
+def _faults(x: Tensor) -> Tensor:
+    """1 where `x` is not finite, and 0 elsewhere. `isfinite` takes several times as long."""
+    return (x.detach() - x.detach()).nan_to_num(1)
 
 
 def gated_delta_rule_update(
