@@ -82,6 +82,7 @@ setup(
             "torch_cpuops._C",
             sources("ops/*.cpp"),
             include_dirs=[str(CSRC.resolve())],
+            libraries=["shm"],
             extra_compile_args=[*toolchain.OPS_FLAGS],
             py_limited_api=True,  # the library never calls Python
         )

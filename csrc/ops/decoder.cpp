@@ -97,12 +97,15 @@ class BoundDecoder : public torch::CustomClassHolder {
   }
 
   // `caches` has two tensors for each layer, and `counts` the tokens that each delta net has seen.
-  // `records` is empty, or has two for each delta net.
+  // `records` is empty, or has two for each delta net. After a RuntimeError the caches are void.
   Tensor run(const Tensor& x, const Tensor& cos, const Tensor& sin, const OptionalTensor& starts,
              int64_t past, const std::vector<Tensor>& caches, const std::vector<Tensor>& counts,
              const std::vector<Tensor>& records, int64_t kept) const {
     RECORD_FUNCTION("cpuops::decoder", std::vector<c10::IValue>());
     const Stopwatch watch(totals.seconds);
+    TORCH_CHECK(!parts_.is_lost(),
+                "the model was moved to another kind of shared memory while it generated; "
+                "call set_sharing_strategy before it is first shared");
     check_float("x", x);
     check_rank("x", x, 3, "[B, T, D]");
     const int64_t batch = x.size(0), tokens = x.size(1);
@@ -131,7 +134,8 @@ class BoundDecoder : public torch::CustomClassHolder {
                        View(sines),
                        rotated,
                        totals.times};
-    const std::vector<Cache> checked = checked_caches(step, caches, records);
+    HeldMemory written;  // Python's other threads run meanwhile
+    const std::vector<Cache> checked = checked_caches(step, caches, records, written);
     for (const Tensor& count : counts) {
       check_dtype("a count", count, at::kLong);
       check_rank("a count", count, 0, "[]");
@@ -139,7 +143,12 @@ class BoundDecoder : public torch::CustomClassHolder {
 
     const int64_t outputs = decoder_.head ? decoder_.head->logits.outputs() : width();
     Tensor out = new_tensor({batch, kept, outputs}, x.scalar_type());
+    check_unmoved(written);  // so the views are of the memory that is held
     totals.waits += decoder_.run(step, checked, RowMajor(x).matrix, kept, RowMajor(out).matrix);
+    check_unmoved(written);
+    TORCH_CHECK(!step.overflows,
+                "a float16 cache holds at most 65,504, and this model computed more, or NaN; "
+                "use bfloat16 or float32 for the cache, and for the model if that is float16");
     for (const Tensor& count : counts) *count.mutable_data_ptr<int64_t>() += tokens;
     totals.layers += decoder_.layers.size();
     ++totals.calls;
@@ -161,9 +170,13 @@ class BoundDecoder : public torch::CustomClassHolder {
   }
 
   std::vector<Cache> checked_caches(const Step& step, at::TensorList tensors,
-                                    at::TensorList records) const {
+                                    at::TensorList records, HeldMemory& written) const {
     TORCH_CHECK_VALUE(tensors.size() == 2 * decoder_.layers.size(),
                       "caches must have two tensors for each layer, got ", tensors.size());
+    for (const Tensor& tensor : tensors) {
+      check_float("the cache", tensor);
+      written.hold(tensor);
+    }
     const bool is_recording = !records.empty();
     std::vector<Cache> caches;
     for (const Layer& layer : decoder_.layers) {
@@ -184,8 +197,11 @@ class BoundDecoder : public torch::CustomClassHolder {
     return caches;
   }
 
+  static void check_unmoved(const HeldMemory& caches) {
+    TORCH_CHECK(!caches.has_moved(), "another thread moved the cache's memory during a step");
+  }
+
   static View room(const Step& step, const AttentionMixer& mixer, const Tensor& tensor) {
-    check_float("the cache", tensor);
     check_rank("the cache", tensor, 4, "[B, HK, room, D]");
     check_shape("the cache", tensor, {step.batch, mixer.key_heads, tensor.size(2), mixer.size},
                 "[B, HK, room, D]");

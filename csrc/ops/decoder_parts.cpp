@@ -7,7 +7,7 @@ namespace cpuops::decoder {
 
 Tensor Parts::held(const Tensor& tensor) {
   Tensor contiguous = tensor.contiguous();
-  memory_.push_back(contiguous.storage());
+  memory_.hold(contiguous);
   return contiguous;
 }
 

@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "ops/held_memory.h"
 #include "ops/packed_matrix.h"
 #include "plans/decoder/decoder.h"
 
@@ -35,10 +36,12 @@ class Parts {
   // Contiguous floats of this shape.
   Tensor floats(const char* name, const Tensor& tensor, at::IntArrayRef shape, const char* layout);
 
+  bool is_lost() const { return memory_.is_lost(); }
+
  private:
   Tensor held(const Tensor& tensor);
 
-  std::vector<c10::Storage> memory_;
+  HeldMemory memory_;
 };
 
 }  // namespace cpuops::decoder

@@ -84,7 +84,7 @@ class Compiler:
 
     def link(self, objects: Iterable[Path], output: Path) -> list[str]:
         # No run path: torch is loaded first.
-        libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-pthread"]
+        libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-lshm", "-pthread"]
         # Apple's linker refuses undefined symbols unasked, and does not know this option.
         strict = [] if sys.platform == "darwin" else ["-Wl,--no-undefined"]
         flags = [*libraries, *strict, *_from_environment("LDFLAGS")]

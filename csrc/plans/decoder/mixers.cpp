@@ -1,5 +1,8 @@
 #include "plans/decoder/mixers.h"
 
+#include <cmath>
+#include <cstring>
+
 #include "plans/attention.h"
 #include "plans/scheduler.h"
 
@@ -18,6 +21,23 @@ void rotate(const Step& step, int64_t row, float* __restrict head) {
     head[i] = first * cos[i] - second * sin[i];
     head[half + i] = second * cos[half + i] + first * sin[half + i];
   }
+}
+
+bool fits_float16(const float* values, int64_t count) {
+  int misfits = 0;
+  for (int64_t i = 0; i < count; ++i) misfits |= !(std::abs(values[i]) < 65520);  // or rounds to ∞
+  return !misfits;
+}
+
+bool are_finite_halves(const void* halves, int64_t count) {
+  constexpr uint16_t kExponent = 0x7c00;
+  uint16_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    uint16_t bits;
+    std::memcpy(&bits, static_cast<const char*>(halves) + 2 * i, sizeof bits);
+    largest = std::max<uint16_t>(largest, bits & kExponent);
+  }
+  return largest != kExponent;
 }
 
 }  // namespace
@@ -42,8 +62,16 @@ void AttentionMixer::run(const Step& step, const Cache& cache, const Activations
       prepare(k_norm, keys[row] + key_head * size, 1);
       const std::array<int64_t, 4> place = {row / step.tokens, key_head,
                                             step.past + row % step.tokens};
-      isa.tile.store(keys[row] + key_head * size, 0, 1, size, cache.first.matrix(2, 3, place));
-      isa.tile.store(values[row] + key_head * size, 0, 1, size, cache.second.matrix(2, 3, place));
+      const auto store = [&](float* head, const Strided& room) {
+        if (room.dtype == DType::kFloat16 && !fits_float16(head, size)) {
+          const bool is_padding = step.starts && place[2] < step.starts[place[0]];
+          if (!is_padding) step.overflows = true;
+          std::fill_n(head, size, 0.0f);
+        }
+        isa.tile.store(head, 0, 1, size, room.matrix(2, 3, place));
+      };
+      store(keys[row] + key_head * size, cache.first);
+      store(values[row] + key_head * size, cache.second);
     });
   });
 
@@ -83,6 +111,9 @@ void DeltaMixer::run(const Step& step, const Cache& cache, const Activations& x,
   Matrix conv_inputs = cache.conv_inputs.data ? cache.conv_inputs : Matrix(inputs);
   conv_inputs.dtype = cache.first.dtype;
   step.project(x, rows, {{&qkv, conv_inputs}, {&z, gates}, {&a, decays}, {&b, strengths}});
+  for (int64_t row = 0; conv_inputs.dtype == DType::kFloat16 && row < rows; ++row) {
+    if (!are_finite_halves(conv_inputs.from(row).data, qkv.outputs())) step.overflows = true;
+  }
   {
     const Stopwatch watch(step.times.delta_nets);
     net.run(step.isa, {step.batch, step.tokens, conv_inputs, gates, mixed, decays, strengths,

@@ -1,6 +1,7 @@
 // What the parts of a decoder share of one call.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 
 #include "plans/memory.h"
@@ -35,6 +36,8 @@ struct Step {
   Strided cos, sin;       // [batch, tokens, rotated], float32 and adjacent
   int64_t rotated;        // leading features of a head
   Times& times;
+  // Set once a float16 cache gets what it cannot hold. The step goes on, and its results are void.
+  mutable std::atomic<bool> overflows = false;
 
   int64_t rows() const { return batch * tokens; }
 

@@ -36,6 +36,8 @@ def growing(cache: Any, config: Any, is_seen: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        if any(cache.layers[index].is_void for index in originals):
+            cache.reset()  # since stock layers could not refuse the next step
         for index, original in originals.items() if is_seen else ():
             layer, cache.layers[index] = cache.layers[index], original
             original.reset()

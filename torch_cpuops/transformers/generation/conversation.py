@@ -72,6 +72,8 @@ class Conversation:
         length = min(len(self.tokens), int(self.cache.get_seq_length()), *lengths)
         if self._nets and is_whole and length == int(self.cache.get_seq_length()) > 0:
             self._snapshots[length] = self._states()
+        for layer in self._attentions:  # what all layers have is sound, as are the snapshots
+            layer.is_void = False
         for layer in self._nets:  # only the snapshots are of further use
             layer.conv_states[0] = layer.recurrent_states[0] = None
         del self.tokens[self.resumable(length) :]

@@ -3,17 +3,22 @@
 This module imports transformers.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from ..._core.checks import has_values
+
 _LEAST_SPARE_TOKENS = 256
 
 
 class GrowingLayer(DynamicLayer):
     """`keys` and `values` are views of two rooms, `[B, heads, length and more, size]`."""
+
+    is_void = False  # once a step has failed half way, which leaves the cache's layers at odds
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         self.held_dtype = dtype  # None is that of the first keys
@@ -37,6 +42,8 @@ class GrowingLayer(DynamicLayer):
         self, like: Tensor, heads: int, sizes: tuple[int, int], tokens: int
     ) -> list[Tensor]:
         """The rooms, with space for more tokens. `like` has the batch, the dtype and the device."""
+        if self.is_void:
+            raise RuntimeError("an earlier step failed half way through this cache; reset() it")
         needed = self.length + tokens
         if needed <= self._capacity and self.length:
             return self.rooms
@@ -50,7 +57,7 @@ class GrowingLayer(DynamicLayer):
             if len(self.rooms[0]) != len(like):
                 raise ValueError(f"the cache has {len(self.rooms[0])} rows, the input {len(like)}")
             for index, room in enumerate(rooms):
-                room.narrow(2, 0, self.length).copy_(self._view(index))  # type: ignore[arg-type]
+                self._copy(self._view(index), room.narrow(2, 0, self.length))
         self.rooms, self._capacity = rooms, capacity
         self.device, self.is_initialized = like.device, True
         return rooms
@@ -64,9 +71,30 @@ class GrowingLayer(DynamicLayer):
         _, heads, tokens, size = key_states.shape
         rooms = self.reserve(key_states, heads, (size, value_states.size(3)), tokens)
         for room, new in zip(rooms, (key_states, value_states), strict=True):
-            room.narrow(2, self.length, tokens).copy_(new)
+            self._copy(new, room.narrow(2, self.length, tokens))
         self.length += tokens
-        return self.keys.to(key_states.dtype), self.values.to(value_states.dtype)
+        return self._as(self.keys, key_states.dtype), self._as(self.values, value_states.dtype)
+
+    def _copy(self, source: Any, place: Tensor) -> None:
+        self._check_range(place.copy_(source))
+
+    def _as(self, held: Tensor, dtype: torch.dtype) -> Tensor:
+        return held if held.dtype is dtype else self._check_range(held.to(dtype))
+
+    def _check_range(self, x: Tensor) -> Tensor:
+        """An overflow would turn every later token's logits into NaN."""
+        is_checked = x.dtype is torch.float16 and has_values(x)
+        if is_checked and not math.isfinite(x.detach().sum(dtype=torch.float32)):
+            self.is_void = True
+            raise RuntimeError(
+                "a float16 cache holds at most 65,504, and this model computed more, or NaN; "
+                "use bfloat16 or float32 for the cache, and for the model if that is float16"
+            )
+        return x
+
+    def reset(self) -> None:
+        super().reset()
+        self.is_void = False
 
     def get_seq_length(self) -> int:
         return self.length

@@ -16,6 +16,7 @@ from ..replacement import NotEquivalent
 from ..report import Entry, Report
 from . import arguments
 from .angles import Angles
+from .memory import hold_memory
 from .segment import Inputs, Segment
 
 # Of one native call: bounds a long prompt's activations, and how long Ctrl-C waits.
@@ -52,6 +53,9 @@ class Plan:
         self.has_all_layers = all(entry.replaced for entry in entries[:-1])
         self._has_head = entries[-1].replaced
         self._segments = [stage for stage in self._stages if isinstance(stage, Segment)]
+        ends = [] if self._has_head else [text.norm, model.lm_head]
+        others = [text.layers[stage] for stage in self._stages if isinstance(stage, int)]
+        self._memory = hold_memory(table, text.rotary_emb, *others, *ends)
         self._is_dense = any(map(_has_dense_matrix, self.halves))
 
     def _add(self, name: str, module: Any, index: int | None) -> Entry:

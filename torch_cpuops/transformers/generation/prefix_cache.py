@@ -176,6 +176,6 @@ def _fingerprint(plan: Plan, dtype: torch.dtype | None) -> object:
         else leaf
         for leaf in tree_leaves([plan.halves, ends])
     ]
-    cache = growing_cache(plan.model.config, dtype)
+    cache = growing_cache(plan.model.config, torch.float32)  # these tokens may not fit float16
     logits = plan(input_ids=torch.tensor([[1, 0]]), cache=cache, logits_to_keep=1).logits
-    return marks, logits.view(torch.uint8).numpy().tobytes()
+    return marks, dtype, logits.view(torch.uint8).numpy().tobytes()

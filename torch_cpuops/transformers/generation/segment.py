@@ -80,7 +80,13 @@ class Segment:
             caches += conv_state, state
 
         counts = [layer.cumulative_length_linear for layer in nets]
-        out = self._run(x, *inputs, caches, counts, records, kept)
+        try:
+            out = self._run(x, *inputs, caches, counts, records, kept)
+        except RuntimeError:  # Wrong arguments raise other errors, before anything is written.
+            for layer in layers:
+                if hasattr(layer, "is_void"):
+                    layer.is_void = True
+            raise
 
         for index in self._attentions:
             layers[index].length += tokens

@@ -1,0 +1,19 @@
+"""Keeps the memory of the modules that a plan calls, as its decoders keep that of their own."""
+
+import torch
+from torch import Tensor, nn
+
+from ...packed import PackedModule
+
+
+def hold_memory(*modules: nn.Module) -> object:
+    """While the result lives, another thread's `share_memory()` frees nothing under their ops."""
+    tensors: list[Tensor] = []
+    for module in modules:
+        tensors += [*module.parameters(), *module.buffers()]
+        tensors += [part.packed_data for part in module.modules() if isinstance(part, PackedModule)]
+    return torch.classes.cpuops._HeldMemory([*filter(_has_own_memory, tensors)])
+
+
+def _has_own_memory(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout is torch.strided
