@@ -54,8 +54,9 @@ CPUOPS_INLINE void write_rows(const Chunk& chunk, Rows from, Rows to, int64_t fi
 
 // One token, on the state where it lies. The operations are those of `Chunk::solve` and
 // `Chunk::advance` in the same order, so which path a head takes does not show in its bits.
-// Returns false, with the state as it was, if the output is not finite.
-bool step(const Chunk& chunk, Rows from, Rows to) {
+// Returns false, with the state as it was, if the output is not finite. Inlined, its loops
+// would spill registers.
+__attribute__((noinline)) bool step(const Chunk& chunk, Rows from, Rows to) {
   const int64_t rows = chunk.group.key_size, grouped_rows = rows / kStepRows * kStepRows;
   std::memset(chunk.recalled.data, 0, 2 * chunk.recalled.stride * sizeof(float));
   for (int64_t r = 0; r < grouped_rows; r += kStepRows) recall_rows<kStepRows>(chunk, from, r);

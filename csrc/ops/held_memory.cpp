@@ -10,7 +10,7 @@
 namespace cpuops {
 namespace {
 
-// Nothing is freed under it, since a deleter may wait for Python's lock.
+// No tensor's memory is freed under it, since a deleter may wait for Python's lock.
 std::mutex loans_mutex;
 [[maybe_unused]] const int loans_fork_hook = pthread_atfork(
     [] { loans_mutex.lock(); }, [] { loans_mutex.unlock(); }, [] { loans_mutex.unlock(); });
@@ -30,30 +30,22 @@ struct BoundMemory : torch::CustomClassHolder {
 
 }  // namespace
 
-struct HeldMemory::Owner {
-  c10::DataPtr data;
-  int64_t holders = 0;
-};
-
-void HeldMemory::end_loan(void* owner) { delete static_cast<std::shared_ptr<Owner>*>(owner); }
-
-std::shared_ptr<HeldMemory::Owner>* HeldMemory::lender_of(const c10::DataPtr& data) {
-  return data.cast_context<std::shared_ptr<Owner>>(end_loan);
+void HeldMemory::end_loan(void* owner) {
+  c10::raw::intrusive_ptr::decref(static_cast<Owner*>(owner));
 }
 
 void HeldMemory::hold(const Tensor& tensor) {
   c10::DataPtr& data = tensor.storage().mutable_data_ptr();  // which ends a copy-on-write
-  Held& held = held_.emplace_back(Held{tensor.storage(), nullptr, nullptr});
-  auto spare = std::make_unique<std::shared_ptr<Owner>>(std::make_shared<Owner>());
+  Held& held = held_.emplace_back(Held{tensor.storage(), nullptr, c10::make_intrusive<Owner>()});
   const std::lock_guard lock(loans_mutex);
   held.data = data.get();
-  if (is_shared_memory(data)) return;
-  if (const auto* lender = lender_of(data)) {
-    held.owner = *lender;
+  if (is_shared_memory(data)) return held.owner.reset();
+  if (Owner* const lender = data.cast_context<Owner>(end_loan)) {
+    held.owner = c10::intrusive_ptr<Owner>::reclaim_copy(lender);
   } else {
-    held.owner = *spare;
-    held.owner->data =
-        std::exchange(data, c10::DataPtr(data.get(), spare.release(), end_loan, data.device()));
+    c10::DataPtr loan(data.get(), c10::intrusive_ptr(held.owner).release(), end_loan,
+                      data.device());
+    held.owner->data = std::exchange(data, std::move(loan));
   }
   ++held.owner->holders;
 }
@@ -63,8 +55,7 @@ HeldMemory::~HeldMemory() {
   for (const Held& held : held_) {
     if (!held.owner || --held.owner->holders) continue;
     c10::DataPtr& data = held.storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-    const auto* lender = lender_of(data);
-    if (lender && *lender == held.owner) data = std::move(held.owner->data);
+    if (data.get_context() == held.owner.get()) data = std::move(held.owner->data);
   }
 }
 

@@ -5,8 +5,6 @@
 // share. The last holder hands the ownership back, which leaves the storage as it was.
 #pragma once
 
-#include <memory>
-
 #include "ops/checks.h"
 
 namespace cpuops {
@@ -25,15 +23,17 @@ class HeldMemory {
   bool is_lost() const;
 
  private:
-  struct Owner;
+  struct Owner : c10::intrusive_ptr_target {
+    c10::DataPtr data;
+    int64_t holders = 0;
+  };
   struct Held {
     c10::Storage storage;
     const void* data;
-    std::shared_ptr<Owner> owner;  // null for shared memory
+    c10::intrusive_ptr<Owner> owner;  // null for shared memory
   };
 
   static void end_loan(void* owner);
-  static std::shared_ptr<Owner>* lender_of(const c10::DataPtr& data);
 
   std::vector<Held> held_;
 };
