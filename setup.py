@@ -18,6 +18,7 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension
 # On its own, since importing the package would load the library that is yet to be built.
 spec = importlib.util.spec_from_file_location("_core", "torch_cpuops/_core/__init__.py")
 sys.modules["_core"] = importlib.util.module_from_spec(spec)
+build_steps = importlib.import_module("_core.build_steps")
 kernel_flags = importlib.import_module("_core.kernel_flags")
 toolchain = importlib.import_module("_core.toolchain")
 if complaint := toolchain.complaint_about_torch():
@@ -25,6 +26,7 @@ if complaint := toolchain.complaint_about_torch():
 
 CSRC = Path("csrc")
 OBJECTS = Path(f"build/objects-{toolchain.torch_identity().split()[0]}")
+OP_GROUPS = 4  # fewer make a fresh build cheaper, and more an edit
 
 
 def sources(pattern: str) -> list[str]:
@@ -39,8 +41,6 @@ class BuildLibrary(BuildExtension):
         self.force = True  # ninja decides what is out of date
 
     def run(self) -> None:
-        # In a checkout, an edit should recompile only what it touches.
-        self.file_by_file = bool(self.inplace)
         super().run()
         (library,) = self.extensions
         package = Path(self.get_ext_fullpath(library.name)).parent
@@ -48,23 +48,30 @@ class BuildLibrary(BuildExtension):
         (package / toolchain.BUILT_FOR).write_text(toolchain.torch_identity() + "\n")
 
     def build_extension(self, ext: Extension) -> None:
-        baseline = kernel_flags.baseline_sources(CSRC)
-        ext.extra_objects = self.compile_without_torch("baseline", baseline, [])
-        for isa, target in kernel_flags.targets(CSRC, platform.machine()).items():
-            ext.extra_objects += self.compile_without_torch(isa, target.sources, target.flags)
-        if not self.file_by_file:
-            all_ops = OBJECTS / "ops.cpp"
-            all_ops.write_text(toolchain.ops_as_one_source(Path()))
-            ext.sources = [str(all_ops)]
+        ext.extra_objects = compile_without_torch()
+        ext.sources = group_ops()
         super().build_extension(ext)
 
-    def compile_without_torch(self, folder: str, files: list[Path], flags: list[str]) -> list[str]:
-        return self.compiler.compile(
-            [str(file) for file in files],
-            output_dir=str(OBJECTS / folder),
-            include_dirs=[str(CSRC.resolve())],
-            extra_postargs=[*kernel_flags.KERNELS, *flags],
-        )
+
+def compile_without_torch() -> list[str]:
+    command = [*build_steps.native_compiler(), *kernel_flags.KERNELS]
+    baseline = kernel_flags.baseline_sources(CSRC)
+    steps = build_steps.compiling(command, baseline, OBJECTS / "baseline")
+    for isa, target in kernel_flags.targets(CSRC, platform.machine()).items():
+        steps += build_steps.compiling([*command, *target.flags], target.sources, OBJECTS / isa)
+    build_steps.build(steps, OBJECTS / "torch-free")
+    return [str(step.output) for step in steps]
+
+
+def group_ops() -> list[str]:
+    ops = sorted(CSRC.glob("ops/*.cpp"))
+    groups = [OBJECTS / f"ops{index}.cpp" for index in range(OP_GROUPS)]
+    for index, group in enumerate(groups):
+        members = ops[index * len(ops) // OP_GROUPS : (index + 1) * len(ops) // OP_GROUPS]
+        text = toolchain.as_one_source(members)
+        if not group.exists() or group.read_text() != text:  # ninja goes by the date
+            group.write_text(text)
+    return [str(group) for group in groups]
 
 
 def write_kit(path: Path, objects: list[str]) -> None:

@@ -87,7 +87,7 @@ def _build(compiler: Compiler, kit: Path, root: Path) -> Path:
         archive.extractall(root)
         kernels = [Path(name) for name in archive.namelist() if name.endswith(".o")]
     source, ops = Path("ops.cpp"), Path("ops.o")
-    (root / source).write_text(toolchain.ops_as_one_source(root))
+    (root / source).write_text(toolchain.as_one_source(root.glob("csrc/ops/*.cpp")))
     toolchain.run(compiler.compile(source, ops), root)
     toolchain.run(compiler.link([ops, *kernels], Path(LIBRARY)), root)
     return root / LIBRARY

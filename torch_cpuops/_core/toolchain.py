@@ -100,10 +100,9 @@ def run(command: list[str], root: Path) -> None:
         )
 
 
-def ops_as_one_source(root: Path) -> str:
-    """Reading torch's headers takes most of a file's time, so a fresh build reads them once."""
-    names = sorted(path.name for path in root.glob("csrc/ops/*.cpp"))
-    return "".join(f'#include "ops/{name}"\n' for name in names)
+def as_one_source(ops: Iterable[Path]) -> str:
+    """Reading torch's headers takes most of a file's time, so several files share one reading."""
+    return "".join(f'#include "ops/{path.name}"\n' for path in sorted(ops))
 
 
 def _from_environment(name: str) -> list[str]:
