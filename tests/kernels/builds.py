@@ -1,61 +1,31 @@
-"""Compiles the kernels of every instruction set and links them with the program in this folder."""
+"""Compiles the kernels of every instruction set and links them with the program in this folder.
+
+Paths are relative to the project's root, as setup.py's are.
+"""
 
 from __future__ import annotations
 
-import os
 import runpy
-import shlex
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-HERE = Path(__file__).resolve().parent
-CSRC = HERE.parents[1] / "csrc"
-OUTPUT = HERE.parents[1] / "build/check-kernels"
-FLAGS_FILE = HERE.parents[1] / "torch_cpuops/_core/kernel_flags.py"
-kernel_flags = SimpleNamespace(**runpy.run_path(str(FLAGS_FILE)))  # the package would need torch
+ROOT = Path(__file__).resolve().parents[2]
+HERE = Path("tests/kernels")
+CSRC = Path("csrc")
+OUTPUT = Path("build/check-kernels")
 
-COMPILERS = {"x86_64": os.environ.get("CXX", "g++"), "aarch64": "aarch64-linux-gnu-g++"}
-FLAGS = [*kernel_flags.KERNELS, f"-I{CSRC}"]  # as shipped; later flags override them
+# By their paths, since the package would need torch.
+build_steps, kernel_flags = (
+    SimpleNamespace(**runpy.run_path(str(ROOT / "torch_cpuops/_core" / name)))
+    for name in ("build_steps.py", "kernel_flags.py")
+)
+
+COMPILERS = {"x86_64": build_steps.native_compiler(), "aarch64": ["aarch64-linux-gnu-g++"]}
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-ON_AVX2 = [
-    *(flag for flag in kernel_flags.targets(CSRC, "x86_64")["avx2"].flags if flag.startswith("-m")),
-    "-Wno-psabi",
-]
-
-# The assembler refuses whatever the oldest CPU that picks a set lacks.
-HASWELL = "generic64+avx2+fma+f16c+bmi+bmi2+lzcnt+popcnt+movbe"
-SKYLAKE = f"{HASWELL}+avx512f+avx512cd+avx512bw+avx512vl+avx512dq"
-OLDEST_CPU = {
-    "avx2": HASWELL,
-    "avx_vnni": f"{HASWELL}+avx_vnni",
-    "avx512_bw": SKYLAKE,
-    "avx512": f"{SKYLAKE}+avx512_vnni",  # Cascade Lake
-    "avx512_bf16": f"{SKYLAKE}+avx512_vnni+avx512_bf16",  # Cooper Lake
-}
-
-
-class CheckFailed(Exception):
-    pass
-
-
-def run(*command: str | Path) -> str:
-    """Returns all that the command printed."""
-    words = [str(word) for word in command]
-    result = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if result.returncode != 0:
-        raise CheckFailed(f"{shlex.join(words)}\n{result.stdout}exit status {result.returncode}")
-    return result.stdout
-
-
-def is_fresh(output: Path, source: Path) -> bool:
-    shared = [*CSRC.rglob("*.h"), *HERE.rglob("*.h"), CSRC / "isa/targets.json"]
-    shared += [Path(__file__), FLAGS_FILE]
-    newest = max(path.stat().st_mtime for path in [source, *shared])
-    return output.exists() and output.stat().st_mtime > newest
+# ASan's checks as calls: inlined into the unrolled kernels, they double the compile time.
+OUTLINED = "--param=asan-instrumentation-with-call-threshold=0"
 
 
 @dataclass(frozen=True)
@@ -68,62 +38,42 @@ class Build:
         return kernel_flags.targets(CSRC, self.machine)
 
     @property
-    def compiler(self) -> str:
-        return COMPILERS[self.machine]
-
-    @property
     def folder(self) -> Path:
-        return OUTPUT / self.machine / Path(self.compiler).name
+        return OUTPUT / ("sanitized" if self.sanitized else self.machine)
 
-    def compile(self, sources: list[Path], name: str, flags: list[str]) -> list[Path]:
-        def compile_one(source: Path) -> Path:
-            output = self.folder / name / f"{source.stem}.o"
-            if not is_fresh(output, source):
-                print(run(self.compiler, *FLAGS, *flags, "-c", source, "-o", output), end="")
-            return output
+    def command(self, flags: list[str]) -> list[str]:
+        return [*COMPILERS[self.machine], *kernel_flags.KERNELS, *flags]
 
-        (self.folder / name).mkdir(parents=True, exist_ok=True)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            return list(pool.map(compile_one, sources))
-
-    def flags(self, isa: str) -> list[str]:
-        flags = self.targets[isa].flags
-        if self.sanitized:
-            return [
-                *SANITIZERS,
-                "-Og",
-                "-g1",
-                *(self.emulating(isa) if isa in OLDEST_CPU else flags),
-            ]
-        if isa not in OLDEST_CPU:
-            return flags
-        external = ["-fno-integrated-as", "-fno-addrsig"] if "clang" in self.compiler else []
-        return [*flags, *external, f"-Wa,-march={OLDEST_CPU[isa]}"]
+    def compiling(self, sources: list[Path], name: str, flags: list[str]) -> list[Any]:
+        added = [*SANITIZERS, OUTLINED, "-Og", "-g1"] if self.sanitized else []
+        return build_steps.compiling(self.command([*flags, *added]), sources, self.folder / name)
 
     def emulating(self, isa: str) -> list[str]:
         """Flags for AVX2, with the set's feature macros defined after the real <immintrin.h>."""
         flags = self.targets[isa].flags
-        added = [flag for flag in flags if flag.startswith("-m") and flag not in ON_AVX2]
+        avx2 = [flag for flag in self.targets["avx2"].flags if flag.startswith("-m")]
+        added = [flag for flag in flags if flag.startswith("-m") and flag not in avx2]
         macros = "".join(f"#define __{flag.removeprefix('-m').upper()}__ 1\n" for flag in added)
-        header = self.folder / f"{isa}-features.h"
-        header.parent.mkdir(parents=True, exist_ok=True)
-        header.write_text(f"#include <immintrin.h>\n{macros}")
+        header, text = self.folder / f"{isa}-features.h", f"#include <immintrin.h>\n{macros}"
+        if not header.exists() or header.read_text() != text:  # ninja goes by the date
+            header.parent.mkdir(parents=True, exist_ok=True)
+            header.write_text(text)
         defines = [flag for flag in flags if flag.startswith("-D")]
-        return [*ON_AVX2, *defines, f"-I{HERE / 'emulated'}", "-include", str(header)]
+        return [*avx2, "-Wno-psabi", *defines, f"-I{HERE / 'emulated'}", "-include", str(header)]
 
-    def kernels(self, isa: str) -> list[Path]:
-        sources = self.targets[isa].sources
-        return self.compile(sources, f"{isa}-sanitized" if self.sanitized else isa, self.flags(isa))
+    def kernels(self, isa: str) -> list[Any]:
+        target = self.targets[isa]
+        flags = self.emulating(isa) if self.sanitized and isa != "portable" else target.flags
+        return self.compiling(target.sources, isa, flags)
 
     def program(self) -> Path:
-        objects = self.compile(sorted(HERE.glob("*.cpp")), "main", ["-O1"])
-        name, flags = (
-            ("baseline-sanitized", [*SANITIZERS, "-Og"]) if self.sanitized else ("baseline", [])
-        )
-        objects += self.compile(kernel_flags.baseline_sources(CSRC), name, flags)
-        objects += [path for isa in self.targets for path in self.kernels(isa)]
-        program = self.folder / ("check-sanitized" if self.sanitized else "check")
-        run(
-            self.compiler, *(SANITIZERS if self.sanitized else ["-static"]), *objects, "-o", program
-        )
+        checks = sorted(HERE.glob("*.cpp"))
+        steps = build_steps.compiling(self.command(["-O1"]), checks, self.folder / "main")
+        steps += self.compiling(kernel_flags.baseline_sources(CSRC), "baseline", [])
+        steps += [step for isa in self.targets for step in self.kernels(isa)]
+        objects = [step.output for step in steps]
+        program = self.folder / "check"
+        flags = SANITIZERS if self.sanitized else ["-static"]
+        link = [*COMPILERS[self.machine], *flags, *map(str, objects), "-o", str(program)]
+        build_steps.build([*steps, build_steps.Step(program, objects, link)], self.folder)
         return program

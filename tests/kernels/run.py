@@ -1,18 +1,22 @@
 """Checks the kernels of every instruction set, on an x86-64 Linux machine with AVX2.
 
-Needs Debian's qemu-user and g++-aarch64-linux-gnu, but not torch. CXX picks the native compiler.
+Needs Debian's ninja-build, qemu-user and g++-aarch64-linux-gnu, but not torch. CXX picks the native
+compiler.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from builds import COMPILERS, Build, CheckFailed, run
+from builds import COMPILERS, ROOT, Build
+from commands import CheckFailed, run
 from objects import check_objects, check_planted_faults
 
 # For each machine, QEMU's CPU models and the set that each must pick.
@@ -26,7 +30,7 @@ Check = tuple[str, Callable[[], str]]
 
 def checks_as_shipped(machine: str) -> Iterator[Check]:
     qemu = f"qemu-{machine}"
-    for tool in (COMPILERS[machine], qemu):
+    for tool in (COMPILERS[machine][0], qemu):
         if not shutil.which(tool):
             raise CheckFailed(f"{tool} is missing: apt-get install qemu-user g++-aarch64-linux-gnu")
     build = Build(machine)
@@ -58,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", action="append", choices=STAGES, help="default: all")
     stages = parser.parse_args().stage or STAGES
+    os.chdir(ROOT)
     try:
         # A stage's checks run while the next one compiles.
         with ThreadPoolExecutor(2) as pool:
@@ -67,7 +72,7 @@ def main() -> None:
                 for line in result.result().splitlines():
                     if "TCG doesn't support requested feature" not in line:
                         print(line)
-    except CheckFailed as failure:
+    except (CheckFailed, subprocess.CalledProcessError) as failure:
         sys.exit(str(failure))
 
 
