@@ -38,8 +38,11 @@ format: $(VENV)/installed
 clean:
 	rm -rf build dist torch_cpuops/_C.*
 
-$(VENV)/installed: requirements-dev.txt pyproject.toml
+$(VENV)/requirements: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(VENV)/installed: $(VENV)/requirements pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
