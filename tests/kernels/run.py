@@ -61,7 +61,9 @@ STAGES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", action="append", choices=STAGES, help="default: all")
-    stages = parser.parse_args().stage or STAGES
+    parser.add_argument("--without", choices=STAGES, help="a stage to leave out")
+    arguments = parser.parse_args()
+    stages = [stage for stage in arguments.stage or STAGES if stage != arguments.without]
     os.chdir(ROOT)
     try:
         # A stage's checks run while the next one compiles.
