@@ -26,6 +26,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)  # tracing makes many objects that soon die by themselves
         gc.enable()
 
 

@@ -17,6 +17,8 @@ torch.ops.cpuops._log_jobs(True)
 out = model(torch.load(sys.argv[2]))
 torch.save((out, torch.ops.cpuops._log_jobs(False)), sys.argv[3])
 """
+# The same generated code, which is compiled once and run once.
+QUICKLY = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
 
 
 @pytest.mark.slow
@@ -28,7 +30,9 @@ def test_an_aot_inductor_package_runs_in_another_process(tmp_path):
         expected = model(tokens.flip(1))
         jobs = torch.ops.cpuops._log_jobs(False)
         exported = torch.export.export(model, (tokens,))
-        torch._inductor.aoti_compile_and_package(exported, package_path=str(package))
+        torch._inductor.aoti_compile_and_package(
+            exported, package_path=str(package), inductor_configs=QUICKLY
+        )
 
     torch.save(tokens.flip(1), given)
     command = [sys.executable, "-c", RUN_PACKAGE, package, given, result]
