@@ -26,6 +26,8 @@ COMPILERS = {"x86_64": build_steps.native_compiler(), "aarch64": ["aarch64-linux
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 # ASan's checks as calls: inlined into the unrolled kernels, they double the compile time.
 OUTLINED = "--param=asan-instrumentation-with-call-threshold=0"
+# Under the sanitizers, optimizing these takes far longer than it saves in the run.
+UNOPTIMIZED = [CSRC / "kernels/linear/int8.cpp"]
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,14 @@ class Build:
         return [*COMPILERS[self.machine], *kernel_flags.KERNELS, *flags]
 
     def compiling(self, sources: list[Path], name: str, flags: list[str]) -> list[Any]:
-        added = [*SANITIZERS, OUTLINED, "-Og", "-g1"] if self.sanitized else []
-        return build_steps.compiling(self.command([*flags, *added]), sources, self.folder / name)
+        steps = []
+        for source in sources:
+            level = "-O0" if source in UNOPTIMIZED else "-Og"
+            added = [*SANITIZERS, OUTLINED, level, "-g1"] if self.sanitized else []
+            steps += build_steps.compiling(
+                self.command(flags + added), [source], self.folder / name
+            )
+        return steps
 
     def emulating(self, isa: str) -> list[str]:
         """Flags for AVX2, with the set's feature macros defined after the real <immintrin.h>."""
