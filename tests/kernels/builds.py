@@ -51,9 +51,8 @@ class Build:
         for source in sources:
             level = "-O0" if source in UNOPTIMIZED else "-Og"
             added = [*SANITIZERS, OUTLINED, level, "-g1"] if self.sanitized else []
-            steps += build_steps.compiling(
-                self.command(flags + added), [source], self.folder / name
-            )
+            command = self.command([*flags, *added])
+            steps += build_steps.compiling(command, [source], self.folder / name)
         return steps
 
     def emulating(self, isa: str) -> list[str]:
