@@ -1,4 +1,4 @@
-"""The gated delta rule beside ONNX Runtime and the PyTorch composite."""
+"""The gated delta rule beside ONNX Runtime and eager PyTorch."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -31,7 +31,7 @@ def prefill() -> Iterator[Row]:
         contenders = {
             "cpuops": partial(rule, *inputs),
             peers.NAME: peers.linear_attention(inputs, state),
-            "eager": cpuops.disabled()(partial(rule, *inputs)),
+            "eager": partial(workloads.eager_chunked_delta_rule, inputs, state),
             "time-major": partial(rule, *map(_time_major, (q, k, v)), g, beta),
         }
         for name, run in contenders.items():

@@ -1,4 +1,4 @@
-"""Tunes SmolLM2-135M in 4 bits with peft's LoRA, and shows the loss on text that it never saw.
+"""Tunes SmolLM2-135M in 4 bits with peft's LoRA, merges, and shows the loss on unseen text.
 
 python examples/lora.py --text my_notes.txt --save my_adapter
 """
@@ -66,9 +66,10 @@ def main() -> None:
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         after = trainer.evaluate()["eval_loss"]
-    print(f"held-out loss: {before:.3f} before, {after:.3f} after")
-    if args.save:
-        model.save_pretrained(args.save)
+        if args.save:
+            model.save_pretrained(args.save)
+        merged = Trainer(model.merge_and_unload(), settings).evaluate(held_out)["eval_loss"]
+    print(f"held-out loss: {before:.3f} before, {after:.3f} after, {merged:.3f} merged")
 
 
 if __name__ == "__main__":

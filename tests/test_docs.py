@@ -11,7 +11,9 @@ from tests.models.small_models import native_calls
 from tests.support import ROOT
 
 each_page = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page",
+    [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: page.name,
 )
 DOWNLOAD = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

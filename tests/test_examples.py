@@ -28,8 +28,8 @@ def test_lora_on_a_real_model_in_4_bits_lowers_the_held_out_loss(monkeypatch, ca
     monkeypatch.setattr("sys.argv", ["lora.py", "--steps", "2", "--held-out", "1"])
     runpy.run_path(str(ROOT / "examples/lora.py"), run_name="__main__")
     output = capsys.readouterr().out
-    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups())
-    assert after < before
+    before, after, merged = map(float, re.findall(r"(\S+) (?:before|after|merged)\b", output))
+    assert after < before and before - merged > 0.5 * (before - after)
 
 
 def test_bad_flags_give_one_line(capsys):

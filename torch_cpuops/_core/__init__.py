@@ -3,4 +3,4 @@
 It imports nothing here, so that `interrupts` can run before torch loads.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

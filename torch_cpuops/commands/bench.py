@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.dispatch import disabled
 from .._core.library import isa
 from ..activations import silu_and_mul, situ_glu
 from ..delta_rule import gated_delta_rule, gated_delta_rule_update
@@ -71,9 +70,8 @@ def _delta_rule() -> Iterator[_Case]:
     def prefill() -> Tensor:
         return gated_delta_rule(q, k, v, g, beta, initial_state=state, output_final_state=True)[0]
 
-    # For a long sequence the composite, which works in chunks, is the faster PyTorch form.
     reference = workloads.eager_delta_rule([x.double() for x in inputs], state.double())[0]
-    eager = disabled()(prefill)
+    eager = partial(workloads.eager_chunked_delta_rule, inputs, state)
     yield _Case("gated_delta_rule", "512 tokens, 16/32 x 128", prefill, [eager], reference)
 
     token = [x[:, :1] for x in inputs]

@@ -30,6 +30,22 @@ def eager_delta_rule(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tenso
     return torch.stack(outs, dim=1).to(inputs[2].dtype), state
 
 
+def eager_chunked_delta_rule(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for many tokens. It is quicker than the composite, which also guards each reset."""
+    q, k, v, g, beta = (x.to(state.dtype).transpose(1, 2) for x in inputs)
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+    whole = q * q.shape[-1] ** -0.5, k, v, g[..., None], beta[..., None]
+    outs = []
+    for q, k, v, g, beta in zip(*(x.split(32, dim=2) for x in whole), strict=True):
+        total = g.cumsum(2)
+        so_far, since = total.exp(), (total - total.mT).tril().exp().tril()
+        links, news = beta * (k @ k.mT) * since, beta * (v - (k * so_far) @ state)
+        updates = torch.linalg.solve_triangular(links, news, upper=False, unitriangular=True)
+        outs.append((q * so_far) @ state + (q @ k.mT * since) @ updates)
+        state = so_far[:, :, -1:] * state + (k * since[:, :, -1, :, None]).mT @ updates
+    return torch.cat(outs, dim=2).transpose(1, 2).contiguous().to(inputs[2].dtype), state
+
+
 def delta_rule_inputs(
     batch: int, tokens: int, key_heads: int, value_heads: int, size: int = 128
 ) -> tuple[list[Tensor], Tensor]:

@@ -162,7 +162,7 @@ def _refuse(**options: object) -> None:
 
 
 def _is_v_first(state_v_first: bool, kwargs: dict[str, Any]) -> bool:
-    """Also reads the two layout options of earlier releases, which must not pass as unknown."""
+    """Also reads the two layout options that FLA once had, which must not pass as unknown."""
     _refuse(head_first=kwargs.get("head_first"))
     if state_v_first and "transpose_state_layout" in kwargs:
         raise ValueError("pass state_v_first or its old name, transpose_state_layout, not both")
