@@ -12,7 +12,7 @@ from tests.support import ROOT
 
 each_page = pytest.mark.parametrize(
     "page",
-    [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))],
+    sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]),
     ids=lambda page: page.name,
 )
 DOWNLOAD = "HuggingFaceTB/SmolLM2-135M-Instruct"

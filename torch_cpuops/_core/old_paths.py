@@ -49,7 +49,7 @@ class _Finder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         home = importlib.import_module(_ROOT + _MOVED[module.__name__.removeprefix(_ROOT)])
         module.__file__ = home.__file__  # where `inspect` looks for a pinned class
-        vars(module)["__getattr__"] = lambda name: getattr(home, _RENAMED.get(name, name))
+        vars(module)["__getattr__"] = lambda name: getattr(home, _RENAMED.get(name) or name)
 
 
 def restore() -> None:

@@ -45,7 +45,7 @@ class PackedModule(CustomOp):
         return weight
 
     def register_parameter(self, name: str, param: Any) -> None:
-        old = self._parameters.get(name)
+        old: Any = self._parameters.get(name)
         if name in self.weight_prefixes and old is not None and param is not old:
             if not (isinstance(param, PackedTensor) and param.is_whole):
                 raise RuntimeError(

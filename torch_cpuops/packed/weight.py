@@ -63,7 +63,7 @@ class PackedTensor(Tensor):
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
         with torch.inference_mode(False):
             weight = cls(_Shared(contents), like)
-        weight._is_param = True  # type: ignore[attr-defined]
+        weight._is_param = True
         return weight
 
     @property
@@ -168,7 +168,7 @@ class PackedTensor(Tensor):
         like = torch.empty(contents.shape, dtype=dtype, device="meta")
         return PackedTensor(_Shared(contents), like.as_strided(shape, strides, offset))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -284,7 +284,7 @@ def _write(
     args, kwargs = tree_map_only(PackedTensor, dense, (args, kwargs))
     result = op(*args, **kwargs)
     for work in tree_leaves(result) if op.namespace == "c10d" else ():
-        if isinstance(work, torch.ScriptObject):
+        if hasattr(work, "wait"):
             work.wait()
     if any(view.shape != tensor.shape for tensor, view in originals.values()):
         raise RuntimeError(f"{op} would resize a packed layer's weight: {REMEDY}")

@@ -53,8 +53,11 @@ def _on_weights_of_their_own(stock: Callable[..., Any], tuner: Any, *args: Any, 
     """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    adapted = {n: m for n, m in tuner.model.named_modules() if isinstance(m, BaseTunerLayer)}
-    adapted = {n: m for n, m in adapted.items() if isinstance(m.get_base_layer(), WeightedModule)}
+    adapted: dict[str, Any] = {
+        name: layer
+        for name, layer in tuner.model.named_modules()
+        if isinstance(layer, BaseTunerLayer) and isinstance(layer.get_base_layer(), WeightedModule)
+    }
     if not adapted:
         return stock(tuner, *args, **kw)
     _check_finite(adapted)

@@ -123,7 +123,7 @@ def stored_metadata(manifest: Manifest, tensors: dict[str, Tensor]) -> dict[str,
     checksum = 0
     for tensor in tensors.values():
         checksum = zlib.crc32(
-            tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy(), checksum
+            tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum
         )
     inventory = {"crc32": checksum, "keys": [key for key in tensors if re.search(PACKED_KEY, key)]}
     return {METHOD: manifest.to_json(), INVENTORY: json.dumps(inventory, separators=(",", ":"))}
