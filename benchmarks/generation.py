@@ -63,8 +63,9 @@ def print_header(*cells: str) -> None:
 def weight_bytes(model: Any) -> float:
     """What one token reads: all but the idle experts and an embedding that is not the head."""
     sizes = {}
-    for name, tensor in [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]:
+    for name, weight in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
         if "embed_tokens" not in name:
+            tensor = getattr(weight, "packed_data", weight)
             is_stack = ".experts." in name
             share = model.config.num_experts_per_tok / len(tensor) if is_stack else 1
             sizes[tensor.data_ptr()] = share * tensor.nbytes

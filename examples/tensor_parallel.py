@@ -32,7 +32,9 @@ def split(model: nn.Module, mesh: DeviceMesh) -> None:
 
 
 def packed_megabytes(model: nn.Module) -> float:
-    return sum(x.nbytes for x in model.buffers() if x.dtype is torch.uint8) / 1e6
+    kinds = cpuops.PackedLinear, cpuops.PackedEmbedding
+    matrices = {layer.matrix.data for layer in model.modules() if isinstance(layer, kinds)}
+    return sum(data.nbytes for data in matrices) / 1e6
 
 
 def main(arguments: list[str] | None = None) -> None:

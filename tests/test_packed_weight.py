@@ -199,7 +199,7 @@ def test_writing_its_own_values_keeps_the_format(layer, dtype):
 def test_a_change_far_under_a_step_survives_and_comes_off_again(format):
     blocks, values = random_matrix(format, 256, 512)
     layer = PackedLinear.from_blocks(blocks, format)
-    layer.weight[0, 0] = 0  # so that all later error is the change's
+    layer.weight[0, 0] += 0.01  # so that it is Q8_0, and all later error is the change's
     old = layer.weight.clone()
     assert (old - values)[1:].norm() < 0.01 * values.norm()
     steps = old.view(256, -1, 32).abs().amax(-1, keepdim=True).expand(-1, -1, 32).flatten(1) / 127
@@ -209,7 +209,7 @@ def test_a_change_far_under_a_step_survives_and_comes_off_again(format):
     assert (moved * signs[steps > 0]).mean() == pytest.approx(0.05, rel=0.1)
     assert moved.square().mean() < 0.1  # one code in twenty has moved, and little else
     layer.weight.sub_(0.05 * steps * signs)
-    assert (layer.weight == old).float().mean() > 0.95
+    assert (layer.weight == old).float().mean() > 0.9  # but for blocks that took a new scale
 
 
 def test_pruning_gives_exact_zeros():

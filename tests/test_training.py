@@ -12,7 +12,7 @@ from tests.support import assert_near, assert_same_bits, run_python
 
 
 def gradients(block, loss):
-    return torch.autograd.grad(loss, list(block.parameters()))
+    return torch.autograd.grad(loss, [each for each in block.parameters() if each.requires_grad])
 
 
 def test_gradient_checkpointing_changes_nothing():
@@ -73,5 +73,5 @@ def test_two_processes_match_one(tmp_path):
     for rank in range(2):
         for name, parameter in torch.load(tmp_path / f"{rank}.pt").items():
             moved = block.get_parameter(name) - start.get_parameter(name)
-            assert moved.abs().max() > 0
+            assert (moved.abs().max() > 0) == block.get_parameter(name).requires_grad
             assert_near(parameter, block.get_parameter(name), 1e-6)

@@ -108,7 +108,7 @@ def check_replicated_layers_take_split_rows(mesh):
     whole, x = random_linear("Q8_0", 5, 64), torch.randn(4, 64)
     layer = distribute_module(copy.deepcopy(whole), mesh)
     assert_same_bits(layer(spread(mesh, x, Shard(0))).full_tensor(), whole(x))
-    assert_same_bits(layer.state_dict()["blocks"].full_tensor(), whole.blocks)
+    assert_same_bits(layer.state_dict()["blocks"], whole.blocks)
 
 
 def check_misuse_of_a_split_layer(mesh):

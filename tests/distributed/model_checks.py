@@ -32,7 +32,7 @@ from tests.generation import models as loaded
 from tests.gguf_files.tiny_models import Recipe, TinyModel
 from tests.models.small_models import assert_same, build, native_calls, tokens
 from tests.support import ROOT, assert_near, assert_same_bits
-from torch_cpuops.packed import PackedModule
+from torch_cpuops.packed import PackedModule, PackedTensor
 from torch_cpuops.transformers import describe_plan
 
 WHOLE, BY_TOKEN = Replicate(), Shard(1)
@@ -157,7 +157,7 @@ def check_fully_sharded(mesh):
     ):
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
-        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+        assert all(isinstance(each, DTensor | PackedTensor) for each in model.parameters())
         assert_learns_alike(model, reference, [*kernels, "rms_norm"], slice(rank, rank + 1))
         assert_generates_alike(model, reference)
 
@@ -221,7 +221,7 @@ def check_the_example(mesh):
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as printed:
         path = tiny.contents.write(Path(folder, "model.gguf"))
         main([str(path), "--prompt", "Hello", "--tokens", "4"])
-        model, tokenizer = cpuops.load_gguf(path, packed=True), cpuops.load_gguf_tokenizer(path)
+        model, tokenizer = cpuops.load_gguf(path), cpuops.load_gguf_tokenizer(path)
     memory, _, text = printed.getvalue().partition("\n")
     own, whole = map(float, re.findall(r"\d+\.\d+", memory))
     assert own < 0.55 * whole  # the vocabulary's halves are padded

@@ -32,7 +32,7 @@ def test_every_op_with_a_backward_pass_has_both_rules():
     backward = {
         name.removeprefix("cpuops::")
         for name in names
-        if re.fullmatch(r"cpuops::\w+_backward", name)
+        if re.fullmatch(r"cpuops::(?!pq2_)\w+_backward", name)  # those call the packed ops
     }
     assert len(backward) > 10
     assert backward | {name.removesuffix("_backward") for name in backward} <= set(AXES)

@@ -11,6 +11,7 @@ import torch_cpuops as cpuops
 from tests.gguf_files.test_changed_models import CHANGES, halve, new_parameter
 from tests.support import assert_near
 from torch_cpuops.transformers import describe_plan
+from torch_cpuops.transformers.generation.plan import Plan
 
 from .models import answer, assert_alike, fresh, pair, planned, prompt
 
@@ -171,6 +172,13 @@ def test_a_change_between_two_steps_takes_effect(change):
         found = answer_of(fresh("qwen2"))
     assert counts.calls >= 2
     assert_alike(found, answer_of(copy.deepcopy(pair("qwen2")[1])))
+
+
+def test_an_unchanged_model_is_read_once(monkeypatch):
+    model, reads, stock = fresh("qwen2"), [], Plan._read_model
+    monkeypatch.setattr(Plan, "_read_model", lambda plan: reads.append(stock(plan)))
+    answer(model, prompt(7), assistant_model=pair("qwen2")[1])
+    assert len(reads) == 1
 
 
 def test_a_shallow_copy_generates_as_itself():

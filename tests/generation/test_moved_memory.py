@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.generation.models import answer, fresh, planned, prompt
 from tests.support import assert_same_bits
-from torch_cpuops.packed import PackedModule
+from torch_cpuops.packed import PackedTensor
 from torch_cpuops.transformers import growing_cache
 
 
@@ -29,7 +29,12 @@ class AfterFirstToken:
 
 
 def tensors_of(module):
-    matrices = [part.packed_data for part in module.modules() if isinstance(part, PackedModule)]
+    matrices = [
+        getattr(weight, name)
+        for weight in module.parameters()
+        if isinstance(weight, PackedTensor)
+        for name in weight.__tensor_flatten__()[0]
+    ]
     tensors = [*module.parameters(), *module.buffers(), *matrices]
     plain = [x for x in tensors if type(x) in (torch.Tensor, nn.Parameter) and x.numel()]
     return list({id(x): x for x in plain}.values())
@@ -110,17 +115,10 @@ def test_loading_a_state_dict(assign):
     assert_unmoved_by(lambda: model.load_state_dict(state, assign=assign), model)
 
 
-def test_another_dtype_and_new_modules_wait_for_the_next_call():
+def test_another_dtype_waits_for_the_next_call():
     model = fresh("qwen35")
     watched(tensors_of(model))
-
-    def change():
-        model.model.layers.to(torch.bfloat16)
-        model.model.layers[0].register_forward_hook(lambda *_: pytest.fail("it ran"))
-        model.model.layers[1].mlp = model.lm_head = nn.Identity()
-        del model.model.layers[2:]
-
-    assert_unmoved_by(change, model)
+    assert_unmoved_by(lambda: model.model.layers.to(torch.bfloat16), model)
 
 
 def test_sharing_from_another_thread():

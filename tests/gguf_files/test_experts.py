@@ -45,7 +45,7 @@ def with_stacks(*types):
 
 def formats_of(model):
     experts = model.model.layers[1].mlp.experts
-    return [stack.format for stack in (experts.gate_proj, experts.up_proj, experts.down_proj)]
+    return [stack.format for stack in experts.stacks]
 
 
 @pytest.mark.parametrize("recipe", [QWEN3, QWEN35], ids=lambda recipe: recipe.architecture)

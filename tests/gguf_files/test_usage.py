@@ -55,7 +55,9 @@ def test_weights_stay_packed_and_the_head_is_tied(pair):
     model, _ = pair
     assert isinstance(model.get_input_embeddings(), PQ2Embedding)
     assert isinstance(model.get_output_embeddings(), PQ2Linear)
-    assert max(parameter.numel() for parameter in model.parameters()) < 256 * 128 / 4
+    assert (
+        max(p.numel() for p in model.parameters() if type(p) is torch.nn.Parameter) < 256 * 128 / 4
+    )
     assert not any(module.training for module in model.modules())
     model.tie_weights()
     assert is_tied(model)

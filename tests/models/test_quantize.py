@@ -90,7 +90,8 @@ def test_a_mixture_of_experts(model_type):
     model = copy.deepcopy(stock)
     report = cpuops.quantize(model)
     assert not report.left
-    assert not any(weight.dim() == 3 and weight.shape[1] > 1 for weight in model.parameters())
+    dense = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
+    assert not any(weight.dim() == 3 and weight.shape[1] > 1 for weight in dense)
     use_floats(model)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     with native_calls() as calls:

@@ -104,7 +104,7 @@ def test_a_function(sample):
 
 def test_the_other_functions(layers):
     experts, (x, indices, weights), _ = layers[cpuops.PackedExperts]
-    stacks = [stack.matrix for stack in experts.children()]
+    stacks = experts.stacks
     linear = layers[cpuops.PackedLinear][0]
 
     def call(linear, x):

@@ -131,8 +131,12 @@ class PackedExperts(PackedModule):
         """peft loads without `strict`, and would drop a dense model's adapters for the experts."""
         *_, error_msgs = rest
         own = tuple(prefix + start for start in self.weight_prefixes.values())
+
+        def is_filler(value: Any) -> bool:
+            return is_placeholder(value) or isinstance(value, PackedTensor)
+
         for key, value in state_dict.items():
-            if key.startswith(prefix) and not key.startswith(own) and not is_placeholder(value):
+            if key.startswith(prefix) and not key.startswith(own) and not is_filler(value):
                 error_msgs.append(
                     f"{key}: packed experts take no adapters and no dense weights. Load these "
                     "into a model whose experts are dense, as quantize's skip leaves them"

@@ -47,6 +47,9 @@ class PackedModule(CustomOp):
     def register_parameter(self, name: str, param: Any) -> None:
         old: Any = self._parameters.get(name)
         if name in self.weight_prefixes and old is not None and param is not old:
+            if _is_replicated(param):  # as a plain packed matrix counts
+                old.data = param.to_local()
+                return
             if not (isinstance(param, PackedTensor) and param.is_whole):
                 raise RuntimeError(
                     f"a packed layer's {name} cannot be replaced by a dense one. Write to it, as "
@@ -97,6 +100,8 @@ class PackedModule(CustomOp):
         assign, load = local_metadata.get("assign_to_params_buffers", False), error_msgs
         for name, start in self.weight_prefixes.items():
             weight, key = self.packed_weight(name), f"{prefix}{start}blocks"
+            if rest.get(prefix + name) is weight:  # torch.distributed fills in the model's own
+                del rest[prefix + name]
             entries = {each: rest.pop(prefix + start + each, None) for each in state_dicts.KEYS}
             try:
                 new = state_dicts.stored_contents(weight.contents, entries, assign)
@@ -140,6 +145,11 @@ def _set_gradients(stock: Callable[..., Any], model: nn.Module, requires_grad: b
 
 
 wrap(nn.Module, "requires_grad_", _set_gradients)
+
+
+def _is_replicated(value: Any) -> bool:
+    """Whether it is a DTensor that every rank has whole."""
+    return hasattr(value, "placements") and all(each.is_replicate() for each in value.placements)
 
 
 def is_placeholder(value: Any) -> bool:

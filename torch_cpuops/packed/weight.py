@@ -33,8 +33,9 @@ class _Shared:
     contents: Contents
 
     def hold(self, contents: Contents) -> None:
-        self.contents = contents
-        changes.note()
+        old, self.contents = self.contents, contents
+        if old.data is not contents.data or old.signs is not contents.signs:
+            changes.note()
 
 
 class PackedTensor(Tensor):
