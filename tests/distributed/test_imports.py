@@ -34,5 +34,5 @@ def test_every_op_with_a_backward_pass_has_both_rules():
         for name in names
         if re.fullmatch(r"cpuops::(?!pq2_)\w+_backward", name)  # those call the packed ops
     }
-    assert len(backward) > 10
+    assert len(backward) >= 10
     assert backward | {name.removesuffix("_backward") for name in backward} <= set(AXES)

@@ -110,6 +110,7 @@ class SplitLayer(WeightedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Is whole for a moment, so that it checks and loads as any packed layer does."""
         key = prefix + "blocks"
+        state_dict = {name: x for name, x in state_dict.items() if x is not self.weight}
         if not any(prefix + each in state_dict for each in ("blocks", "rotation_signs", "weight")):
             return super()._load_from_state_dict(state_dict, prefix, *rest)
         if isinstance(blocks := state_dict.get(key), DTensor):
