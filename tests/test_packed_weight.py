@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.blocks import FORMATS, random_matrix
 from tests.support import assert_near, assert_same_bits, random_rotation
@@ -169,7 +170,25 @@ def test_a_write_reaches_the_matrix(layer, write, mode):
             WRITES[write](each)
     assert layer.format == "Q8_0" and layer.rotation is not None
     assert (applied(layer) - dense.weight).norm() <= 0.01 * dense.weight.norm() + 1e-6
-    assert_near(row.clone(), applied(layer)[1])
+    if write not in ("data", "state dict"):  # which give it other memory
+        assert_near(row.clone(), applied(layer)[1])
+
+
+def test_its_old_data_can_be_put_back(layer):
+    before, old = layer.blocks, layer.weight.data
+    layer.weight.data = NEW
+    layer.weight.detach().data = 2 * NEW
+    assert (applied(layer) - NEW).norm() < 0.01 * NEW.norm()
+    layer.weight.data = old
+    assert_same_bits(layer.blocks, before)
+
+
+def test_torchs_pruning(layer):
+    expected = applied(layer) * (NEW > 0)
+    prune.custom_from_mask(layer, "weight", NEW > 0)
+    layer.load_state_dict(layer.state_dict())
+    assert_near(applied(layer), expected)
+    assert "in_features=128" in repr(layer)
 
 
 @each_mode

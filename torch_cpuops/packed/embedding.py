@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .._core.checks import check_tensor
 from . import functions
-from .formats import TERNARY
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
 from .rotation import Rotation
@@ -74,5 +73,4 @@ class PackedEmbedding(WeightedModule, nn.Embedding):
         return functions.embedding(indices, weight.matrix, weight, *rotation)
 
     def extra_repr(self) -> str:
-        format = "" if self.format == TERNARY else f", format={self.format!r}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{format}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{self._packing_repr()}"

@@ -14,7 +14,6 @@ from .._core.library import ops
 from . import functions
 from .composite import check_activations, round_to_int8
 from .contents import Contents
-from .formats import TERNARY
 from .functions import KernelCall
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
@@ -126,8 +125,11 @@ class PackedLinear(WeightedModule, nn.Linear):
         return super()._with_dense(contents, values.t() if self.is_transposed else values)
 
     def extra_repr(self) -> str:
-        format = "" if self.format == TERNARY else f", format={self.format!r}"
-        rotation = f", rotation_block_size={self.block_size}" if self.block_size else ""
+        format, size = (
+            self._packing_repr(),
+            isinstance(self.weight, PackedTensor) and self.block_size,
+        )
+        rotation = f", rotation_block_size={size}" if size else ""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}{format}, activations={self.activations!r}{rotation}"

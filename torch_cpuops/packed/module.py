@@ -10,7 +10,7 @@ from .._core.custom_op import CustomOp
 from .._core.wrapping import wrap
 from . import state_dicts
 from .contents import Contents
-from .formats import describe
+from .formats import TERNARY, describe
 from .matrix import PackedMatrix, pack, unpack
 from .rotation import Rotation
 from .weight import REMEDY, PackedTensor
@@ -39,7 +39,7 @@ class PackedModule(CustomOp):
         nn.Module.__init__(self)  # not that of a dense base class, which would allocate a weight
 
     def packed_weight(self, name: str = "weight") -> PackedTensor:
-        weight = self._parameters[name]
+        weight = self._parameters.get(name)
         if not isinstance(weight, PackedTensor):
             raise TypeError(f"a dense tensor has been swapped in for this packed layer's {name}")
         return weight
@@ -78,7 +78,7 @@ class PackedModule(CustomOp):
         entries: dict[str, Any] = {}
         super()._save_to_state_dict(entries, "", keep_vars)
         for name, start in self.weight_prefixes.items():
-            if isinstance(weight := self._parameters[name], PackedTensor):
+            if isinstance(weight := self._parameters.get(name), PackedTensor):
                 del entries[name]
                 matrix = state_dicts.matrix_entries(weight.matrix, self._stored_blocks(name))
                 rotation = state_dicts.rotation_entries(weight.signs, weight.contents.block_size)
@@ -99,7 +99,9 @@ class PackedModule(CustomOp):
         rest = {key: x for key, x in state_dict.items() if not is_placeholder(x)}
         assign, load = local_metadata.get("assign_to_params_buffers", False), error_msgs
         for name, start in self.weight_prefixes.items():
-            weight, key = self.packed_weight(name), f"{prefix}{start}blocks"
+            weight, key = self._parameters.get(name), f"{prefix}{start}blocks"
+            if not isinstance(weight, PackedTensor):  # as after `torch.nn.utils.prune`
+                continue
             if rest.get(prefix + name) is weight:  # torch.distributed fills in the model's own
                 del rest[prefix + name]
             entries = {each: rest.pop(prefix + start + each, None) for each in state_dicts.KEYS}
@@ -209,6 +211,11 @@ class WeightedModule(PackedModule):
     @rotation.setter
     def rotation(self, rotation: Rotation | None) -> None:
         self._hold(self.packed_weight().contents.rotated(rotation), self.weight.dtype)
+
+    def _packing_repr(self) -> str:
+        weight = self._parameters.get("weight")
+        is_named = isinstance(weight, PackedTensor) and self.format != TERNARY
+        return f", format={self.format!r}" if is_named else ""
 
     def reset_parameters(self) -> None:
         """Does nothing: the matrix is a trained one, and the bias belongs with it."""

@@ -30,12 +30,14 @@ aten = torch.ops.aten
 
 @dataclass(eq=False)
 class _Shared:
+    """What a weight and its views have in place of a storage."""
+
     contents: Contents
 
-    def hold(self, contents: Contents) -> None:
-        old, self.contents = self.contents, contents
-        if old.data is not contents.data or old.signs is not contents.signs:
-            changes.note()
+
+def _note_change(old: Contents, new: Contents) -> None:
+    if old.data is not new.data or old.signs is not new.signs:
+        changes.note()
 
 
 class PackedTensor(Tensor):
@@ -89,9 +91,12 @@ class PackedTensor(Tensor):
         return self.shape == self.contents.shape and self.is_contiguous()
 
     def hold(self, contents: Contents, dtype: torch.dtype | None = None) -> None:
-        """In place, so that the layers that share it stay tied."""
-        self._shared.hold(contents)
-        dtype = dtype or self.dtype
+        """As assigning `data` does: the layers that share it stay tied, and views stay behind."""
+        self._rebind(_Shared(contents), dtype or self.dtype)
+
+    def _rebind(self, shared: _Shared, dtype: torch.dtype) -> None:
+        _note_change(self.contents, contents := shared.contents)
+        self._shared = shared
         if (dtype, contents.data.device, contents.shape) != (self.dtype, self.device, self.shape):
             # `swap_tensors` refuses a tensor that has views, or that a compiled graph has seen.
             torch._C._swap_tensor_impl(self, PackedTensor.parameter(contents, dtype))
@@ -180,14 +185,15 @@ class PackedTensor(Tensor):
                 f"a packed layer's weight takes floats of its shape, {list(self.shape)}, got "
                 f"{values.dtype} of {list(values.shape)}. To resize it, {REMEDY}"
             )
-        if isinstance(values, PackedTensor) and values._shared is self._shared and values.is_whole:
-            return  # the end of `weight.data += change`
-        values = values.detach().clone() if isinstance(values, PackedTensor) else values.detach()
+        if isinstance(values, PackedTensor):
+            if values.is_whole and values.contents.column_grid == self.contents.column_grid:
+                return self._rebind(values._shared, values.dtype)
+            values = values.clone()
         self.convert(lambda tensor: tensor.to(values.device))
         # A cast, as in `weight.data = weight.data.float()`, changes no value.
         if values.dtype == self.dtype or values.is_meta or not self.to(values.dtype).equal(values):
-            self.hold(self.contents.rewritten(values.contiguous()))
-        self.hold(self.contents, values.dtype)
+            self.hold(self.contents.rewritten(values.detach().contiguous()))
+        return self.hold(self.contents, values.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad" and value:
@@ -290,7 +296,8 @@ def _write(
     if any(view.shape != tensor.shape for tensor, view in originals.values()):
         raise RuntimeError(f"{op} would resize a packed layer's weight: {REMEDY}")
     for shared, contents in [(s, s.contents.rewritten(values)) for s, values in wholes.items()]:
-        shared.hold(contents)
+        _note_change(shared.contents, contents)
+        shared.contents = contents
     return tree_map_only(Tensor, lambda x: originals.get(id(x), (x,))[0], result)
 
 
