@@ -5,7 +5,6 @@ torchrun --nproc-per-node 2 examples/tensor_parallel.py model.gguf
 
 import argparse
 
-import torch
 from torch import distributed, nn
 from torch.distributed.tensor import DeviceMesh, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

@@ -93,6 +93,7 @@ def test_it_reads_as_the_matrix_that_the_layer_applies(layer, mode):
         assert weight[:0].sum() == 0
     for values in (copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), weight):
         assert_near(values.clone(), expected)
+    assert f"{weight[1, 2]:.3f}" == f"{expected[1, 2]:.3f}"
     assert weight.tolist() == weight.numpy().tolist() == weight.clone().tolist()
     assert_same_bits(pickle.loads(pickle.dumps(weight[3])), weight[3].clone())
 
@@ -229,6 +230,16 @@ def test_a_change_far_under_a_step_survives_and_comes_off_again(format):
     assert moved.square().mean() < 0.1  # one code in twenty has moved, and little else
     layer.weight.sub_(0.05 * steps * signs)
     assert (layer.weight == old).float().mean() > 0.9  # but for blocks that took a new scale
+
+
+def test_a_small_change_that_is_repeated_adds_up():
+    layer = PackedLinear.from_linear(nn.Linear(256, 64), "Q4_0")
+    old = layer.weight.clone()
+    step = old.abs().max() / 127
+    for _ in range(20):
+        layer.weight.add_(0.05 * step)
+    moved = (layer.weight - old) / step
+    assert moved.mean() == pytest.approx(1, abs=0.05) and moved.std() < 1.2
 
 
 def test_pruning_gives_exact_zeros():

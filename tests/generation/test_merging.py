@@ -162,15 +162,30 @@ def test_a_merge_holds_one_dense_layer_at_a_time(monkeypatch):
     assert counts == [1] * 14
 
 
-def test_a_broken_adapter_changes_nothing():
-    model = small_models.build("llama")  # whose down projections stay dense
-    cpuops.quantize(model)
-    model = with_lora(model)
-    model.base_model.model.model.layers[1].mlp.up_proj.lora_A.default.weight.data[0] = torch.nan
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.lora_A.* nothing was merged"):
-        model.merge_and_unload()
-    assert_same_bits(model.state_dict(), before, equal_nan=True)
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
+FAULTS = {
+    "not finite": lambda mlp: mlp.up_proj.lora_A.default.weight.data.fill_(torch.nan),
+    "too large": lambda mlp: mlp.up_proj.lora_A.default.weight.data.fill_(1e20),
+    "in a dense layer": lambda mlp: mlp.down_proj.lora_A.default.weight.data.fill_(torch.nan),
+    "Ctrl-C": lambda mlp: setattr(mlp.up_proj, "get_delta_weight", interrupt),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_merge_that_fails_changes_nothing(fault):
+    model = small_models.build("llama", attention_bias=True, mlp_bias=True)
+    assert cpuops.quantize(model, "Q4_0").left  # the down projections
+    model, tokens = with_lora(model, lora_bias=True), small_models.tokens(1, 5)
+    FAULTS[fault](model.base_model.model.model.layers[1].mlp)
+    before = copy.deepcopy(model.state_dict()), model(input_ids=tokens).logits
+    with pytest.raises((ValueError, KeyboardInterrupt)):
+        model.merge_and_unload(safe_merge=fault == "in a dense layer")
+    after = model.state_dict(), model(input_ids=tokens).logits
+    assert_same_bits(after, before, equal_nan=True)
+    assert not any(getattr(module, "merged_adapters", None) for module in model.modules())
 
 
 def test_another_method_merges():

@@ -147,12 +147,18 @@ def test_an_adapter_brings_its_embedding(is_packed, tmp_path):
     with torch.no_grad():
         model.get_input_embeddings().weight[TOKENS[0, 0]] *= -1
     model.save_pretrained(tmp_path, save_embedding_layers=True)
-    if not is_packed:
-        with pytest.raises(RuntimeError, match="belongs to a packed layer"):
-            fresh("qwen2").load_adapter(tmp_path)
-    assert_near(
-        logits(peft.PeftModel.from_pretrained(fresh("qwen2"), tmp_path)), logits(model), 1e-2
-    )
+    for base in (fresh("qwen2"), copy.deepcopy(pair("qwen2")[1])):
+        assert_near(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model), 1e-2)
+    with pytest.raises(RuntimeError, match="belongs to a packed layer"):
+        (base := fresh("qwen2")).load_adapter(tmp_path)
+    assert_near(logits(base), logits(pair("qwen2")[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+def test_an_embedding_that_an_adapter_brings_unchanged_keeps_its_format(tmp_path):
+    (model := with_lora(fresh("qwen3"), ["lm_head"])).save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(fresh("qwen3"), tmp_path)
+    assert_same_bits(again.state_dict(), model.state_dict())
 
 
 SPARSE = {

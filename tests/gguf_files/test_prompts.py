@@ -136,6 +136,8 @@ def test_what_a_template_would_drop_is_refused(encode):
     for name in ("tools", "documents"):
         with pytest.raises(ValueError, match=f"no place for `{name}`"):
             encode(f"no {name}" + CHAT_TEMPLATE, [message("user", "a")], {name: [CALL]})
+    with pytest.raises(ValueError, match="no place for `tool_calls`"):
+        encode(CHAT_TEMPLATE, [message("assistant", "a") | {"tool_calls": [CALL]}], {})
     messages = [message("system", "a"), message("system", "b")]
     with pytest.raises(ValueError, match="no place for message 1, a system message"):
         encode("{{ messages[-1].content }}", messages)
@@ -171,6 +173,14 @@ def test_a_role_must_be_openais_or_the_templates():
     assert for_template(messages, "{% if m.role == 'ipython' %}") == messages
     with pytest.raises(ValueError, match="the role 'ipython' is none of"):
         for_template(messages, CHAT_TEMPLATE)
+    assert for_template(messages, '{% if m.role in ["tool", "ipython"] %}') == messages
+    with pytest.raises(ValueError, match="the role 'content' is none of"):
+        for_template([message("content", "a")], "{{ m['role'] + m['content'] }}")
+
+
+def test_a_refusal_is_the_assistants_text():
+    refusal = {"role": "assistant", "content": None, "refusal": "No."}
+    assert for_template([refusal], CHAT_TEMPLATE) == [message("assistant", "No.")]
 
 
 @pytest.mark.parametrize("command", [generate, chat])

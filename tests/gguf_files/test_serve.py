@@ -46,7 +46,8 @@ def file(_rotated_contents, tmp_path_factory):
         "tokenizer.ggml.padding_token_id": ord("!"),
         "tokenizer.ggml.suppress_tokens": [ord("#")],
         "tokenizer.chat_template": TEMPLATE,
-        "tokenizer.chat_template.tool_use": "T" + TEMPLATE,
+        "tokenizer.chat_template.tool_use": "T{{ messages[0].tool_calls | length or '' }}"
+        + TEMPLATE,
     }
     return contents.write(tmp_path_factory.mktemp("serve") / "model.gguf")
 
@@ -263,7 +264,7 @@ def test_what_a_request_gives_the_template(server):
     earlier = {"role": "assistant", "content": "a"}
     assert length([earlier | {"reasoning_content": "zzzz"}]) == length([earlier]) + 4
     call = {"id": "c", "type": "function", "function": {"name": "zzz", "arguments": "{}"}}
-    assert length([earlier | {"tool_calls": [call]}]) == length([earlier]) + len("T")
+    assert length([earlier | {"tool_calls": [call]}]) == length([earlier]) + len("T1")
 
 
 def test_instructions_join_a_system_message(server, tokenizer):

@@ -214,6 +214,22 @@ def test_weights_offloaded_by_accelerate(patch_first):
     assert not calls
 
 
+@pytest.mark.parametrize("way", ["cpu", "disk", "dispatch"])
+def test_accelerate_offloads_a_packed_models_other_weights(way, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = build("llama", tie_word_embeddings=True)
+    cpuops.quantize(model)
+    expected = logits(model, PROMPT)
+    if way == "dispatch":
+        accelerate.dispatch_model(model, {"model": "disk", "lm_head": "cpu"}, offload_dir=tmp_path)
+    elif way == "disk":
+        accelerate.disk_offload(model, tmp_path, execution_device="cpu")
+    else:
+        accelerate.cpu_offload(model, execution_device="cpu")
+    assert model.model.norm.weight.is_meta and not model.lm_head.weight.is_meta
+    assert_same(logits(model, PROMPT), expected)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_compiles_to_one_graph_that_holds_the_kernels(family):
     stock, patched = stock_and_patched(family)

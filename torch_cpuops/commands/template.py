@@ -111,6 +111,10 @@ def _render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) ->
     for name in ("tools", "documents"):
         if options.get(name) and is_same(messages, **{name: None}):
             raise TemplateError(f"it has no place for `{name}`")
+    if any(message.get("tool_calls") for message in messages) and is_same(
+        [{key: x for key, x in message.items() if key != "tool_calls"} for message in messages]
+    ):
+        raise TemplateError("it has no place for `tool_calls`")
     for index, message in enumerate(messages):
         if message["role"] == "system" and message["content"].strip() not in text:
             changed = message | {"content": f"?{message['content']}?"}

@@ -1,29 +1,19 @@
-"""DTensor's rules for the ops, and tensor parallelism for the packed layers.
+"""DTensor's rules for the ops, and how packed layers are split and placed.
 
-Each takes effect when its part of torch is imported, so there is nothing to call.
+Each takes effect when its library is imported, so there is nothing to call.
 """
+
+from importlib import import_module
+from typing import Any
 
 from .._core.when_imported import when_imported
 
 
-def _register_rules() -> None:
-    from .rules import register
-
-    register()
+def _ours(name: str) -> Any:
+    return import_module(f".{name}", __name__)
 
 
-def _extend_styles() -> None:
-    from .styles import extend
-
-    extend()
-
-
-def _extend_fsdp() -> None:
-    from .fsdp import extend
-
-    extend()
-
-
-when_imported("torch.distributed.fsdp", _extend_fsdp)
-when_imported("torch.distributed.tensor", _register_rules)
-when_imported("torch.distributed.tensor.parallel.style", _extend_styles)
+when_imported("accelerate", lambda: _ours("offloading").extend())
+when_imported("torch.distributed.fsdp", lambda: _ours("fsdp").extend())
+when_imported("torch.distributed.tensor", lambda: _ours("rules").register())
+when_imported("torch.distributed.tensor.parallel.style", lambda: _ours("styles").extend())

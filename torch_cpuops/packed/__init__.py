@@ -55,6 +55,8 @@ from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .rounding import is_slightly_changed as is_slightly_changed
 from .rounding import rounded as rounded
+from .state_dicts import STATE_KEYS as STATE_KEYS
+from .state_dicts import stored_contents as stored_contents
 from .ties import are_equal as are_equal
 from .ties import tie_shared_matrices as tie_shared_matrices
 from .weight import PackedTensor as PackedTensor

@@ -28,6 +28,9 @@ class Contents:
     block_size: int = 0
     # The dense columns are a grid of this many runs, and the matrix has that grid transposed.
     column_grid: tuple[int, int] | None = None
+    # Counts writes up or down by their sign. So a repeated change moves other codes each time, and
+    # its opposite, as in an unmerge, moves the last ones back.
+    turn: int = 0
 
     @classmethod
     def of(
@@ -75,25 +78,26 @@ class Contents:
 
     def rewritten(self, values: Tensor) -> "Contents":
         """With these dense values, in Q8_0. Itself, if they are its own in their dtype."""
-        if self.data.is_meta or self._holds(values):
+        if self.data.is_meta or not (sign := self._sign_of_change(values)):
             return self
+        turn = min(self.turn, self.turn + sign)
         experts = [self] if values.dim() == 2 else map(self._expert, range(len(values)))
         matrices = [
-            changed(expert.matrix, partial(expert._change, own))
+            changed(expert.matrix, partial(expert._change, own), turn)
             for expert, own in zip(experts, values.view(-1, *values.shape[-2:]), strict=True)
         ]
         data = torch.stack([m.data for m in matrices]) if values.dim() == 3 else matrices[0].data
-        return replace(self, data=data, format=matrices[0].format)
+        return replace(self, data=data, format=matrices[0].format, turn=self.turn + sign)
 
     def _expert(self, index: int) -> "Contents":
         return replace(self, data=self.data[index])
 
-    def _holds(self, values: Tensor) -> bool:
+    def _sign_of_change(self, values: Tensor) -> int:
         rows = values.flatten(0, -2)
-        return not rows.numel() or all(
-            torch.equal(rows[part], self.expand(part.start, part.stop, rows.dtype))
-            for part in row_slices(*rows.shape)
-        )
+        for part in row_slices(*rows.shape) if rows.numel() else ():
+            if not torch.equal(rows[part], old := self.expand(part.start, part.stop, rows.dtype)):
+                return -1 if (rows[part] - old).sum() < 0 else 1
+        return 0
 
     def _change(self, values: Tensor, rows: slice, _: Tensor) -> Tensor:
         """Of the stored rows. To equal the old value in a narrow dtype is no change."""

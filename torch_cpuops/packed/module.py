@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .._core import changes
 from .._core.custom_op import CustomOp
 from .._core.wrapping import wrap
 from . import state_dicts
@@ -58,7 +59,11 @@ class PackedModule(CustomOp):
             layouts = [(list(w.shape), w.contents.column_grid) for w in (old, param)]
             if layouts[0] != layouts[1]:
                 raise ValueError(f"{name} has the shape and order {layouts[0]}, got {layouts[1]}")
-        super().register_parameter(name, param)
+            changes.note()
+        if isinstance(param, PackedTensor):  # accelerate's `init_empty_weights` would rebuild it
+            self._parameters[name] = param  # type: ignore[assignment]
+        else:
+            super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         rest = nn.Module()  # torch's own method would expand the packed ones
@@ -104,7 +109,9 @@ class PackedModule(CustomOp):
                 continue
             if rest.get(prefix + name) is weight:  # torch.distributed fills in the model's own
                 del rest[prefix + name]
-            entries = {each: rest.pop(prefix + start + each, None) for each in state_dicts.KEYS}
+            entries = {
+                each: rest.pop(prefix + start + each, None) for each in state_dicts.STATE_KEYS
+            }
             try:
                 new = state_dicts.stored_contents(weight.contents, entries, assign)
                 if entries["blocks"] is not None:

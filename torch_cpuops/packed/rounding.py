@@ -21,12 +21,15 @@ _SAMPLE = 1 << 15  # weights
 _SEED = 0x5EED_C0DE  # not one that a user may have drawn the weights from
 
 
-def changed(matrix: PackedMatrix, change_of: Callable[[slice, Tensor], Tensor]) -> PackedMatrix:
+def changed(
+    matrix: PackedMatrix, change_of: Callable[[slice, Tensor], Tensor], turn: int = 0
+) -> PackedMatrix:
     """The matrix plus `change_of(rows, their values)`, in Q8_0.
 
-    The opposite change gives the values back, but for the few blocks that needed a new scale.
+    `turn` chooses the codes that move. With the same one, the opposite change gives the values
+    back, but for the few blocks that needed a new scale.
     """
-    generator, blocks = torch.Generator().manual_seed(_SEED), []
+    generator, blocks = torch.Generator().manual_seed(_SEED + turn), []
     for part in row_slices(matrix.out_features, matrix.in_features):
         rows = torch.arange(part.start, part.stop, device=matrix.data.device)
         old = dense_rows(matrix, rows)

@@ -16,7 +16,7 @@ from .matrix import PackedMatrix, pack, unpack
 from .rotation import Rotation
 from .weight import PackedTensor
 
-KEYS = ("blocks", "format", "rotation_signs", "rotation_block_size")
+STATE_KEYS = ("blocks", "format", "rotation_signs", "rotation_block_size")
 
 # For a matrix's data, the last `load_state_dict` that met it, and what that put in its place.
 _loads = WeakIdKeyDictionary()
@@ -37,8 +37,8 @@ def rotation_entries(signs: Tensor | None, block_size: int) -> dict[str, Tensor]
 
 
 def stored_contents(old: Contents, entries: dict[str, Any], assign: bool) -> Contents:
-    """What `entries`, by `KEYS`, make of `old`, which they must fit."""
-    blocks, type_id, signs, block_size = map(entries.get, KEYS)
+    """What `entries`, by `STATE_KEYS`, make of `old`, which they must fit."""
+    blocks, type_id, signs, block_size = map(entries.get, STATE_KEYS)
     new = old
     if blocks is not None:
         matrix = pack(blocks, TERNARY if type_id is None else format_numbered(int(type_id)))

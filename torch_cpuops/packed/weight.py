@@ -164,7 +164,7 @@ class PackedTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = ["packed_data"] if self.signs is None else ["packed_data", "signs"]
-        bare = replace(self.contents, data=None, signs=None)  # type: ignore[arg-type]
+        bare = replace(self.contents, data=None, signs=None, turn=0)  # type: ignore[arg-type]
         return names, (bare, self.dtype, self.storage_offset())
 
     @staticmethod
@@ -238,6 +238,9 @@ class PackedTensor(Tensor):
             return self.clone()
         contents = self._with_tensors(lambda tensor: copy.deepcopy(tensor, memo))
         return PackedTensor.parameter(contents, self.dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.clone() if spec else repr(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedTensor({self.contents.format}, shape={list(self.shape)}, dtype={self.dtype})"

@@ -1,6 +1,7 @@
 """Keeps peft from losing a fine-tune on packed weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,30 +9,59 @@ from torch import nn
 
 from .._core.when_imported import when_imported
 from .._core.wrapping import wrap
-from ..packed import PackedModule, PackedTensor, WeightedModule, are_equal
+from ..packed import (
+    STATE_KEYS,
+    PackedModule,
+    PackedTensor,
+    WeightedModule,
+    are_equal,
+    stored_contents,
+)
 from .dequantizing import declare_untied
 
 
 def _extend_peft() -> None:
+    import peft.functional
     from peft.tuners.tuners_utils import BaseTuner
     from peft.utils import ModulesToSaveWrapper
 
+    for home in (peft, peft.functional, peft.peft_model, peft.utils):
+        wrap(home, "get_peft_model_state_dict", _with_dense_embeddings)
     wrap(ModulesToSaveWrapper, "update", _only_dense_layers_learn)
     for name in ("merge_and_unload", "merge_adapter", "unmerge_adapter"):
         wrap(BaseTuner, name, _on_weights_of_their_own)
 
 
+def _with_dense_embeddings(stock: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    """An adapter may bring its embedding and head. A dense model would drop their blocks."""
+    tensors = stock(model, *args, **kw)
+    for name in [key.removesuffix(".blocks") for key in tensors if key.endswith(".blocks")]:
+        if isinstance(layer := model.get_submodule(name), WeightedModule):
+            entries = {key: tensors.pop(f"{name}.{key}", None) for key in STATE_KEYS}
+            contents = stored_contents(layer.weight.contents, entries, assign=True)
+            tensors[f"{name}.weight"] = contents.expand(
+                0, contents.out_features, layer.weight.dtype
+            )
+    return tensors
+
+
 def load_whole_adapter(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' `load_adapter` would only log what a packed layer has no place for."""
-    before = set(getattr(model, "peft_config", ()))
-    report = stock(model, *args, **kwargs)
     packed = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, PackedModule))
-    if lost := [key for key in getattr(report, "unexpected_keys", ()) if key.startswith(packed)]:
-        model.delete_adapter(list(set(model.peft_config) - before))
-        raise RuntimeError(
-            f"{min(lost)} belongs to a packed layer, where load_adapter cannot put it. peft's "
-            "PeftModel.from_pretrained loads embeddings, but packed experts take no adapters"
-        )
+    before = set(getattr(model, "peft_config", ()))
+    try:
+        report = stock(model, *args, **kwargs)
+        if lost := [
+            key for key in getattr(report, "unexpected_keys", ()) if key.startswith(packed)
+        ]:
+            raise RuntimeError(
+                f"{min(lost)} belongs to a packed layer, where load_adapter cannot put it. peft's "
+                "PeftModel.from_pretrained loads embeddings, but packed experts take no adapters"
+            )
+    except Exception:
+        if packed and (added := set(getattr(model, "peft_config", ())) - before):
+            model.delete_adapter(list(added))
+        raise
     return report
 
 
@@ -53,29 +83,39 @@ def _on_weights_of_their_own(stock: Callable[..., Any], tuner: Any, *args: Any, 
     """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    adapted: dict[str, Any] = {
-        name: layer
-        for name, layer in tuner.model.named_modules()
-        if isinstance(layer, BaseTunerLayer) and isinstance(layer.get_base_layer(), WeightedModule)
-    }
-    if not adapted:
+    bases = [m.get_base_layer() for m in tuner.model.modules() if isinstance(m, BaseTunerLayer)]
+    before = {base: base.weight for base in bases if isinstance(base, WeightedModule)}
+    if not before:
         return stock(tuner, *args, **kw)
-    _check_finite(adapted)
-    before = {base: base.weight for base in (each.get_base_layer() for each in adapted.values())}
-    for layer, weight in before.items():
-        layer.weight = PackedTensor.parameter(weight.contents, torch.float32)
+    with _all_or_nothing(tuner.model):
+        for layer, weight in before.items():
+            layer.weight = PackedTensor.parameter(weight.contents, torch.float32)
+        result = stock(tuner, *args, **kw)
+    _restore(tuner.model, before)
+    return result
+
+
+@contextmanager
+def _all_or_nothing(model: nn.Module) -> Iterator[None]:
+    """peft merges and unloads layer by layer, and would leave half an adapter."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    modules: list[Any] = list(model.modules())
+    adapted = [module for module in modules if isinstance(module, BaseTunerLayer)]
+    tables = [(table, dict(table)) for m in modules for table in (m._modules, m._parameters)]
+    merged = [(layer, list(getattr(layer, "merged_adapters", ()))) for layer in adapted]
+    bases = {each for layer in adapted for each in layer.get_base_layer().parameters()}
+    values = [(each, each.detach().clone()) for each in bases if not isinstance(each, PackedTensor)]
     try:
-        return stock(tuner, *args, **kw)
-    finally:
-        _restore(tuner.model, before)
-
-
-def _check_finite(adapted: dict[str, nn.Module]) -> None:
-    """A packed weight would refuse this, but only after the layers before it had been merged."""
-    for name, layer in adapted.items():
-        for key, parameter in layer.named_parameters(prefix=name):
-            if not (isinstance(parameter, PackedTensor) or parameter.isfinite().all()):
-                raise ValueError(f"{key} holds a NaN or an infinity, so nothing was merged")
+        yield
+    except BaseException:
+        for table, entries in tables:
+            table.update(entries)
+        for layer, names in merged:
+            layer.merged_adapters = names
+        for parameter, old in values:
+            parameter.data = old
+        raise
 
 
 def _restore(model: nn.Module, before: dict[Any, PackedTensor]) -> None:

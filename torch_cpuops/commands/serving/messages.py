@@ -1,5 +1,6 @@
 """From OpenAI's messages to a template's, with nothing dropped."""
 
+import re
 from typing import Any
 
 from transformers.cli.serving.response import ResponseHandler
@@ -22,7 +23,7 @@ def for_template(messages: list[Message], template: str) -> list[Message]:
         plain = _plain(message)
         role = plain["role"]
         # A template skips a role that it does not know, or builds a control token from it.
-        if role not in _ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
+        if role not in _ROLES and not _compares_with(template, str(role)):
             raise ValueError(f"the role {quoted(str(role))} is none of {', '.join(_ROLES)}")
         if role in _INSTRUCTING and last_role in _INSTRUCTING and "developer" in (role, last_role):
             result[-1]["content"] += f"\n\n{plain['content']}"
@@ -32,8 +33,15 @@ def for_template(messages: list[Message], template: str) -> list[Message]:
     return result
 
 
+def _compares_with(template: str, role: str) -> bool:
+    comparison = r"(?:[=!]=|\bin\s*[\[(][^\])]*?)\s*"
+    return bool(re.search(rf"{comparison}['\"]{re.escape(role)}['\"]", template))
+
+
 def _plain(message: Message) -> Message:
     """transformers would drop an image, the reasoning, or the text beside a tool call."""
+    if message.get("refusal") and not message.get("content"):
+        message = message | {"content": message["refusal"]}
     content = message.get("content")
     for part in content if isinstance(content, list) else ():
         if part["type"] not in _TEXT_PARTS:
