@@ -113,11 +113,11 @@ class PackedLinear(WeightedModule, nn.Linear):
         return layer.train(linear.training)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":
                 x = round_to_int8(x.detach()) + (x - x.detach())
-            return F.linear(x, weight, self.bias)
+            return F.linear(x, self.weight, self.bias)
         options = (self.activations, weight.signs, weight.contents.block_size)
         return functions.linear(x, weight.matrix, self.bias, *options)
 
@@ -158,10 +158,10 @@ def can_share_input(x: Tensor, layers: Sequence[PackedLinear]) -> bool:
             is_plain(layer)
             and layer.activations == first.activations
             and uses_kernel(x, layer.bias)
-            and (layer is first or _rotate_alike(layer.weight, first.weight))
+            and (layer is first or _rotate_alike(layer.packed_weight(), first.packed_weight()))
         ):
             return False
-    return first.weight.is_cpu
+    return first.packed_weight().is_cpu
 
 
 def _rotate_alike(a: PackedTensor, b: PackedTensor) -> bool:
@@ -182,8 +182,10 @@ def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases)):
         return None
     first = layers[0]
-    data, formats, sizes = map(list, zip(*(layer.matrix for layer in layers), strict=True))
-    options = first.activations, first.signs, first.block_size
+    weights = [layer.packed_weight() for layer in layers]
+    data, formats = [w.packed_data for w in weights], [w.contents.format for w in weights]
+    sizes = [layer.out_features for layer in layers]
+    options = first.activations, weights[0].signs, weights[0].contents.block_size
     return _project, (data, formats, sizes, biases, *options)
 
 

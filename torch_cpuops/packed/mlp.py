@@ -72,13 +72,15 @@ def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
         and uses_kernel(down.bias)
     ):
         return None
-    data, formats, _ = zip(gate.matrix, up.matrix, down.matrix, strict=True)
+    first, second, last = gate.packed_weight(), up.packed_weight(), down.packed_weight()
+    data = (first.packed_data, second.packed_data, last.packed_data)
+    formats = (first.contents.format, second.contents.format, last.contents.format)
     rest = (
         *(gate.out_features, down.out_features),
         *(gate.bias, up.bias, down.bias),
         *activation,
         gate.activations,
-        *(gate.signs, gate.block_size, down.signs, down.block_size),
+        *(first.signs, first.contents.block_size, last.signs, last.contents.block_size),
     )
     return _mlp, data + formats + rest
 

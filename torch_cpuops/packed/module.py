@@ -115,7 +115,7 @@ class PackedModule(CustomOp):
             try:
                 new = state_dicts.stored_contents(weight.contents, entries, assign)
                 if entries["blocks"] is not None:
-                    self._parameters[name] = state_dicts.adopt(weight, new, assign, load)  # type: ignore[assignment]
+                    self._parameters[name] = state_dicts.adopt(weight, new, assign, load)
                 elif prefix + name in rest:
                     key = prefix + name
                     weight.hold(self._with_dense(new, rest.pop(key)))

@@ -87,7 +87,8 @@ def is_slightly_changed(weight: Tensor, format: str) -> bool:
         blur = 2**-7 if torch.equal(values, values.bfloat16().float()) else 2**-10
         # Any weights crowd around zero, and a block's largest is on a level by definition.
         counts = (steps > 0.5) & (steps < 7.5) & ((steps - steps.round()).abs() > blur * steps)
-        pull += (2 * torch.pi * steps[counts]).cos().sum().item()
-        if (count := count + int(counts.sum())) >= _SAMPLE // 2:
+        pull += ((2 * torch.pi * steps).cos() * counts).nansum().item()
+        count += int(counts.sum())
+        if count >= _SAMPLE // 2 or (count >= _SAMPLE // 16 and pull < 0.02 * count):
             break
     return pull > 0.02 * count + 3.5 * count**0.5  # the second is five standard deviations
