@@ -1,6 +1,7 @@
 """A prefix cache computes only what is new, and gives a cold run's very logits."""
 
 import contextlib
+import copy
 import itertools
 import random
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 import torch_cpuops as cpuops
+from tests.support import assert_same_bits
 from torch_cpuops.transformers import Sampling, growing_cache, stream_tokens
 
 from .models import GREEDY, RECIPES, answer, assert_alike, fresh, pair, planned, prompt
@@ -202,3 +204,16 @@ def test_bad_arguments():
         cpuops.PrefixCache(model, dtype=torch.int8)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         cpuops.PrefixCache("model.gguf")
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_write_to_one_embedding_row_empties_it(is_packed):
+    model, tokens = copy.deepcopy(pair("qwen2")[1]), prompt(20)
+    cpuops.quantize(model, skip=[] if is_packed else ["*embed_tokens"])
+    prefixes = cpuops.PrefixCache(model)
+    for _ in range(2):
+        answer(prefixes, tokens, 1)
+    assert prefixes.reused == 19
+    model.model.embed_tokens.weight.data[tokens[0, 3]] *= 2
+    assert_same_bits(answer(prefixes, tokens, 1), answer(model, tokens, 1))
+    assert prefixes.reused == 0

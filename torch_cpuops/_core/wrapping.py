@@ -6,8 +6,12 @@ from typing import Any
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the stock function, and then the call's arguments."""
-    stock = getattr(owner, name)
+    """`around` gets the stock function, and then the call's arguments.
+
+    A release without the method is left alone: this runs while that library is being imported.
+    """
+    if (stock := getattr(owner, name, None)) is None:
+        return
 
     @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

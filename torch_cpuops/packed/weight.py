@@ -7,9 +7,7 @@ op expands the rows that it reads. One that writes packs the result again, for e
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar, NoReturn
-from weakref import WeakValueDictionary
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,7 +17,8 @@ from .._core import changes
 from .._core.checks import has_values
 from .._core.library import ops
 from .contents import Contents
-from .matrix import PackedMatrix, pack, unpack
+from .matrix import PackedMatrix
+from .pickling import PickledMatrix
 from .rotation import Rotation
 
 REMEDY = "first make the layer dense with torch_cpuops.transformers.dequantize(model)"
@@ -231,7 +230,7 @@ class PackedTensor(Tensor):
             return self.clone().__reduce_ex__(protocol)
         held = self.contents
         rest = held.signs, held.block_size, held.column_grid, self.dtype
-        return _unpickle, (_Pickled.of(held.matrix), *rest)
+        return _unpickle, (PickledMatrix.of(held.matrix), *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_whole:
@@ -274,11 +273,10 @@ def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Pac
 def _write(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[PackedTensor]
 ) -> Any:
-    if op is aten.detach_.default:
+    reshapes = torch.Tag.inplace_view in op.tags
+    if op is aten.detach_.default or (written[0].is_meta and not reshapes):
         return args[0]
-    if torch.Tag.inplace_view in op.tags or not has_values(written[0].packed_data):
-        if written[0].is_meta and torch.Tag.inplace_view not in op.tags:
-            return args[0]
+    if reshapes or not has_values(written[0].packed_data):
         raise RuntimeError(f"a packed layer's weight cannot take {op} here: {REMEDY}")
     wholes = {w._shared: PackedTensor.parameter(w.contents, w.dtype)._values() for w in written}
     originals = {}
@@ -304,26 +302,6 @@ def _write(
     return tree_map_only(Tensor, lambda x: originals.get(id(x), (x,))[0], result)
 
 
-class _Pickled:
-    """Pickles as GGUF's blocks. Weights that share a matrix share one of these, and so go on to."""
-
-    _alive: ClassVar["WeakValueDictionary[int, _Pickled]"] = WeakValueDictionary()
-
-    def __init__(self, matrix: PackedMatrix) -> None:
-        self.matrix = matrix
-
-    @classmethod
-    def of(cls, matrix: PackedMatrix) -> "_Pickled":
-        return cls._alive.setdefault(id(matrix.data), cls(matrix))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pack, (unpack(self.matrix), self.matrix.format)
-
-
-def _pack(blocks: Tensor, format: str) -> PackedMatrix:
-    return pack(blocks, format)
-
-
 def _unpickle(
     matrix: PackedMatrix, signs: Any, block_size: int, column_grid: Any, dtype: torch.dtype
 ) -> PackedTensor:
@@ -332,7 +310,4 @@ def _unpickle(
     return PackedTensor.parameter(contents.rotated(rotation), dtype)
 
 
-torch.serialization.add_safe_globals([_pack, _unpickle])
-# A worker process gets the matrix itself, in shared memory: unpacked blocks would be a temporary,
-# freed before a spawned worker could open it.
-ForkingPickler.register(_Pickled, lambda held: (PackedMatrix, tuple(held.matrix)))
+torch.serialization.add_safe_globals([_unpickle])

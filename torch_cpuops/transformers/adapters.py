@@ -21,11 +21,11 @@ from .dequantizing import declare_untied
 
 
 def _extend_peft() -> None:
-    import peft.functional
+    import peft
     from peft.tuners.tuners_utils import BaseTuner
     from peft.utils import ModulesToSaveWrapper
 
-    for home in (peft, peft.functional, peft.peft_model, peft.utils):
+    for home in (peft, getattr(peft, "functional", None), peft.peft_model, peft.utils):
         wrap(home, "get_peft_model_state_dict", _with_dense_embeddings)
     wrap(ModulesToSaveWrapper, "update", _only_dense_layers_learn)
     for name in ("merge_and_unload", "merge_adapter", "unmerge_adapter"):
@@ -51,9 +51,8 @@ def load_whole_adapter(stock: Callable[..., Any], model: Any, *args: Any, **kwar
     before = set(getattr(model, "peft_config", ()))
     try:
         report = stock(model, *args, **kwargs)
-        if lost := [
-            key for key in getattr(report, "unexpected_keys", ()) if key.startswith(packed)
-        ]:
+        unexpected = getattr(report, "unexpected_keys", ())
+        if lost := [key for key in unexpected if key.startswith(packed)]:
             raise RuntimeError(
                 f"{min(lost)} belongs to a packed layer, where load_adapter cannot put it. peft's "
                 "PeftModel.from_pretrained loads embeddings, but packed experts take no adapters"

@@ -45,8 +45,7 @@ def _extend_transformers() -> None:
         "__setstate__": _upgrade,
     }
     for name, around in methods.items():
-        if hasattr(PreTrainedModel, name):
-            wrap(PreTrainedModel, name, around)
+        wrap(PreTrainedModel, name, around)
 
 
 def _save_only_dense(why: str, stock: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:

@@ -21,6 +21,7 @@ class Conversation:
         self.cache = cache
         self.tokens = list(prompt)  # its user adds the answer
         self.prompt_length = len(prompt)
+        self.row_sums = torch.empty(0)  # of the tokens' embeddings, once it is kept
         self._snapshots: dict[int, Snapshot] = {}  # by position, in order
         self._attentions = [layer for layer in cache.layers if hasattr(layer, "rooms")]
         self._nets = [layer for layer in cache.layers if not hasattr(layer, "rooms")]

@@ -120,7 +120,11 @@ class PrefixCache:
             if not found:
                 return turn, 0
             best, shared = max(found, key=lambda pair: pair[0].resumable(pair[1]))
-            self.reused = best.resumable(shared)
+            reused = best.resumable(shared)
+            if not torch.equal(_row_sums(self.model, prompt[:reused]), best.row_sums[:reused]):
+                self._conversations = []
+                return turn, 0
+            self.reused = reused
             if self.reused:
                 # Going on in its memory saves a copy, and is worth the loss of a short end.
                 is_continued = self.reused >= 7 / 8 * len(best.tokens)
@@ -132,6 +136,7 @@ class PrefixCache:
 
     def _keep(self, turn: Conversation) -> None:
         turn.shrink_to(self.max_bytes)
+        turn.row_sums = _row_sums(self.model, turn.tokens)
         with self._lock:
             if turn.tokens and turn.nbytes <= self.max_bytes:
                 self._conversations.append(turn)
@@ -176,6 +181,13 @@ def _fingerprint(plan: Plan, dtype: torch.dtype | None) -> object:
     cache = growing_cache(plan.model.config, torch.float32)  # these tokens may not fit float16
     logits = plan(input_ids=torch.tensor([[1, 0]]), cache=cache, logits_to_keep=1).logits
     return marks, dtype, logits.view(torch.uint8).numpy().tobytes()
+
+
+@torch.no_grad()
+def _row_sums(model: Any, tokens: list[int]) -> Tensor:
+    """Of the bits of these tokens' embeddings. A write to one row moves no other token's logits."""
+    rows = model.model.embed_tokens(torch.tensor(tokens, dtype=torch.long))
+    return rows.view(torch.int16).sum(1)
 
 
 def _mark(leaf: object) -> object:

@@ -23,8 +23,7 @@ _SAVERS = {
 def _guard(module: str) -> None:
     names, method = _SAVERS[module]
     for name in names:
-        if hasattr(kind := getattr(sys.modules[module], name, None), method):
-            wrap(kind, method, partial(_save_unless_packed, name))
+        wrap(getattr(sys.modules[module], name, None), method, partial(_save_unless_packed, name))
 
 
 def _save_unless_packed(
@@ -32,11 +31,10 @@ def _save_unless_packed(
 ) -> Any:
     is_users_class = saver == "PyTorchModelHubMixin"  # which may build packed layers itself
     parts = {"": model} if isinstance(model, nn.Module) else getattr(model, "components", {})
+    # The others leave a transformers model among their parts to save itself.
+    delegates = saver not in ("ModelMixin", "PyTorchModelHubMixin")
     for path, part in parts.items():
-        # These libraries leave a transformers model among their parts to save itself.
-        for name, layer in _packed_layers(
-            part, path, saver not in ("ModelMixin", "PyTorchModelHubMixin")
-        ):
+        for name, layer in _packed_layers(part, path, delegates):
             if layer.replaces_dense or not is_users_class:
                 raise ValueError(
                     f"{name} is packed, and {saver} could not load it again. Leave it dense with "
