@@ -26,7 +26,7 @@ if complaint := toolchain.complaint_about_torch():
 
 CSRC = Path("csrc")
 OBJECTS = Path(f"build/objects-{toolchain.torch_identity().split()[0]}")
-OP_GROUPS = 4  # fewer make a fresh build cheaper, and more an edit
+OP_GROUPS = 2  # fewer make a fresh build cheaper, and more an edit
 
 
 def sources(pattern: str) -> list[str]:

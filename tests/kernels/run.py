@@ -38,6 +38,8 @@ def checks_as_shipped(machine: str) -> Iterator[Check]:
     for cpu, isa in EMULATED_CPUS[machine].items():
         # QEMU 7.2's F16C conversions flush subnormal halves along with floats. A real CPU's do not.
         options = ["--chosen", isa, *(["--no-flush"] if cpu == "Haswell" else [])]
+        if cpu != next(iter(EMULATED_CPUS[machine])):  # which has run the older sets
+            options += ["--only", isa]
         yield f"{qemu} as {cpu}", partial(run, qemu, "-cpu", cpu, program, *options)
     yield f"{machine} objects", partial(check_objects, build)
     if machine == "x86_64":

@@ -205,5 +205,5 @@ def native_calls():
     calls = Counter()
     with torch.autograd.profiler.profile(use_kineto=False) as profile:
         yield calls
-    names = (event.name for event in profile.function_events)
+    names = (event.name() for event in profile.kineto_results.events())  # without their slow tree
     calls.update(name.removeprefix("cpuops::") for name in names if name.startswith("cpuops::"))

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from ..._core.fusing import may_fuse
-from ...packed import PackedTensor
+from ...packed import PackedEmbedding, PackedTensor
 from ..patching import require_module
 from .caches import check_cache_dtype, growing_cache
 from .conversation import Conversation
@@ -186,8 +186,9 @@ def _fingerprint(plan: Plan, dtype: torch.dtype | None) -> object:
 @torch.no_grad()
 def _row_sums(model: Any, tokens: list[int]) -> Tensor:
     """Of the bits of these tokens' embeddings. A write to one row moves no other token's logits."""
-    rows = model.model.embed_tokens(torch.tensor(tokens, dtype=torch.long))
-    return rows.view(torch.int16).sum(1)
+    if isinstance(table := model.model.embed_tokens, PackedEmbedding):
+        return torch.empty(0)  # A write gives it a new matrix.
+    return table(torch.tensor(tokens, dtype=torch.long)).view(torch.int16).sum(1)
 
 
 def _mark(leaf: object) -> object:
