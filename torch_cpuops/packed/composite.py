@@ -38,7 +38,7 @@ def linear(
         if signs is not None:
             inputs = hadamard(inputs * signs.to(x.device), block_size)
         if activations == "int8":
-            inputs = round_to_int8(inputs.detach()) + (inputs - inputs.detach())
+            inputs = round_straight_through(inputs)
         parts = [
             _product(inputs, matrix, rows) for rows in row_slices(matrix.out_features, x.shape[-1])
         ]
@@ -70,6 +70,11 @@ def round_to_int8(x: Tensor) -> Tensor:
     scales = groups.abs().amax(-1, keepdim=True) / 127
     steps = (groups / torch.where(scales > 0, scales, 1)).round().clamp(-127, 127)
     return (steps * scales).flatten(-2)
+
+
+def round_straight_through(x: Tensor) -> Tensor:
+    """`round_to_int8`, with the gradient of the identity."""
+    return round_to_int8(x.detach()) + (x - x.detach())
 
 
 def _product(x: Tensor, matrix: PackedMatrix, rows: slice) -> Tensor:

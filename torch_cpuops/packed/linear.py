@@ -12,7 +12,7 @@ from .._core.dispatch import call, uses_kernel
 from .._core.fusing import may_fuse
 from .._core.library import ops
 from . import functions
-from .composite import check_activations, round_to_int8
+from .composite import check_activations, round_straight_through
 from .contents import Contents
 from .functions import KernelCall
 from .matrix import PackedMatrix, pack
@@ -116,7 +116,7 @@ class PackedLinear(WeightedModule, nn.Linear):
         weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":
-                x = round_to_int8(x.detach()) + (x - x.detach())
+                x = round_straight_through(x)
             return F.linear(x, self.weight, self.bias)
         options = (self.activations, weight.signs, weight.contents.block_size)
         return functions.linear(x, weight.matrix, self.bias, *options)

@@ -85,7 +85,9 @@ class PackedModule(CustomOp):
         for name, start in self.weight_prefixes.items():
             if isinstance(weight := self._parameters.get(name), PackedTensor):
                 del entries[name]
-                matrix = state_dicts.matrix_entries(weight.matrix, self._stored_blocks(name))
+                matrix = state_dicts.matrix_entries(
+                    self._stored_blocks(name), weight.contents.format
+                )
                 rotation = state_dicts.rotation_entries(weight.signs, weight.contents.block_size)
                 destination.update({prefix + start + key: x for key, x in matrix.items()})
                 entries |= {start + key: x for key, x in rotation.items()}
@@ -140,7 +142,7 @@ class PackedModule(CustomOp):
             )
         if contents.data.is_meta:
             raise ValueError("a packed layer on the meta device loads only blocks")
-        return contents.rewritten(values.detach().to(contents.data.device, copy=True))
+        return contents.rewritten(values.detach().to(contents.data.device))
 
 
 def _set_gradients(stock: Callable[..., Any], model: nn.Module, requires_grad: bool = True) -> Any:

@@ -12,7 +12,7 @@ from .._core.checks import has_values
 from .contents import Contents
 from .finite import is_finite
 from .formats import TERNARY, describe, format_numbered
-from .matrix import PackedMatrix, pack, unpack
+from .matrix import pack
 from .rotation import Rotation
 from .weight import PackedTensor
 
@@ -22,10 +22,10 @@ STATE_KEYS = ("blocks", "format", "rotation_signs", "rotation_block_size")
 _loads = WeakIdKeyDictionary()
 
 
-def matrix_entries(matrix: PackedMatrix, blocks: Tensor | None = None) -> dict[str, Tensor]:
-    entries = {"blocks": unpack(matrix) if blocks is None else blocks}
-    if matrix.format != TERNARY:  # A tensor, which safetensors can hold.
-        entries["format"] = torch.tensor(describe(matrix.format).type_id, device="cpu")
+def matrix_entries(blocks: Tensor, format: str) -> dict[str, Tensor]:
+    entries = {"blocks": blocks}
+    if format != TERNARY:  # A tensor, which safetensors can hold.
+        entries["format"] = torch.tensor(describe(format).type_id, device="cpu")
     return entries
 
 
@@ -72,9 +72,8 @@ def adopt(weight: PackedTensor, new: Contents, assign: bool, load: object) -> Pa
         if has_values(earlier) and not torch.equal(earlier, new.data):
             return PackedTensor.parameter(new, weight.dtype)
         new = replace(new, data=earlier)
-    elif new.format == old.format and new.data is not old.data and not assign:
+    elif new.format == old.format and not assign:
         new = replace(new, data=old.data.copy_(new.data))  # which another process may share
-    if new.data is not old.data or not assign:
-        _loads[old.data] = _loads[new.data] = load, weakref.ref(new.data)
+    _loads[old.data] = _loads[new.data] = load, weakref.ref(new.data)
     weight.hold(new)
     return weight

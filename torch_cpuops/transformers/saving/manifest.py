@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...packed import PackedEmbedding, PackedExperts, PackedLinear, PackedTensor
+from ...packed import STATE_KEYS, PackedEmbedding, PackedExperts, PackedLinear, PackedTensor
 from ..value_heads import TiledLinear, TileValueHeads
 
 METHOD = "torch_cpuops"
 INVENTORY = "torch_cpuops_inventory"
 VERSION = 1
-PACKED_KEY = r"\.(blocks|format|rotation_signs|rotation_block_size)$"
+PACKED_KEY = rf"\.({'|'.join(STATE_KEYS)})$"
 
 # The attributes that are saved of each kind of layer.
 SETTINGS = {
