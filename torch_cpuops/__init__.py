@@ -21,7 +21,7 @@ from .activations import (
     silu_and_mul,
     situ_glu,
 )
-from .attention import DecodeAttention, decode_attention
+from .attention import DecodeAttention, EncoderAttention, decode_attention, encoder_attention
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
 from .gguf import load_gguf, load_gguf_tokenizer
@@ -45,6 +45,7 @@ __all__ = [
     "CausalConv1d",
     "CustomOp",
     "DecodeAttention",
+    "EncoderAttention",
     "GatedDeltaRule",
     "GeluAndMul",
     "PQ2Embedding",
@@ -61,6 +62,7 @@ __all__ = [
     "causal_conv1d_update",
     "decode_attention",
     "disabled",
+    "encoder_attention",
     "fla",
     "gated_delta_rule",
     "gated_delta_rule_update",

@@ -38,21 +38,47 @@ void fold(const AttentionTile& tile, float* summaries, float* later) {
   }
 }
 
-// Turns the first `seen` scores into weights, and the others up to `count` into zeros.
-void weigh(float* scores, int64_t seen, int64_t count, Summary summary) {
-  for (int64_t i = seen < 0 ? 0 : seen; i < whole_vectors(count); ++i) scores[i] = kNoScore;
-  Vec tops = splat(kNoScore), totals = {};
-  for (int64_t i = 0; i < count; i += kLanes) tops = at_least(tops, load(scores + i));
-  float largest = kNoScore;
-  for (int lane = 0; lane < kLanes; ++lane) largest = tops[lane] > largest ? tops[lane] : largest;
+void hide(float* scores, const uint8_t* mask, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(scores + i, load_bytes(mask + i) == 0 ? splat(kNoScore) : load(scores + i));
+  for (; i < count; ++i) scores[i] = mask[i] ? scores[i] : kNoScore;
+}
+
+// The largest of the first `seen` scores. The others, up to `count`, become no score.
+CPUOPS_INLINE float largest_of(float* scores, int64_t seen, int64_t count) {
+  VecI lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  Vec tops = splat(kNoScore), others = tops;
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= seen; i += 2 * kLanes) {
+    tops = at_least(tops, load(scores + i));
+    others = at_least(others, load(scores + i + kLanes));
+  }
+  for (; i < count; i += kLanes) {
+    const Vec kept = lanes < int32_t(seen - i) ? load(scores + i) : splat(kNoScore);
+    store(scores + i, kept);
+    tops = at_least(tops, kept);
+  }
+  tops = at_least(tops, others);
+  CPUOPS_UNROLL
+  for (int round = 0; round < kLaneBits; ++round) {
+    zip(tops, tops, tops, others);
+    tops = at_least(tops, others);
+  }
+  return tops[0];
+}
+
+// Turns scores into weights, and returns their sum.
+CPUOPS_INLINE float weigh(float* scores, int64_t count, float largest) {
   const Vec shift = splat(largest == kNoScore ? 0 : largest);
+  Vec totals = {};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vec weights = exp(load(scores + i) - shift);
     store(scores + i, weights);
     totals += weights;
   }
-  summary.largest() = largest;
-  summary.total() = reduce_add(totals);
+  return reduce_add(totals);
 }
 
 struct Pass {
@@ -70,8 +96,9 @@ struct Pass {
   }
 
   void read_queries() const {
-    for (int64_t t = 0; t < tile.tokens; ++t)
-      load_tile(tile.q.of(t), tile.heads, tile.key_size, queries[t * tile.heads], queries.stride);
+    for (int64_t h = 0; h < tile.heads; ++h)
+      load_tile(tile.q.across(h), tile.tokens, tile.key_size, queries[h],
+                tile.heads * queries.stride);
     for (int64_t query = 0; query < tile.queries(); ++query) {
       for (int64_t i = 0; i < tile.key_size; i += kLanes)
         store(queries[query] + i, load(queries[query] + i) * tile.scale);
@@ -82,9 +109,17 @@ struct Pass {
     const int64_t first = span * kSpanKeys, count = lesser(kSpanKeys, tile.last_sees() - first);
     const Matrix keys = tile.keys.from(first), values = tile.values.from(first);
     score({keys, values, count, tile.key_size}, tile.queries(), queries, scores, square);
+    for (int64_t t = 0, query = 0; t < tile.tokens; ++t) {
+      const int64_t seen = lesser(tile.sees(t) - first, count);
+      for (int64_t h = 0; h < tile.heads; ++h, ++query) {
+        if (tile.mask.data) hide(scores[query], tile.mask.of(t, h) + first, count);
+        summary_of(tile, summaries, query).largest() = largest_of(scores[query], seen, count);
+      }
+    }
+    // In a loop of its own, so that no row's exponentials wait for its largest score.
     for (int64_t query = 0; query < tile.queries(); ++query) {
-      const int64_t seen = tile.first_sees + query / tile.heads - first;
-      weigh(scores[query], lesser(seen, count), count, summary_of(tile, summaries, query));
+      const Summary summary = summary_of(tile, summaries, query);
+      summary.total() = weigh(scores[query], count, summary.largest());
     }
     mix({values, keys.from(count), count, tile.value_size}, tile.queries(), scores,
         {summaries, tile.summary_floats()}, square);
@@ -127,16 +162,20 @@ void finish(const AttentionTile& tile, float* summaries, int64_t count, float* s
     fold(tile, summaries, summaries + set * tile.queries() * tile.summary_floats());
   for (int64_t query = 0; query < tile.queries(); ++query) {
     const Summary summary = summary_of(tile, summaries, query);
-    const int64_t token = query / tile.heads, head = query % tile.heads;
-    const Matrix gate = tile.gate.of(token).from(head);
-    if (gate.data) load_tile(gate, 1, tile.value_size, scratch, 0);
+    const bool is_gated = tile.gate.first.data;
+    if (is_gated)
+      load_tile(tile.gate.across(query % tile.heads).from(query / tile.heads), 1, tile.value_size,
+                scratch, 0);
     const Vec total = splat(summary.total());
     for (int64_t i = 0; i < tile.value_size; i += kLanes) {
-      const Vec divisor = gate.data ? total * inverse_sigmoid(load(scratch + i)) : total;
+      const Vec divisor = is_gated ? total * inverse_sigmoid(load(scratch + i)) : total;
       store(summary.values + i, total[0] == 0 ? Vec{} : load(summary.values + i) / divisor);
     }
-    store_tile(summary.values, 0, 1, tile.value_size, tile.out.of(token).from(head));
   }
+  const int64_t floats = tile.summary_floats();
+  for (int64_t h = 0; h < tile.heads; ++h)
+    store_tile(summaries + h * floats, tile.heads * floats, tile.tokens, tile.value_size,
+               tile.out.across(h));
 }
 
 }  // namespace

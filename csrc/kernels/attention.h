@@ -1,4 +1,4 @@
-// Causal softmax attention for the query heads that share one key head.
+// Softmax attention for the query heads that share one key head.
 //
 // Note [Spans of keys]
 // Keys are taken in spans at fixed positions. Each span has a softmax of its own, a summary, and
@@ -18,24 +18,36 @@ struct TokenHeads {
   Matrix first;
   int64_t token_stride;
 
-  CPUOPS_SHARED Matrix of(int64_t token) const {
-    Matrix heads = first;
-    if (first.data)
-      heads.data = static_cast<char*>(first.data) + token * token_stride * size_of(first.dtype);
-    return heads;
+  // The [tokens, size] of one head.
+  CPUOPS_SHARED Matrix across(int64_t head) const {
+    return {first.from(head).data, first.dtype, token_stride, first.column_stride};
+  }
+};
+
+// A byte for each key, side by side, which is zero if the key is hidden. An absent mask has null
+// `data`.
+struct MaskRows {
+  const uint8_t* data;
+  int64_t token_stride, head_stride;
+
+  CPUOPS_SHARED const uint8_t* of(int64_t token, int64_t head) const {
+    return data + token * token_stride + head * head_stride;
   }
 };
 
 struct AttentionTile {
   int64_t tokens, heads, key_size, value_size;
-  int64_t first_sees;  // keys, or under 1 for padding; each later token sees one more
+  int64_t first_sees;  // keys, or under 1 for padding
+  bool is_causal;      // each later token sees one more key
   float scale;
   TokenHeads q, out;
   TokenHeads gate;      // its sigmoid multiplies the result; may be absent
   Matrix keys, values;  // a row for each position
+  MaskRows mask;        // hides some of the keys that a token sees
 
   CPUOPS_SHARED int64_t queries() const { return tokens * heads; }
-  CPUOPS_SHARED int64_t last_sees() const { return first_sees + tokens - 1; }
+  CPUOPS_SHARED int64_t sees(int64_t token) const { return first_sees + is_causal * token; }
+  CPUOPS_SHARED int64_t last_sees() const { return sees(tokens - 1); }
   CPUOPS_SHARED int64_t spans() const {
     return last_sees() > 0 ? ceil_div(last_sees(), kSpanKeys) : 0;
   }

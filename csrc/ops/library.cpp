@@ -38,6 +38,8 @@ TORCH_LIBRARY(cpuops, m) {
       "Tensor? gate=None, str gate_activation='silu') -> Tensor");
   def("decode_attention(Tensor q, Tensor k, Tensor v, float? scale=None, Tensor? starts=None, "
       "Tensor? gate=None) -> Tensor");
+  def("encoder_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None) "
+      "-> Tensor");
   def("widened_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor");
 
 #define CPUOPS_MLP_MATRICES "Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, "

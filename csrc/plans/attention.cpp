@@ -1,11 +1,36 @@
 #include "plans/attention.h"
 
+#include <cstring>
+
 #include "plans/flush_subnormals.h"
 #include "plans/scheduler.h"
 #include "plans/tiling.h"
 
 namespace cpuops {
 namespace {
+
+// Leaves out the keys at either end that are hidden from all of the tile's queries. If the mask was
+// only padding, nothing is left of it.
+void trim(AttentionTile& tile) {
+  const int64_t positions = tile.first_sees;
+  int64_t begin = positions, end = 0, patterns = 0;
+  const uint8_t* latest = nullptr;
+  for (int64_t h = 0; h < tile.heads; ++h) {
+    for (int64_t t = 0; t < tile.tokens; ++t) {
+      const uint8_t* const row = tile.mask.of(t, h);
+      if (latest && (row == latest || std::memcmp(row, latest, positions) == 0)) continue;
+      int64_t first = 0, last = positions;
+      while (first < begin && !row[first]) ++first;
+      while (last > end && !row[last - 1]) --last;
+      begin = first, end = last, latest = row, ++patterns;
+    }
+  }
+  tile.first_sees = std::max<int64_t>(end - begin, 0);
+  tile.keys = tile.keys.from(begin);
+  tile.values = tile.values.from(begin);
+  const bool is_padding = patterns == 1 && !std::memchr(latest + begin, 0, tile.first_sees);
+  tile.mask.data = is_padding ? nullptr : tile.mask.data + begin;
+}
 
 // The tiles of a call. Each is a run of tokens of one key head's group, which reads its keys once.
 class AttentionTiles {
@@ -26,17 +51,28 @@ class AttentionTiles {
     const auto heads_of = [&](const Strided& all) {
       return TokenHeads{all.matrix(1, 3, {row, key_head * group_, token}), all.strides[2]};
     };
-    return {std::min(tokens_, call_.tokens - token),
-            group_,
-            call_.key_size,
-            call_.value_size,
-            call_.positions - call_.tokens + token + 1 - start,
-            call_.scale,
-            heads_of(call_.q),
-            heads_of(out_),
-            heads_of(call_.gate),
-            call_.keys.matrix(2, 3, {row, key_head, start}),
-            call_.values.matrix(2, 3, {row, key_head, start})};
+    AttentionTile tile = {
+        std::min(tokens_, call_.tokens - token),
+        group_,
+        call_.key_size,
+        call_.value_size,
+        call_.positions - start - (call_.is_causal ? call_.tokens - token - 1 : 0),
+        call_.is_causal,
+        call_.scale,
+        heads_of(call_.q),
+        heads_of(out_),
+        heads_of(call_.gate),
+        call_.keys.matrix(2, 3, {row, key_head, start}),
+        call_.values.matrix(2, 3, {row, key_head, start}),
+        {}};
+    if (call_.mask) {
+      const auto [row_stride, head_stride, token_stride] = call_.mask_strides;
+      tile.mask = {call_.mask + row * row_stride + key_head * group_ * head_stride +
+                       token * token_stride + start,
+                   token_stride, head_stride};
+      trim(tile);
+    }
+    return tile;
   }
 
  private:
@@ -57,7 +93,7 @@ void Attention::run(const Isa& isa, Strided out) const {
                 tile_floats = largest.queries() * largest.summary_floats();
   const double time = 200 + positions * kernels.key_time(largest.queries(), key_size + value_size);
 
-  if (spans == 1 || tiles.count() >= 8 * available_threads()) {
+  if (spans <= 1 || tiles.count() >= 8 * available_threads()) {
     parallel(tiles.count(), time, [&](Work& work) {
       const FlushSubnormals flush;
       float* const scratch = thread_scratch(scratch_floats + tile_floats);

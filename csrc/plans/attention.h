@@ -1,4 +1,4 @@
-// Causal attention of the newest tokens to a cache that already holds them.
+// Attention: causal, of the newest tokens to a cache that already holds them, or under a mask.
 #pragma once
 
 #include "isa/isa.h"
@@ -12,6 +12,10 @@ struct Attention {
   Strided q, gate;        // [batch, heads, tokens, size]; the gate may be absent
   Strided keys, values;   // [batch, key_heads, positions, size]
   const int64_t* starts;  // each row's first position that is not padding; may be null
+  bool is_causal = true;
+  // Only if not causal: [batch, heads, tokens, positions], as `MaskRows` has it; may be null.
+  const uint8_t* mask = nullptr;
+  std::array<int64_t, 3> mask_strides = {};
 
   void run(const Isa& isa, Strided out) const;
 };

@@ -1,6 +1,6 @@
-"""Attention of a few new tokens to a cache."""
+"""Attention for inference: of a few new tokens to a cache, and of an encoder."""
 
-from .functions import decode_attention
-from .layers import DecodeAttention
+from .functions import decode_attention, encoder_attention
+from .layers import DecodeAttention, EncoderAttention
 
-__all__ = ["DecodeAttention", "decode_attention"]
+__all__ = ["DecodeAttention", "EncoderAttention", "decode_attention", "encoder_attention"]

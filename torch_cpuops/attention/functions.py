@@ -1,4 +1,4 @@
-"""Decode attention as a function."""
+"""Attention as functions."""
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from .._core.library import ops
 from . import composite
 
 _decode_attention = ops.decode_attention.default
+_encoder_attention = ops.encoder_attention.default
 
 
 def decode_attention(
@@ -38,3 +39,25 @@ def decode_attention(
     if has_kernel:
         return call(_decode_attention, q, k, v, scale, starts, gate)
     return composite.decode_attention(q, k, v, scale, starts, gate)
+
+
+def encoder_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None
+) -> Tensor:
+    """Softmax attention that is not causal, without gradients. The result is `[B, T, H, V]`.
+
+    Args:
+        q: `[B, H, T, K]`.
+        k, v: `[B, HK, S, K]` and `[B, HK, S, V]`, in any float dtype.
+        mask: bool `[B or 1, H or 1, T or 1, S]`, true where a query sees a key. A query that sees
+            none gives zeros.
+        scale: of the scores; `K ** -0.5` by default.
+    """
+    has_kernel = uses_kernel(q, k, v)
+    if not has_kernel and is_traced(q, k, v):
+        return record(encoder_attention, q, k, v, mask, scale=scale)
+    if scale is not None:
+        check_number("scale", scale)
+    if has_kernel:
+        return call(_encoder_attention, q, k, v, mask, scale)
+    return composite.encoder_attention(q, k, v, mask, scale)

@@ -1,20 +1,25 @@
-"""Decode attention as a layer."""
+"""Attention as layers."""
 
 from torch import Tensor
 
 from .._core.checks import check_between
 from .._core.custom_op import CustomOp
-from .functions import decode_attention
+from .functions import decode_attention, encoder_attention
 
 
-class DecodeAttention(CustomOp):
-    """See `decode_attention`."""
-
+class _Attention(CustomOp):
     def __init__(self, scale: float | None = None) -> None:
         super().__init__()
         if scale is not None:
             check_between("scale", scale, -1e30, 1e30)
         self.scale = scale
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}"
+
+
+class DecodeAttention(_Attention):
+    """See `decode_attention`."""
 
     def forward_cpu(
         self,
@@ -26,5 +31,9 @@ class DecodeAttention(CustomOp):
     ) -> Tensor:
         return decode_attention(q, k, v, scale=self.scale, starts=starts, gate=gate)
 
-    def extra_repr(self) -> str:
-        return f"scale={self.scale}"
+
+class EncoderAttention(_Attention):
+    """See `encoder_attention`."""
+
+    def forward_cpu(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return encoder_attention(q, k, v, mask, scale=self.scale)

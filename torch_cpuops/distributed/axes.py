@@ -56,6 +56,13 @@ def _attention(_: Arguments) -> Axes:
     return {**dict.fromkeys(("q", "k", "v", "gate", "out"), "bh"), "starts": "b"}
 
 
+def _encoder_attention(arguments: Arguments) -> Axes:
+    """A mask is whole along the axes on which it broadcasts."""
+    sizes = () if arguments["mask"] is None else arguments["mask"].shape
+    mask = "".join(WHOLE if size == 1 else axis for axis, size in zip("bh", sizes, strict=False))
+    return {**dict.fromkeys("qkv", "bh"), "mask": mask, "out": "b.h"}
+
+
 _GATED = ("silu_and_mul", "situ_glu", "gelu_and_mul")
 _PACKED = ("packed_linear", "packed_mlp", "packed_experts")
 
@@ -67,6 +74,7 @@ AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
     "packed_project": _by_row,
     "decode_attention": _attention,
+    "encoder_attention": _encoder_attention,
     # For a packed layer whose buffers `distribute_module` has replicated.
     **dict.fromkeys(("packed_embedding", "packed_unpack"), lambda _: {}),
 }

@@ -81,6 +81,6 @@ def _step(x: Size, qkv: Size, state: Size, conv_weight: Size, a_weight: Size, **
     return 2 * _dense(x, a_weight) + _conv(qkv, conv_weight) + 3 * 2 * prod(state)
 
 
-@_counts("decode_attention")
+@_counts("decode_attention", "encoder_attention")
 def _attention(q: Size, v: Size, **_: Any) -> int:
     return 2 * prod(q[:-1]) * v[2] * (q[-1] + v[-1])
