@@ -29,8 +29,8 @@ void fold(const AttentionTile& tile, float* summaries, float* later) {
       continue;
     }
     const float largest = to.largest() > from.largest() ? to.largest() : from.largest();
-    const Vec kept = exp(splat(to.largest() - largest)),
-              added = exp(splat(from.largest() - largest));
+    const Vec kept = exp2_of_negative(splat(to.largest() - largest)),
+              added = exp2_of_negative(splat(from.largest() - largest));
     for (int64_t i = 0; i < tile.value_size; i += kLanes)
       store(to.values + i, fma(load(from.values + i), added, load(to.values + i) * kept));
     to.largest() = largest;
@@ -74,7 +74,7 @@ CPUOPS_INLINE float weigh(float* scores, int64_t count, float largest) {
   const Vec shift = splat(largest == kNoScore ? 0 : largest);
   Vec totals = {};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec weights = exp(load(scores + i) - shift);
+    const Vec weights = exp2_of_negative(load(scores + i) - shift);
     store(scores + i, weights);
     totals += weights;
   }
@@ -96,12 +96,13 @@ struct Pass {
   }
 
   void read_queries() const {
+    const float scale = tile.scale * kLog2E;  // so that weights are powers of two
     for (int64_t h = 0; h < tile.heads; ++h)
       load_tile(tile.q.across(h), tile.tokens, tile.key_size, queries[h],
                 tile.heads * queries.stride);
     for (int64_t query = 0; query < tile.queries(); ++query) {
       for (int64_t i = 0; i < tile.key_size; i += kLanes)
-        store(queries[query] + i, load(queries[query] + i) * tile.scale);
+        store(queries[query] + i, load(queries[query] + i) * scale);
     }
   }
 
@@ -120,6 +121,9 @@ struct Pass {
     for (int64_t query = 0; query < tile.queries(); ++query) {
       const Summary summary = summary_of(tile, summaries, query);
       summary.total() = weigh(scores[query], count, summary.largest());
+      if (tile.queries() <= kFewQueries) continue;
+      for (int64_t row = query; row < count; row += tile.queries())
+        prefetch_row(values, row, tile.value_size);
     }
     mix({values, keys.from(count), count, tile.value_size}, tile.queries(), scores,
         {summaries, tile.summary_floats()}, square);

@@ -11,7 +11,6 @@
 namespace cpuops {
 
 constexpr int64_t kSpanKeys = 256;
-constexpr int64_t kMostQueries = 96;  // that gain from sharing a pass over the keys
 
 // The first token's [heads, size], and the elements from one token to the next.
 struct TokenHeads {

@@ -9,6 +9,17 @@
 namespace cpuops {
 namespace {
 
+constexpr int64_t kTilesForAThread = 8;
+
+// The queries of a tile share the transposing of its keys, and also the keys that it may skip.
+// `trim` shows in the bits, so a masked call's tiles must not depend on the threads or the batch.
+int64_t most_queries(const Attention& call) {
+  if (call.is_causal) return 96;
+  if (call.mask) return 128;
+  const int64_t all = call.batch * call.heads * call.tokens;
+  return std::clamp<int64_t>(all / (kTilesForAThread * available_threads()), 48, 256);
+}
+
 // Leaves out the keys at either end that are hidden from all of the tile's queries. If the mask was
 // only padding, nothing is left of it.
 void trim(AttentionTile& tile) {
@@ -39,7 +50,7 @@ class AttentionTiles {
       : call_(call),
         out_(out),
         group_(call.heads / call.key_heads),
-        tokens_(even_share(call.tokens, std::max<int64_t>(kMostQueries / group_, 1), 1)),
+        tokens_(even_share(call.tokens, std::max<int64_t>(most_queries(call) / group_, 1), 1)),
         runs_(ceil_div(call.tokens, tokens_)) {}
 
   int64_t count() const { return call_.batch * call_.key_heads * runs_; }
@@ -93,7 +104,7 @@ void Attention::run(const Isa& isa, Strided out) const {
                 tile_floats = largest.queries() * largest.summary_floats();
   const double time = 200 + positions * kernels.key_time(largest.queries(), key_size + value_size);
 
-  if (spans <= 1 || tiles.count() >= 8 * available_threads()) {
+  if (spans <= 1 || tiles.count() >= kTilesForAThread * available_threads()) {
     parallel(tiles.count(), time, [&](Work& work) {
       const FlushSubnormals flush;
       float* const scratch = thread_scratch(scratch_floats + tile_floats);

@@ -36,6 +36,25 @@ CPUOPS_INLINE void zip(Vec a, Vec b, Vec& first, Vec& second) {
   second = _mm256_permute2f128_ps(low, high, 0x31);
 }
 
+// Half the shuffles of three rounds of `zip`, since only the last round crosses the halves.
+CPUOPS_INLINE void transpose(Vec (&block)[8]) {
+  CPUOPS_UNROLL
+  for (int round = 0; round < 2; ++round) {
+    CPUOPS_UNROLL
+    for (int i = 0; i < 8; i += 4) {
+      const Vec a = block[i], b = block[i + 1], c = block[i + 2], d = block[i + 3];
+      block[i] = _mm256_unpacklo_ps(a, c), block[i + 1] = _mm256_unpackhi_ps(a, c);
+      block[i + 2] = _mm256_unpacklo_ps(b, d), block[i + 3] = _mm256_unpackhi_ps(b, d);
+    }
+  }
+  CPUOPS_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Vec upper = block[i], lower = block[i + 4];
+    block[i] = _mm256_insertf128_ps(upper, _mm256_castps256_ps128(lower), 1);
+    block[i + 4] = _mm256_permute2f128_ps(upper, lower, 0x31);
+  }
+}
+
 CPUOPS_INLINE VecU load_words(const void* from) {
   return VecU(_mm256_cvtepu16_epi32(load_as<__m128i>(from)));
 }

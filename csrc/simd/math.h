@@ -16,6 +16,8 @@ CPUOPS_INLINE Vec polynomial(Vec x, const float (&coefficients)[Terms], float fa
 
 // Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 constexpr float kRoundingShift = 0x1.8p23f;
+constexpr float kBiasedShift = kRoundingShift + 127;  // a float's exponent bias
+constexpr float kLog2E = 1.44269504f;
 
 CPUOPS_INLINE VecI integer_of(Vec shifted) {
   return VecI(VecU(shifted) - VecU(splat(kRoundingShift)));
@@ -28,9 +30,7 @@ struct Exponential {
 
 // Error 9e-8. The power is exactly 0 below -87.7 and infinite above 88.4.
 CPUOPS_INLINE Exponential exp_parts(Vec x) {
-  constexpr float kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;  // n·kLn2High is exact
-  constexpr float kBiasedShift = kRoundingShift + 127;                 // a float's exponent bias
   constexpr float kFit[] = {
       1, 0.999999702f, 0.499991477f, 0.166676372f, 0.0418980978f, 0.00829028338f};
   x = clamp(x, -88, 89);
@@ -43,6 +43,15 @@ CPUOPS_INLINE Exponential exp_parts(Vec x) {
 CPUOPS_INLINE Vec exp(Vec x) {
   const Exponential e = exp_parts(x);
   return e.mantissa * e.power;
+}
+
+// 2^x for x <= 0, in two thirds of `exp`'s multiplies. Error 9e-8; exactly 0 below -126.5.
+CPUOPS_INLINE Vec exp2_of_negative(Vec x) {
+  constexpr float kFit[] = {
+      1, 0.693146974f, 0.240222412f, 0.0555073408f, 0.00967155154f, 0.00132646771f};
+  x = at_least(x, splat(-127));
+  const Vec shifted = x + kBiasedShift;
+  return polynomial(x - (shifted - kBiasedShift), kFit) * Vec(VecU(shifted) << 23);
 }
 
 // 1 + e^-x, which callers fold into a division of their own.

@@ -110,6 +110,9 @@ constexpr int kLaneBits = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
 // index left by one, so `kLaneBits` rounds transpose a square block.
 template <int Rounds, int N>
 CPUOPS_INLINE void riffle(Vec (&block)[N]) {
+#if CPUOPS_LANES == 8
+  if constexpr (N == kLanes && Rounds == kLaneBits) return transpose(block);
+#endif
   CPUOPS_UNROLL
   for (int round = 0; round < Rounds; ++round) {
     Vec next[N];
