@@ -25,6 +25,7 @@
   extern const linear::RotationKernels rotation_kernels;                     \
   extern const linear::FloatKernels float_kernels;                           \
   extern const linear::Int8Kernels int8_kernels;                             \
+  extern const linear::R8Kernels r8_kernels;                                 \
   extern const linear::PackedProduct<linear::QuantizedBlock> lookup_product; \
   }
 
@@ -33,6 +34,7 @@
       isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels,            \
       isa::attention_kernels, isa::widened_kernels, isa::dot_kernels, isa::format_table, \
       isa::rotation_kernels, isa::float_kernels
+#define CPUOPS_BYTE_KERNELS(isa) isa::int8_kernels, isa::r8_kernels
 
 namespace cpuops {
 
@@ -91,18 +93,19 @@ bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 
 constexpr Isa kIsas[] = {
 #if defined(__x86_64__)
-    {"avx512_bf16", has_avx512_bf16, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::int8_kernels, nullptr,
-     &avx512_bf16::bfloat16_product},
-    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512::int8_kernels},
-    {"avx512_bw", has_avx512_bw, CPUOPS_FLOAT_KERNELS(avx512_bw), avx512_bw::int8_kernels,
+    {"avx512_bf16", has_avx512_bf16, CPUOPS_FLOAT_KERNELS(avx512_bw), CPUOPS_BYTE_KERNELS(avx512),
+     nullptr, &avx512_bf16::bfloat16_product},
+    {"avx512", has_avx512, CPUOPS_FLOAT_KERNELS(avx512_bw), CPUOPS_BYTE_KERNELS(avx512)},
+    {"avx512_bw", has_avx512_bw, CPUOPS_FLOAT_KERNELS(avx512_bw), CPUOPS_BYTE_KERNELS(avx512_bw),
      &avx512_bw::lookup_product},
-    {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), avx_vnni::int8_kernels},
-    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), avx2::int8_kernels, &avx2::lookup_product},
+    {"avx_vnni", has_avx_vnni, CPUOPS_FLOAT_KERNELS(avx2), CPUOPS_BYTE_KERNELS(avx_vnni)},
+    {"avx2", has_avx2, CPUOPS_FLOAT_KERNELS(avx2), CPUOPS_BYTE_KERNELS(avx2),
+     &avx2::lookup_product},
 #elif defined(__aarch64__)
-    {"neon_dot", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), neon_dot::int8_kernels},
-    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), neon::int8_kernels, &neon::lookup_product},
+    {"neon_dot", has_dot_product, CPUOPS_FLOAT_KERNELS(neon), CPUOPS_BYTE_KERNELS(neon_dot)},
+    {"neon", always, CPUOPS_FLOAT_KERNELS(neon), CPUOPS_BYTE_KERNELS(neon), &neon::lookup_product},
 #endif
-    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), portable::int8_kernels,
+    {"portable", always, CPUOPS_FLOAT_KERNELS(portable), CPUOPS_BYTE_KERNELS(portable),
      &portable::lookup_product},
 };
 

@@ -31,6 +31,7 @@ struct Isa {
   const linear::RotationKernels& rotation;
   const linear::FloatKernels& linear_float;
   const linear::Int8Kernels& linear_int8;
+  const linear::R8Kernels& linear_r8;
   // For PQ2_0 without code 3, where there is no byte dot product.
   const linear::PackedProduct<linear::QuantizedBlock>* lookup = nullptr;
   const RoundedProduct* bfloat16_product = nullptr;

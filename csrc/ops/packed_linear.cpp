@@ -17,18 +17,13 @@ void project_into(const Tensor& x, std::span<const CheckedLayer> layers,
   for (const CheckedLayer& layer : layers) check_inputs(x, layer.inputs());
   const Precision precision = checked_precision(activations);
   const CheckedRotation rotation(signs, block_size, x.size(-1));
-  for (size_t i = 0; i < layers.size(); ++i)
+  c10::SmallVector<Result, 4> all;
+  for (size_t i = 0; i < layers.size(); ++i) {
     results[i] = new_tensor(with_last_axis(x, layers[i].outputs), x.scalar_type());
-
-  const Isa& isa = active_isa();
+    all.push_back({&layers[i], RowMajor(results[i]).matrix});
+  }
   const RowMajor input(x);
-  for_each_slab(input.rows, [&](int64_t first, int64_t rows) {
-    c10::SmallVector<Destination, 4> destinations;
-    for (size_t i = 0; i < layers.size(); ++i)
-      destinations.push_back({&layers[i], {0, rows}, RowMajor(results[i]).matrix.from(first)});
-    Product(isa, precision, {destinations.data(), destinations.size()})
-        .run(Operand(isa, input.matrix.from(first), rows, input.columns, precision, rotation));
-  });
+  multiply(active_isa(), input.matrix, input.rows, precision, rotation, {all.data(), all.size()});
 }
 
 Tensor packed_linear(const Tensor& x, const Tensor& data, std::string_view format,

@@ -35,29 +35,55 @@ struct Header {
 static_assert(sizeof(Header) == kLineBytes);
 
 int checked_format(std::string_view name) {
+  if (name == "R8") return kR8;
   const FormatTable& formats = active_isa().formats;
   for (int i = 0; i < formats.count; ++i) {
     if (name == formats.rows[i].name) return i;
   }
-  std::vector<std::string_view> names;
+  std::vector<std::string_view> names = {"R8"};
   for (int i = 0; i < formats.count; ++i) names.push_back(formats.rows[i].name);
   TORCH_CHECK_VALUE(false, "format must be one of '", c10::Join("', '", names), "', got '", name,
                     "'");
 }
 
-Tensor pack_blocks(const Tensor& blocks, std::string_view name) {
-  const Isa& isa = active_isa();
-  const int index = checked_format(name);
-  const Format& format = isa.formats.rows[index];
-  check_dtype("blocks", blocks, at::kByte);
+struct Shape {
+  int64_t outputs, inputs;
+};
+
+Shape checked_shape(const Tensor& blocks, int index) {
+  if (index == kR8) {
+    TORCH_CHECK_VALUE(blocks.dim() == 2 && blocks.size(0) > 0 && blocks.size(1) >= kR8ScaleBytes,
+                      "blocks must have shape [N + 1, 4 + K], got ", blocks.sizes());
+    return {blocks.size(0) - 1, blocks.size(1) - kR8ScaleBytes};
+  }
+  const Format& format = active_isa().formats.rows[index];
   TORCH_CHECK_VALUE(blocks.dim() == 2 && blocks.size(1) % format.block_bytes == 0,
                     "blocks must have shape [N, K / ", format.block_weights, " * ",
                     format.block_bytes, "], got ", blocks.sizes());
-  const Tensor source = blocks.stride(1) == 1 ? blocks : blocks.contiguous();
-  const int64_t outputs = source.size(0), row_bytes = source.size(1);
-  const int64_t inputs = row_bytes / format.block_bytes * format.block_weights;
+  return {blocks.size(0), blocks.size(1) / format.block_bytes * format.block_weights};
+}
 
-  Tensor data = new_tensor({kLineBytes + padded_outputs(outputs) * row_bytes}, at::kByte);
+Tensor new_blocks(int index, Shape shape) {
+  if (index == kR8) return new_tensor({shape.outputs + 1, kR8ScaleBytes + shape.inputs}, at::kByte);
+  const Format& format = active_isa().formats.rows[index];
+  return new_tensor({shape.outputs, shape.inputs / format.block_weights * format.block_bytes},
+                    at::kByte);
+}
+
+Tensor pack_blocks(const Tensor& blocks, std::string_view name) {
+  const Isa& isa = active_isa();
+  const int index = checked_format(name);
+  check_dtype("blocks", blocks, at::kByte);
+  const auto [outputs, inputs] = checked_shape(blocks, index);
+  const Tensor source = blocks.stride(1) == 1 ? blocks : blocks.contiguous();
+  if (index == kR8) {
+    const int64_t row =
+        first_unbounded(source.const_data_ptr<uint8_t>(), source.stride(0), outputs, inputs);
+    TORCH_CHECK_VALUE(row == outputs, "blocks must have pairs of R8 codes that sum to at most ",
+                      "128 either way, got a larger pair in row ", row);
+  }
+
+  Tensor data = new_tensor({kLineBytes + packed_bytes(isa, index, outputs, inputs)}, at::kByte);
   uint8_t* const start = data.mutable_data_ptr<uint8_t>();
   const Weights weights = weights_at(isa, start + sizeof(Header), index, outputs, inputs);
   pack(isa, source.const_data_ptr<uint8_t>(), source.stride(0), outputs, weights);
@@ -70,12 +96,9 @@ Tensor pack_blocks(const Tensor& blocks, std::string_view name) {
 }
 
 Tensor unpack_blocks(const Tensor& data, std::string_view name, int64_t outputs) {
-  const Isa& isa = active_isa();
   const CheckedLayer layer(data, name, outputs);
-  const Format& format = isa.formats.rows[layer.weights.format];
-  const int64_t row_bytes = layer.inputs() / format.block_weights * format.block_bytes;
-  Tensor blocks = new_tensor({outputs, row_bytes}, at::kByte);
-  unpack(isa, layer.weights, outputs, blocks.mutable_data_ptr<uint8_t>(), row_bytes);
+  Tensor blocks = new_blocks(layer.weights.format, {outputs, layer.inputs()});
+  unpack(active_isa(), layer.weights, outputs, blocks.mutable_data_ptr<uint8_t>(), blocks.size(1));
   return blocks;
 }
 
@@ -84,7 +107,6 @@ Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std:
                     int64_t outputs, ArgumentNames names = {}) {
   const Isa& isa = active_isa();
   const int index = checked_format(name);
-  const Format& format = isa.formats.rows[index];
   Header header = {};
   if (size >= int64_t(sizeof header)) std::memcpy(&header, start, sizeof header);
   TORCH_CHECK_VALUE(std::memcmp(header.magic, kMagic, sizeof kMagic) == 0, names.data,
@@ -97,15 +119,15 @@ Layer checked_layer(const void* start, int64_t size, at::IntArrayRef sizes, std:
   TORCH_CHECK_VALUE(header.outputs == outputs, names.outputs, " must be the ", header.outputs,
                     " that ", names.data, " holds, got ", outputs);
 
-  // Divisions only: the header's numbers may be anything, and products of them could overflow.
+  // The header's numbers may be anything, so a division first keeps their products from
+  // overflowing.
   const int64_t body = size - sizeof header, inputs = header.inputs;
-  const bool is_sane =
-      outputs >= 0 && outputs < (int64_t(1) << 48) && inputs % format.block_weights == 0;
-  const int64_t column_bytes = is_sane ? padded_outputs(outputs) * format.block_bytes : 1;
-  TORCH_CHECK_VALUE(
-      is_sane && body % column_bytes == 0 && body / column_bytes == inputs / format.block_weights,
-      names.data, " must be a whole ", outputs, " x ", inputs, " matrix, as its header says, got ",
-      size, " bytes");
+  const bool is_sane = outputs >= 0 && outputs < (int64_t(1) << 48) && inputs >= 0 &&
+                       inputs / 8 <= body / padded_outputs(outputs) &&
+                       (index == kR8 || inputs % isa.formats.rows[index].block_weights == 0);
+  TORCH_CHECK_VALUE(is_sane && body == packed_bytes(isa, index, outputs, inputs), names.data,
+                    " must be a whole ", outputs, " x ", inputs,
+                    " matrix, as its header says, got ", size, " bytes");
   auto* const bytes = static_cast<uint8_t*>(const_cast<void*>(start));
   return {weights_at(isa, bytes + sizeof header, index, outputs, inputs), outputs,
           header.is_ternary && index == kTernary};
@@ -140,7 +162,10 @@ CheckedStack::CheckedStack(ArgumentNames names, const Tensor& data, std::string_
       names_(names),
       format_(format),
       first(checked_layer(storage_.const_data_ptr(), data.size(1), data.sizes(), format, outputs,
-                          names)) {}
+                          names)) {
+  TORCH_CHECK_VALUE(first.weights.format != kR8, names.data,
+                    " must not hold R8: experts take the formats with blocks, such as Q8_0");
+}
 
 Layer CheckedStack::operator[](int64_t expert) const {
   const uint8_t* const start = storage_.const_data_ptr<uint8_t>() + expert * storage_.stride(0);

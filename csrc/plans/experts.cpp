@@ -87,7 +87,8 @@ void Experts::forward(Matrix x, const Routing& all, Matrix out) const {
     const Groups groups(routing, layers);
     const Buffer results(groups.pairs * outputs);
     if (groups.pairs > 0) {
-      run_gated(Operand(isa, x.from(first), routing.tokens, inputs, precision, {}),
+      run_gated(Operand(isa, x.from(first), routing.tokens, groups.branches[0].layers->gate,
+                        precision, {}),
                 groups.token_of.data(), groups.branches, activation, {},
                 float_matrix(results.data(), outputs));
     }

@@ -46,7 +46,8 @@ void run_gated(const Operand& x, const int64_t* sources, std::span<const Branch>
     results.push_back({&layers->down, own, out.from(own.begin)});
   const Product down(x.isa, x.precision, results);
 
-  if (x.precision == Precision::kInt8 && !down_rotation) {
+  const Layer& last = branches[0].layers->down;
+  if (x.precision == Precision::kInt8 && !down_rotation && last.weights.format != kR8) {
     const Operand hidden(x.isa, rows, width);
     activate(x, sources, branches, activation, [&](int64_t row, Range strip, const float* values) {
       hidden.quantize(row, strip, values);
@@ -58,7 +59,7 @@ void run_gated(const Operand& x, const int64_t* sources, std::span<const Branch>
       std::copy_n(values, strip.size(), hidden.data() + row * width + strip.begin);
     });
     const Matrix values = float_matrix(hidden.data(), width);
-    down.run(Operand(x.isa, values, rows, width, x.precision, down_rotation));
+    down.run(Operand(x.isa, values, rows, last, x.precision, down_rotation));
   }
 }
 

@@ -19,7 +19,7 @@ struct Branch {
 };
 
 // Row r of `out` is for row sources[r] of `x`, or for row r if there are no `sources`. The branches
-// have one shape, and their rows follow one another.
+// have one shape, take their inputs alike, and their rows follow one another.
 void run_gated(const Operand& x, const int64_t* sources, std::span<const Branch> branches,
                const Activation& activation, Rotation down_rotation, Matrix out);
 

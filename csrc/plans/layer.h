@@ -1,6 +1,8 @@
 // A packed matrix and what goes with it. Whoever makes these has checked them, and owns the memory.
 #pragma once
 
+#include <cstring>
+
 #include "isa/isa.h"
 
 namespace cpuops::linear {
@@ -14,6 +16,17 @@ struct Layer {
   Matrix bias = {};
 
   int64_t inputs() const { return weights.inputs; }
+
+  // Whether one prepared copy of an input serves both.
+  bool takes_input_as(const Layer& other) const {
+    const uint8_t *const ours = weights.factors, *const theirs = other.weights.factors;
+    return ours == theirs ||
+           (ours && theirs && std::memcmp(ours, theirs, inputs() * sizeof(float)) == 0);
+  }
+  // From the stored matrix's inputs to the dense one's.
+  void rotate_transposed(const Isa& isa, float* row) const {
+    if (weights.factors) isa.rotation.rotate_transposed(row, inputs(), weights.factors);
+  }
 };
 
 // x → H·(signs·x), with H applied to each run of `size` features. Without signs it does nothing.

@@ -7,9 +7,17 @@ namespace cpuops::linear {
 
 void Mlp::forward(Matrix x, int64_t all_rows, Matrix out) const {
   for_each_slab(all_rows, [&](int64_t first, int64_t rows) {
-    const Branch whole = {this, {0, rows}};
-    run_gated(Operand(isa, x.from(first), rows, gate.inputs(), precision, rotation), nullptr,
-              {&whole, 1}, activation, down_rotation, out.from(first));
+    if (gate.takes_input_as(up)) {
+      const Branch whole = {this, {0, rows}};
+      return run_gated(Operand(isa, x.from(first), rows, gate, precision, rotation), nullptr,
+                       {&whole, 1}, activation, down_rotation, out.from(first));
+    }
+    const Buffer buffer(rows * 2 * gate.outputs);
+    const Matrix gates = float_matrix(buffer.data(), 2 * gate.outputs),
+                 ups = gates.from(0, gate.outputs);
+    multiply(isa, x.from(first), rows, precision, rotation, {{{&gate, gates}, {&up, ups}}});
+    activation_forward(isa, activation, rows, gate.outputs, gates, ups, gates);
+    multiply(isa, gates, rows, precision, down_rotation, {{Result{&down, out.from(first)}}});
   });
 }
 
@@ -26,8 +34,7 @@ void Mlp::backward(Matrix x, int64_t all_rows, Matrix grad_out, const MlpGradien
                  grad_hidden = ups.from(0, width);
     const Destination halves[] = {{&gate, {0, rows}, gates}, {&up, {0, rows}, ups}},
                       result = {&down, {0, rows}, grad_out.from(first)};
-    Product(isa, precision, halves)
-        .run(Operand(isa, x.from(first), rows, gate.inputs(), precision, rotation));
+    multiply(isa, x.from(first), rows, precision, rotation, {{{&gate, gates}, {&up, ups}}});
     multiply_transposed(isa, {&result, 1}, down_rotation, grad_hidden);
     activation_backward(isa, activation, rows, width, gates, ups, grad_hidden, gates, ups);
     multiply_transposed(isa, halves, rotation, to.x.from(first));

@@ -18,13 +18,19 @@ bool repays_tables(const Isa& isa, int64_t rows, int64_t outputs) {
 
 }  // namespace
 
-Operand::Operand(const Isa& isa, Matrix x, int64_t rows, int64_t features, Precision precision,
+Operand::Operand(const Isa& isa, Matrix x, int64_t rows, const Layer& layer, Precision precision,
                  Rotation rotation)
-    : isa(isa), rows(rows), features(features), precision(precision), x_(x), rotation_(rotation) {
+    : isa(isa),
+      rows(rows),
+      features(layer.inputs()),
+      precision(precision),
+      x_(x),
+      rotation_(rotation),
+      factors_(layer.weights.factors) {
   if (rows <= kUnsharedRows) return;
   shared_ = Buffer(prepared_floats(rows));
   parallel(rows, features * (rotation ? 1.0 : 0.5), [&](Work& work) {
-    float* const widened = thread_scratch(features);
+    float* const widened = thread_scratch(padded_features());
     work.for_each([&](int64_t row) { prepare_row(row, shared_.data(), widened); });
   });
 }
@@ -37,6 +43,8 @@ Operand::Operand(const Isa& isa, int64_t rows, int64_t features)
       shared_(prepared_floats(rows)) {}
 
 int64_t Operand::prepared_floats(int64_t count) const {
+  if (factors_ && precision == Precision::kInt8)
+    return count * r8_row_bytes(features) / sizeof(float);
   const int64_t block_bytes =
       precision == Precision::kInt8 ? sizeof(QuantizedBlock) : sizeof(FloatBlock);
   return round_up(count * ceil_div(features, kBlock) * block_bytes / sizeof(float), kLineFloats);
@@ -45,8 +53,17 @@ int64_t Operand::prepared_floats(int64_t count) const {
 void Operand::prepare_row(int64_t row, float* blocks, float* widened) const {
   isa.tile.load(x_.from(row), 1, features, widened, 0);
   rotation_.apply(isa, widened);
-  for (int64_t first = 0; first < features; first += kBlock) {
-    const int64_t index = first / kBlock * rows + row, count = std::min(kBlock, features - first);
+  const int64_t padded = padded_features();
+  if (factors_) {
+    isa.rotation.rotate(widened, features, factors_);
+    std::fill(widened + features, widened + padded, 0.0f);
+    if (precision == Precision::kInt8) {
+      return isa.linear_r8.quantize(
+          widened, padded, reinterpret_cast<uint8_t*>(blocks) + row * r8_row_bytes(features));
+    }
+  }
+  for (int64_t first = 0; first < padded; first += kBlock) {
+    const int64_t index = first / kBlock * rows + row, count = std::min(kBlock, padded - first);
     if (precision == Precision::kInt8) {
       isa.linear_int8.quantize(widened + first, 0, count / kGroup,
                                reinterpret_cast<QuantizedBlock*>(blocks) + index);
@@ -69,6 +86,7 @@ Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64
     return Tiling::of(tiles, rows, all_outputs, threads);
   };
   if (precision == Precision::kFloat) return cut_for(isa.linear_float.product.tiles);
+  if (layer.weights.format == kR8) return cut_for(isa.linear_r8.product.tiles);
   if (isa.lookup && layer.is_ternary) {
     const Tiling spans = cut_for(isa.lookup->tiles);
     if (spans.keeps_busy(threads, all_outputs) && repays_tables(isa, spans.rows, spans.outputs))
@@ -89,7 +107,7 @@ Multiplier::Multiplier(const Operand& operand, Room room, int results, const int
     : operand_(operand), sources_(sources), result_floats_(room.result) {
   float* const shared = operand.shared_.data();
   const int64_t prepared = operand.prepared_floats(operand.rows);
-  const int64_t own_floats = shared ? 0 : prepared + operand.features;
+  const int64_t own_floats = shared ? 0 : prepared + operand.padded_features();
   const int64_t gathered_floats = sources ? operand.prepared_floats(room.rows) : 0;
   float* const own =
       thread_scratch(own_floats + gathered_floats + results * room.result + room.scratch);
@@ -97,7 +115,7 @@ Multiplier::Multiplier(const Operand& operand, Room room, int results, const int
   gathered_ = own + own_floats;
   results_ = gathered_ + gathered_floats;
   scratch_ = results_ + results * room.result;
-  if (shared || operand.features == 0) return;
+  if (shared) return;
   for (int64_t row = 0; row < operand.rows; ++row) operand.prepare_row(row, own, own + prepared);
 }
 
@@ -105,6 +123,10 @@ Multiplier::Multiplier(const Operand& operand, Room room, int results, const int
 template <class Block>
 Inputs<Block> Multiplier::inputs_of(Range rows) {
   const Block* const all = reinterpret_cast<const Block*>(blocks_);
+  if constexpr (std::is_same_v<Block, uint8_t>) {
+    const int64_t stride = r8_row_bytes(operand_.features);
+    return {all + rows.begin * stride, rows.size(), stride};
+  }
   if (!sources_) return {all + rows.begin, rows.size(), operand_.rows};
   Block* const gathered = reinterpret_cast<Block*>(gathered_);
   if (rows != gathered_rows_) {
@@ -133,6 +155,8 @@ float* Multiplier::multiply(const Layer& layer, const Tiling& tiling, Range rows
   };
   if (operand_.precision == Precision::kFloat) {
     run(isa.linear_float.product);
+  } else if (layer.weights.format == kR8) {
+    run(isa.linear_r8.product);
   } else {
     const bool by_lookup = isa.lookup && tiling.tiles == &isa.lookup->tiles && layer.is_ternary &&
                            repays_tables(isa, height, width);

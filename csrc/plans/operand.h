@@ -20,11 +20,11 @@ void for_each_slab(int64_t rows, Body body) {
 // A slab of activations as the kernels read them: rotated, and quantized or widened.
 class Operand {
  public:
-  // Many rows are prepared now, in parallel. A few are left for each thread to prepare for itself,
-  // which is quicker than waiting for another.
-  Operand(const Isa& isa, Matrix x, int64_t rows, int64_t features, Precision precision,
+  // For `layer`, and any other that takes its input as that does. Many rows are prepared now, in
+  // parallel. A few are left for each thread to prepare for itself, which is quicker than waiting.
+  Operand(const Isa& isa, Matrix x, int64_t rows, const Layer& layer, Precision precision,
           Rotation rotation);
-  // Room for int8 activations that the caller fills in, through `quantize`.
+  // Room for int8 blocks that the caller fills in, through `quantize`.
   Operand(const Isa& isa, int64_t rows, int64_t features);
 
   // Takes whole groups of features, within one strip.
@@ -37,11 +37,13 @@ class Operand {
  private:
   friend class Multiplier;
 
+  int64_t padded_features() const { return round_up(features, kGroup); }
   int64_t prepared_floats(int64_t rows) const;
   void prepare_row(int64_t row, float* blocks, float* widened) const;
 
   Matrix x_ = {};
   Rotation rotation_;
+  const uint8_t* factors_ = nullptr;
   Buffer shared_;
 };
 
@@ -59,7 +61,7 @@ struct Room {
 
 class Multiplier {
  public:
-  // With `sources`, row r means row sources[r] of the operand.
+  // With `sources`, row r means row sources[r] of the operand, which is then not for R8.
   Multiplier(const Operand& operand, Room room, int results, const int64_t* sources = nullptr);
 
   // Computes an item of x·weightᵀ + bias, as one [rows, kStrip] for each strip of its outputs.

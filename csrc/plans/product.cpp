@@ -28,15 +28,31 @@ void Product::run(const Operand& x) const {
   });
 }
 
-void multiply_transposed(const Isa& isa, std::span<const Destination> sources, Rotation rotation,
-                         Matrix grad_x) {
+void multiply(const Isa& isa, Matrix x, int64_t all_rows, Precision precision, Rotation rotation,
+              std::span<const Result> results) {
+  std::vector<Destination> left;
+  left.reserve(results.size());
+  for_each_slab(all_rows, [&](int64_t row, int64_t rows) {
+    left.clear();
+    for (const auto& [layer, out] : results) left.push_back({layer, {0, rows}, out.from(row)});
+    for (auto first = left.begin(), last = first; first != left.end(); first = last) {
+      const Layer& leader = *first->layer;
+      last = std::partition(first + 1, left.end(), [&](const Destination& to) {
+        return to.layer->takes_input_as(leader);
+      });
+      Product(isa, precision, {first, last})
+          .run(Operand(isa, x.from(row), rows, leader, precision, rotation));
+    }
+  });
+}
+
+namespace {
+
+// target = Σ grad·weight, with the weights as they are stored.
+void sum_transposed(const Isa& isa, std::span<const Destination> sources, Matrix target) {
   const Layer& first_layer = *sources[0].layer;
   const int64_t rows = sources[0].rows.size(), features = first_layer.inputs(),
                 blocks = first_layer.weights.blocks();
-  // The transform needs whole rows, so they wait for it in float.
-  const Buffer unrotated(rotation ? rows * features : 0);
-  const Matrix target = rotation ? float_matrix(unrotated.data(), features) : grad_x;
-
   const Tiles& tiles = isa.linear_float.product.tiles;
   const Tiling tiling = Tiling::of(tiles, rows, features, available_threads());
   const double item_time =
@@ -56,11 +72,30 @@ void multiply_transposed(const Isa& isa, std::span<const Destination> sources, R
                      target.from(batch.begin, first));
     });
   });
-  if (!rotation) return;
+}
 
-  parallel(rows, features, [&](Work& work) {
+}  // namespace
+
+void multiply_transposed(const Isa& isa, std::span<const Destination> sources, Rotation rotation,
+                         Matrix grad_x) {
+  const auto is_r8 = [](const Destination& source) { return source.layer->weights.format == kR8; };
+  if (!rotation && std::none_of(sources.begin(), sources.end(), is_r8))
+    return sum_transposed(isa, sources, grad_x);
+
+  // A transform needs whole rows, so each source's wait for it in float.
+  const int64_t rows = sources[0].rows.size(), features = sources[0].layer->inputs();
+  const int64_t width = round_up(features, kLineFloats), stride = sources.size() * width;
+  const Buffer rotated(rows * stride);
+  for (size_t i = 0; i < sources.size(); ++i)
+    sum_transposed(isa, sources.subspan(i, 1), float_matrix(rotated.data() + i * width, stride));
+
+  parallel(rows, stride, [&](Work& work) {
     work.for_each([&](int64_t r) {
-      float* const row = unrotated.data() + r * features;
+      float* const row = rotated.data() + r * stride;
+      for (size_t i = 0; i < sources.size(); ++i) {
+        sources[i].layer->rotate_transposed(isa, row + i * width);
+        for (int64_t k = 0; i > 0 && k < features; ++k) row[k] += row[i * width + k];
+      }
       rotation.apply_transposed(isa, row);
       isa.tile.store(row, 0, 1, features, grad_x.from(r));
     });
@@ -70,9 +105,10 @@ void multiply_transposed(const Isa& isa, std::span<const Destination> sources, R
 void look_up_rows(const Isa& isa, const Layer& table, std::span<const int64_t> indices,
                   Rotation rotation, Matrix out) {
   parallel(indices.size(), table.inputs(), [&](Work& work) {
-    float* const row = thread_scratch(table.inputs());
+    float* const row = thread_scratch(round_up(table.inputs(), kGroup));
     work.for_each([&](int64_t i) {
       isa.linear_float.dequantize_row(table.weights, indices[i], row);
+      table.rotate_transposed(isa, row);
       rotation.apply_transposed(isa, row);
       isa.tile.store(row, 0, 1, table.inputs(), out.from(i));
     });

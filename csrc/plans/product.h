@@ -28,6 +28,17 @@ class Product {
   Items items_;
 };
 
+// One layer's result for all the rows.
+struct Result {
+  const Layer* layer;
+  Matrix out;
+};
+
+// out = x·weightᵀ + bias for each. Layers that take their input alike share its preparation and one
+// parallel region.
+void multiply(const Isa& isa, Matrix x, int64_t rows, Precision precision, Rotation rotation,
+              std::span<const Result> results);
+
 // grad_x = Σ grad·weight over the sources, taken back through the rotation. Each source's `out` is
 // its gradient, and all have the same rows.
 void multiply_transposed(const Isa& isa, std::span<const Destination> sources, Rotation rotation,

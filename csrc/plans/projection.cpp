@@ -11,13 +11,9 @@ using namespace linear;
 
 void project_packed(const Isa& isa, Matrix x, int64_t all_rows, std::span<const Projected> alike) {
   const Projection& first = *alike[0].by;
-  std::vector<Destination> destinations(alike.size());
-  for_each_slab(all_rows, [&](int64_t row, int64_t rows) {
-    for (size_t i = 0; i < alike.size(); ++i)
-      destinations[i] = {&alike[i].by->layer, {0, rows}, alike[i].out.from(row)};
-    linear::Product(isa, first.precision, destinations)
-        .run(Operand(isa, x.from(row), rows, first.inputs(), first.precision, first.rotation));
-  });
+  std::vector<Result> results(alike.size());
+  for (size_t i = 0; i < alike.size(); ++i) results[i] = {&alike[i].by->layer, alike[i].out};
+  multiply(isa, x, all_rows, first.precision, first.rotation, results);
 }
 
 void project_dense(const Isa& isa, Matrix x, int64_t all_rows, std::span<const Projected> dense) {
@@ -50,7 +46,7 @@ void project_dense(const Isa& isa, Matrix x, int64_t all_rows, std::span<const P
 
 }  // namespace
 
-bool Projection::shares_operand_with(const Projection& other) const {
+bool Projection::is_alike(const Projection& other) const {
   const Rotation &ours = rotation, &theirs = other.rotation;
   return !dense.data && !other.dense.data && precision == other.precision &&
          ours.size == theirs.size &&
@@ -63,8 +59,7 @@ void project(const Isa& isa, Matrix x, int64_t rows, std::initializer_list<Proje
   for (auto first = left.begin(), last = first; first != left.end(); first = last) {
     const Projection& leader = *first->by;
     last = std::partition(first + 1, left.end(), [&](const Projected& one) {
-      return leader.dense.data ? one.by->dense.data != nullptr
-                               : leader.shares_operand_with(*one.by);
+      return leader.dense.data ? one.by->dense.data != nullptr : leader.is_alike(*one.by);
     });
     (leader.dense.data ? project_dense : project_packed)(isa, x, rows, {first, last});
   }

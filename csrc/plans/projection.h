@@ -23,8 +23,8 @@ struct Projection {
   int64_t inputs() const { return layer.inputs(); }
   int64_t outputs() const { return layer.outputs; }
 
-  // Whether both are packed, and take the same prepared copy of their input.
-  bool shares_operand_with(const Projection& other) const;
+  // Whether both are packed, with one precision and one rotation.
+  bool is_alike(const Projection& other) const;
 };
 
 struct Projected {

@@ -27,4 +27,15 @@ CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
 
 CPUOPS_INLINE VecI dot_total(VecU sums) { return (VecI(sums << 16) >> 16) + (VecI(sums) >> 16); }
 
+// What `signed_dot4` wants added to its inputs: 128 where one operand must be unsigned.
+constexpr float kInputZero = 0;
+
+// As `dot4`, but for signed codes and whole int32 sums. Codes 0 and 1, and 2 and 3, must sum to at
+// most ±128.
+CPUOPS_INLINE VecI signed_dot4(VecI sums, VecU codes, VecU inputs) {
+  const auto even = [](VecU bytes) { return Shorts(UnsignedShorts(bytes) << 8) >> 8; };
+  const auto odd = [](VecU bytes) { return Shorts(bytes) >> 8; };
+  return in_register(sums + dot_total(VecU(even(codes) * even(inputs) + odd(codes) * odd(inputs))));
+}
+
 }  // namespace cpuops::CPUOPS_ISA

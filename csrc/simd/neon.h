@@ -71,6 +71,12 @@ CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
 
 CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
 
+constexpr float kInputZero = 0;
+
+CPUOPS_INLINE VecI signed_dot4(VecI sums, VecU codes, VecU inputs) {
+  return VecI(dot4(VecU(sums), codes, inputs));
+}
+
 #endif
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -40,7 +40,7 @@ void check_destinations(const Isa& isa, Precision precision, int64_t rows) {
   const linear::Product product(isa, precision, destinations);
   for (int run = 0; run < 2; ++run) {
     const Tensor x(any(DType::kFloat32), rows, 256, exact_in_int8);
-    product.run(Operand(isa, x, rows, 256, precision, {}));
+    product.run(Operand(isa, x, rows, layers[0], precision, {}));
     for (size_t i = 0; i < destinations.size(); ++i) {
       const Range own = destinations[i].rows;
       const auto expected = [&](int64_t r, int64_t n) {

@@ -38,6 +38,7 @@ from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
 from .experts_composite import activate as activate
 from .finite import is_finite as is_finite
+from .formats import R8 as R8
 from .formats import TERNARY as TERNARY
 from .formats import format_numbered as format_numbered
 from .linear import check_is_linear as check_is_linear

@@ -16,7 +16,9 @@ from .._core.checks import (
     check_shape,
 )
 from .._core.composite import fake_gradients, register_fake, widen, without_autocast
-from .matrix import PackedMatrix, check_header, check_size, dense_rows, row_slices
+from . import r8
+from .formats import R8
+from .matrix import PackedMatrix, check_header, check_size, dense_rows, factors_of, row_slices
 from .rotation import check_rotation, hadamard
 
 _GROUP = 32
@@ -37,8 +39,10 @@ def linear(
         inputs = widen(x)
         if signs is not None:
             inputs = hadamard(inputs * signs.to(x.device), block_size)
+        if matrix.format == R8:
+            inputs = r8.rotate(inputs, factors_of(matrix).to(inputs.dtype))
         if activations == "int8":
-            inputs = round_straight_through(inputs)
+            inputs = round_straight_through(inputs, matrix.format == R8)
         parts = [
             _product(inputs, matrix, rows) for rows in row_slices(matrix.out_features, x.shape[-1])
         ]
@@ -53,6 +57,9 @@ def embedding(
     # The padding rows of the packed matrix must not be reachable, nor may indices wrap around.
     row_numbers = torch.arange(matrix.out_features, device=indices.device)
     rows = dense_rows(matrix, row_numbers.index_select(0, indices.flatten()))
+    if matrix.format == R8:
+        with without_autocast(rows):
+            rows = r8.rotate_transposed(rows, factors_of(matrix))
     if signs is not None:
         rows = hadamard(rows, block_size) * signs
     return rows.reshape(*indices.shape, matrix.in_features).to(dtype)
@@ -65,16 +72,20 @@ def as_autocast_does(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(device))
 
 
-def round_to_int8(x: Tensor) -> Tensor:
-    groups = x.unflatten(-1, (x.shape[-1] // _GROUP, _GROUP))
+def round_to_int8(x: Tensor, whole_rows: bool = False) -> Tensor:
+    """With a scale for each group, or for each row if they are `whole_rows` or have no groups."""
+    if x.shape[-1] == 0:
+        return x
+    size = x.shape[-1] if whole_rows or x.shape[-1] % _GROUP else _GROUP
+    groups = x.unflatten(-1, (x.shape[-1] // size, size))
     scales = groups.abs().amax(-1, keepdim=True) / 127
     steps = (groups / torch.where(scales > 0, scales, 1)).round().clamp(-127, 127)
     return (steps * scales).flatten(-2)
 
 
-def round_straight_through(x: Tensor) -> Tensor:
+def round_straight_through(x: Tensor, whole_rows: bool = False) -> Tensor:
     """`round_to_int8`, with the gradient of the identity."""
-    return round_to_int8(x.detach()) + (x - x.detach())
+    return round_to_int8(x.detach(), whole_rows) + (x - x.detach())
 
 
 def _product(x: Tensor, matrix: PackedMatrix, rows: slice) -> Tensor:

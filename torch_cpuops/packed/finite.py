@@ -1,8 +1,10 @@
 """Finds a NaN or an infinity in GGUF's blocks from their scales, without decoding them."""
 
+import torch
 from torch import Tensor
 
-from .formats import describe
+from .formats import R8, describe
+from .r8 import SCALE_BYTES
 
 # Where a block's float16 fields start, if not at its beginning.
 _FIRST_HALF = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
@@ -12,6 +14,9 @@ _LARGEST_MXFP4_EXPONENT = 252  # With a larger one, the largest level overflows 
 def is_finite(blocks: Tensor, format: str) -> bool:
     if not blocks.numel():
         return True
+    if format == R8:
+        scales = blocks[:, :SCALE_BYTES].clone(memory_format=torch.contiguous_format)
+        return bool(scales.view(torch.float32).isfinite().all())
     blocks = blocks.reshape(-1, describe(format).block_bytes)
     if format == "MXFP4":
         return int(blocks[:, 0].max()) <= _LARGEST_MXFP4_EXPONENT

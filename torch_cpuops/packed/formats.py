@@ -98,12 +98,15 @@ ROWS = {
     "IQ4_XS": Format(23, 256, (4,), 1, 6, _UNEVEN, _iq4_xs),
     "MXFP4": Format(39, 32, (4,), 0, 1, _DOUBLED_FP4, _mxfp4),
 }
-FORMATS = tuple(ROWS)
+FORMATS = tuple(ROWS)  # GGUF's
+
+R8 = "R8"  # ours, with a scale for a whole row: see r8.py
+ROWS[R8] = Format(0x5238, 1, (8,), 0, 0, _SIGNED_BYTES, _d)
 
 
 def describe(format: str) -> Format:
     """A format's `type_id` in GGUF, its `block_weights` and its `block_bytes`."""
-    check_choice("format", format, *FORMATS)
+    check_choice("format", format, R8, *FORMATS)
     return ROWS[format]
 
 

@@ -9,8 +9,8 @@ from .._core.dispatch import call, uses_kernel
 from .._core.fx import is_traced, record
 from .._core.library import ops
 from . import composite
-from .formats import describe
-from .matrix import PackedMatrix, check_blocks, check_is_packed, pack, row_slices
+from .formats import R8
+from .matrix import PackedMatrix, check_blocks, check_is_packed, check_stackable, pack, row_slices
 from .rotation import Rotation, rotation_arguments
 
 # An op, and its arguments after the first.
@@ -29,8 +29,9 @@ def packed_linear(
 ) -> Tensor:
     """`x @ weight.T + bias` for `x` of shape `[..., K]`, rotated first if `rotation` is given.
 
-    `activations="int8"` rounds each run of 32 inputs to int8 with its own scale, and gradients pass
-    straight through that. `"float"` is slower and matches the dense product to rounding.
+    `activations="int8"` rounds the inputs to int8, with a scale for each run of 32, or in R8 for
+    each rotated row. Gradients pass straight through that. `"float"` is slower and matches the
+    dense product to rounding.
     """
     if type(matrix) is not PackedMatrix:
         check_is_packed(matrix)
@@ -66,16 +67,16 @@ def embedding(
 
 
 def dequantize(blocks: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The `[N, K]` matrix that GGUF's `blocks` hold, or the `[experts, N, K]` stack."""
+    """The `[N, K]` matrix that `blocks` hold, or the `[experts, N, K]` stack."""
     if isinstance(blocks, Tensor) and blocks.dim() == 3:
+        check_stackable(format)
         return dequantize(blocks.flatten(0, 1), format, dtype).unflatten(0, blocks.shape[:2])
-    check_blocks(blocks, format)
+    rows, columns = check_blocks(blocks, format)
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-    row = describe(format)
-    rows, columns = blocks.shape[0], blocks.shape[1] // row.block_bytes * row.block_weights
     weight = blocks.new_empty(rows, columns, dtype=dtype)
     for part in row_slices(rows, columns):
         indices = torch.arange(part.stop - part.start, device=blocks.device)
-        weight[part] = embedding(indices, pack(blocks[part], format), weight, None, 0)
+        own = torch.cat([blocks[part], blocks[rows:]]) if format == R8 else blocks[part]
+        weight[part] = embedding(indices, pack(own, format), weight, None, 0)
     return weight

@@ -11,12 +11,14 @@ from .._core.checks import check_dtype, has_values
 from .._core.composite import register_fake
 from .._core.dispatch import call
 from .._core.library import ops
-from .formats import TERNARY, bit_fields, describe
+from .formats import R8, TERNARY, bit_fields, describe
+from .r8 import SCALE_BYTES
 
 _HEADER_BYTES = 64
 _TILE = 16
 _STRIP = 64
 _GROUP = 32
+_R8_ROW_FIELDS = 8  # bytes: its scale and the sum of its codes
 _SLICE_WEIGHTS = 1 << 21
 
 
@@ -32,22 +34,28 @@ class PackedMatrix(NamedTuple):
 
     @property
     def in_features(self) -> int:
-        blocks = (self.data.shape[-1] - _HEADER_BYTES) // _column_bytes(self)
-        return blocks * describe(self.format).block_weights
+        rows, size = _padded(self.out_features), self.data.shape[-1] - _HEADER_BYTES
+        if self.format == R8:  # each input has a float, and each group of them its codes
+            size -= rows * _R8_ROW_FIELDS
+            groups = -(-size // (_GROUP * (rows + 4)))
+            return (size - groups * _GROUP * rows) // 4
+        block = describe(self.format)
+        return size // (rows * block.block_bytes) * block.block_weights
 
 
 def pack(blocks: Tensor, format: str) -> PackedMatrix:
     """Rearrange GGUF's blocks for the kernels, on the blocks' device. 3-D blocks make a stack."""
     if isinstance(blocks, Tensor) and blocks.dim() == 3:
         return pack_stack(blocks, len(blocks), format)
-    check_blocks(blocks, format)
+    outputs, _ = check_blocks(blocks, format)
     source = blocks if blocks.is_meta else blocks.cpu()
     data = ops.packed_pack(source, format)
-    return PackedMatrix(data.to(blocks.device), format, blocks.shape[0])
+    return PackedMatrix(data.to(blocks.device), format, outputs)
 
 
 def pack_stack(experts: Iterable[Tensor], count: int, format: str) -> PackedMatrix:
     """Takes the blocks of one expert at a time, so that the whole never exists twice."""
+    check_stackable(format)
     matrices = (pack(blocks, format) for blocks in experts)
     if count < 1 or (first := next(matrices, None)) is None:
         raise ValueError("a stack must have at least one expert")
@@ -61,6 +69,11 @@ def pack_stack(experts: Iterable[Tensor], count: int, format: str) -> PackedMatr
             raise ValueError(f"expert {number} has shape {shape}, but expert 0 has {expected}")
         row.copy_(matrix.data)
     return stack
+
+
+def check_stackable(format: str) -> None:
+    if format == R8:
+        raise ValueError("a stack of experts cannot hold R8: use Q8_0")
 
 
 def _large_bytes(count: int, like: Tensor) -> Tensor:
@@ -88,14 +101,27 @@ def row_slices(rows: int, columns: int) -> Iterator[slice]:
         yield slice(first, min(first + step, rows))
 
 
-def check_blocks(blocks: Tensor, format: str) -> None:
+def blocks_shape(format: str, outputs: int, inputs: int) -> tuple[int, int]:
+    if format == R8:
+        return outputs + 1, SCALE_BYTES + inputs
+    row = describe(format)
+    return outputs, inputs // row.block_weights * row.block_bytes
+
+
+def check_blocks(blocks: Tensor, format: str) -> tuple[int, int]:
+    """Returns the shape of the matrix that they hold."""
     row = describe(format)
     check_dtype("blocks", blocks, torch.uint8)
+    if format == R8:
+        if blocks.dim() != 2 or blocks.shape[0] < 1 or blocks.shape[1] < SCALE_BYTES:
+            raise ValueError(f"blocks must have shape [N + 1, 4 + K], got {list(blocks.shape)}")
+        return blocks.shape[0] - 1, blocks.shape[1] - SCALE_BYTES
     if blocks.dim() != 2 or blocks.shape[1] % row.block_bytes:
         raise ValueError(
             f"blocks must have shape [N, K / {row.block_weights} * {row.block_bytes}], "
             f"got {list(blocks.shape)}"
         )
+    return blocks.shape[0], blocks.shape[1] // row.block_bytes * row.block_weights
 
 
 def check_is_packed(matrix: PackedMatrix) -> None:
@@ -106,13 +132,13 @@ def check_is_packed(matrix: PackedMatrix) -> None:
 
 def check_size(matrix: PackedMatrix, beside: Tensor | None = None) -> None:
     """All that can be checked without reading the data."""
-    data, _, outputs = matrix
+    data, format, outputs = matrix
     check_dtype("data", data, torch.uint8, beside=beside)
     if (
         outputs < 0
         or data.dim() != 1
-        or data.shape[0] < _HEADER_BYTES
-        or (data.shape[0] - _HEADER_BYTES) % _column_bytes(matrix)
+        or matrix.in_features < 0
+        or data.shape[0] != _packed_bytes(format, outputs, matrix.in_features)
     ):
         raise ValueError(
             f"data must come from packed.pack of {outputs} rows, "
@@ -122,6 +148,7 @@ def check_size(matrix: PackedMatrix, beside: Tensor | None = None) -> None:
 
 def first_expert(name: str, stack: PackedMatrix) -> PackedMatrix:
     check_dtype(name, stack.data, torch.uint8)
+    check_stackable(stack.format)
     if stack.data.dim() != 2 or stack.data.shape[0] == 0:
         raise ValueError(
             f"{name} must come from packed.pack of at least one expert, "
@@ -146,7 +173,7 @@ def check_header(matrix: PackedMatrix) -> None:
 
 
 def dense_rows(matrix: PackedMatrix, rows: Tensor) -> Tensor:
-    """Float32 `[len(rows), K]`, decoded with PyTorch calls on any device."""
+    """Float32 `[len(rows), K]`, decoded with PyTorch calls on any device. R8's stay rotated."""
     levels, scales, minimums = split_rows(matrix, rows)
     weights = levels * scales[..., None]
     return (weights if minimums is None else weights + minimums[..., None]).flatten(1)
@@ -157,15 +184,19 @@ def split_rows(matrix: PackedMatrix, rows: Tensor) -> tuple[Tensor, Tensor, Tens
     format, inputs, count = describe(matrix.format), matrix.in_features, rows.shape[0]
     tiles, bits = _padded(matrix.out_features) // _TILE, sum(format.planes)
     tile, lane = rows // _TILE, rows % _TILE
-    body, code_bytes = matrix.data[_HEADER_BYTES:], tiles * _TILE * inputs * bits // 8
+    groups = -(-inputs // _GROUP)
+    body, code_bytes = matrix.data[_HEADER_BYTES:], tiles * _TILE * groups * _GROUP * bits // 8
 
-    lines = body[:code_bytes].reshape(tiles, inputs // _GROUP, bits, _TILE, 4)[tile, :, :, lane]
+    lines = body[:code_bytes].reshape(tiles, groups, bits, _TILE, 4)[tile, :, :, lane]
     low, *high = (
         bit_fields(plane, width, 3).flatten(2)
         for plane, width in zip(lines.split(list(format.planes), 2), format.planes, strict=True)
     )
     codes = low | high[0] << format.planes[0] if high else low
     levels = torch.tensor(format.levels, dtype=torch.float32, device=body.device)[codes.int()]
+    if matrix.format == R8:
+        fields = _floats(body[code_bytes:], tiles * 2 * _TILE).view(tiles, 2, _TILE)
+        return levels.flatten(1)[:, None, None, :inputs], fields[tile, 0, lane][:, None, None], None
 
     blocks, half_bytes = inputs // format.block_weights, 2 * format.halves * _TILE
     fields = body[code_bytes:].reshape(tiles, blocks, format.scale_bytes * _TILE)
@@ -178,22 +209,37 @@ def split_rows(matrix: PackedMatrix, rows: Tensor) -> tuple[Tensor, Tensor, Tens
     return levels.view(count, blocks, spans, format.block_weights // spans), scales, minimums
 
 
+def factors_of(matrix: PackedMatrix) -> Tensor:
+    """Those of an R8 matrix's columns."""
+    inputs = matrix.in_features
+    return _floats(matrix.data[matrix.data.shape[0] - 4 * inputs :], inputs)
+
+
+def _floats(data: Tensor, count: int) -> Tensor:
+    """The copy is aligned, wherever the bytes lie."""
+    if count == 0:
+        return data.new_empty(0, dtype=torch.float32)
+    return data[: 4 * count].clone().view(torch.float32)
+
+
 def _padded(outputs: int) -> int:
     return (max(outputs, 1) + _STRIP - 1) // _STRIP * _STRIP
 
 
-def _column_bytes(matrix: PackedMatrix) -> int:
-    return _padded(matrix.out_features) * describe(matrix.format).block_bytes
+def _packed_bytes(format: str, outputs: int, inputs: int) -> int:
+    rows = _padded(outputs)
+    if format == R8:
+        return _HEADER_BYTES + rows * (-(-inputs // _GROUP) * _GROUP + _R8_ROW_FIELDS) + 4 * inputs
+    return _HEADER_BYTES + rows * blocks_shape(format, outputs, inputs)[1]
 
 
 @register_fake("cpuops::packed_pack")
 def _fake_pack(blocks: Tensor, format: str) -> Tensor:
-    check_blocks(blocks, format)
-    return blocks.new_empty(_HEADER_BYTES + _padded(blocks.shape[0]) * blocks.shape[1])
+    return blocks.new_empty(_packed_bytes(format, *check_blocks(blocks, format)))
 
 
 @register_fake("cpuops::packed_unpack")
 def _fake_unpack(data: Tensor, format: str, out_features: int) -> Tensor:
-    matrix, row = PackedMatrix(data, format, out_features), describe(format)
+    matrix = PackedMatrix(data, format, out_features)
     check_size(matrix)
-    return data.new_empty(out_features, matrix.in_features // row.block_weights * row.block_bytes)
+    return data.new_empty(blocks_shape(format, out_features, matrix.in_features))

@@ -12,7 +12,7 @@ from .._core.wrapping import wrap
 from . import state_dicts
 from .contents import Contents
 from .formats import TERNARY, describe
-from .matrix import PackedMatrix, pack, unpack
+from .matrix import PackedMatrix, blocks_shape, pack, unpack
 from .rotation import Rotation
 from .weight import REMEDY, PackedTensor
 
@@ -26,8 +26,8 @@ def zero_matrix(
             f"a packed matrix needs a multiple of {block.block_weights} input features, "
             f"got {rows} x {columns}"
         )
-    size = columns // block.block_weights * block.block_bytes
-    return pack(torch.zeros(size, dtype=torch.uint8, device=device).expand(rows, -1), format)
+    count, size = blocks_shape(format, rows, columns)
+    return pack(torch.zeros(size, dtype=torch.uint8, device=device).expand(count, -1), format)
 
 
 class PackedModule(CustomOp):

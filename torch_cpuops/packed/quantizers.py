@@ -1,11 +1,12 @@
-"""Rounds float weights into Q8_0 and Q4_0 blocks, to the bytes that llama.cpp gives."""
+"""Rounds float weights into blocks. Those of Q8_0 and Q4_0 have the bytes that llama.cpp gives."""
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_choice, check_float
-from .formats import describe
-from .matrix import row_slices
+from . import r8
+from .formats import R8, describe
+from .matrix import check_stackable, row_slices
 
 
 def _inverse(scales: Tensor) -> Tensor:
@@ -43,14 +44,20 @@ def steps_of(values: Tensor, format: str) -> Tensor:
 
 
 def check_quantizable(format: str) -> None:
-    check_choice("format", format, *_QUANTIZERS)
+    check_choice("format", format, R8, *_QUANTIZERS)
 
 
 def quantize(weight: Tensor, format: str) -> Tensor:
-    """An `[N, K]` matrix, or a stack of them, as uint8 blocks of `"Q8_0"` or `"Q4_0"`."""
+    """An `[N, K]` matrix, or a stack of them, as uint8 blocks of `"R8"`, `"Q8_0"` or `"Q4_0"`."""
     if isinstance(weight, Tensor) and weight.dim() == 3:
+        check_stackable(format)
         return quantize(weight.flatten(0, 1), format).unflatten(0, weight.shape[:2])
     check_quantizable(format)
+    if format == R8:
+        check_float("weight", weight)
+        if weight.dim() != 2:
+            raise ValueError(f"weight must have shape [N, K], got {list(weight.shape)}")
+        return r8.quantize(weight)
     blocks = empty_blocks(weight, format)
     if weight.is_meta or weight.numel() == 0:
         return blocks.flatten(1)

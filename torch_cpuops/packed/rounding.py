@@ -2,21 +2,25 @@
 
 Weights that came from a packed matrix lie on its grid, so the nearest code of a slightly changed
 one is its old code. Here a change of a tenth of a step moves a tenth of the codes instead. That is
-right on average, and in Q8_0 its noise costs little.
+right on average, and in 8 bits its noise costs little.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from .matrix import PackedMatrix, dense_rows, pack, row_slices, split_rows
+from . import r8
+from .formats import R8, describe
+from .functions import embedding
+from .matrix import PackedMatrix, dense_rows, factors_of, pack, row_slices, split_rows
 from .quantizers import quantize, steps_of, stored_scales
 
 FINE = "Q8_0"
 _BLOCK = 32
 _LARGEST_CODE = 127
 _LARGEST_NEW_CODE = 123  # leaves room, so that the next change keeps the scale
+_MOST_DRIFT = 16  # of an R8 column's size from its factor
 _SAMPLE = 1 << 15  # weights
 _SEED = 0x5EED_C0DE  # not one that a user may have drawn the weights from
 
@@ -24,12 +28,14 @@ _SEED = 0x5EED_C0DE  # not one that a user may have drawn the weights from
 def changed(
     matrix: PackedMatrix, change_of: Callable[[slice, Tensor], Tensor], turn: int = 0
 ) -> PackedMatrix:
-    """The matrix plus `change_of(rows, their values)`, in Q8_0.
+    """The matrix plus `change_of(rows, their values)`, in Q8_0, or in R8 if it was.
 
     `turn` chooses the codes that move. With the same one, the opposite change gives the values
     back, but for the few blocks that needed a new scale.
     """
     generator, blocks = torch.Generator().manual_seed(_SEED + turn), []
+    if matrix.format == R8:
+        return pack(_changed_r8(matrix, change_of, generator).to(matrix.data.device), R8)
     for part in row_slices(matrix.out_features, matrix.in_features):
         rows = torch.arange(part.start, part.stop, device=matrix.data.device)
         old = dense_rows(matrix, rows)
@@ -37,6 +43,54 @@ def changed(
         chances = torch.rand(old.shape, generator=generator, device="cpu").to(old.device)
         blocks.append(_blocks(old, change, _grid(matrix, rows), chances))
     return pack(torch.cat(blocks), FINE)
+
+
+def _drawn(steps: Tensor, chances: Tensor) -> Tensor:
+    return steps.sign() * (steps.abs() + chances).floor()
+
+
+def _is_small(steps: Tensor) -> Tensor:
+    """Other changes survive plain rounding."""
+    return steps.square().mean(-1, keepdim=True) < 0.25
+
+
+def _changed_r8(
+    matrix: PackedMatrix, change_of: Callable[[slice, Tensor], Tensor], generator: torch.Generator
+) -> Tensor:
+    """Its blocks. While the columns' factors still fit, unchanged rows keep their bytes."""
+    parts = list(row_slices(matrix.out_features, matrix.in_features))
+    numbers, factors = (
+        torch.arange(matrix.out_features, device=matrix.data.device),
+        factors_of(matrix),
+    )
+    weight = torch.empty(matrix.out_features, matrix.in_features, device="cpu", dtype=torch.float32)
+
+    def dense(part: slice) -> Tensor:
+        return embedding(numbers[part], matrix, weight, None, 0)
+
+    for part in parts:
+        weight[part] = (old := dense(part)) + change_of(part, old)
+    ratios, factors = r8.column_ratios(weight), factors.cpu()
+    if ((ratios > _MOST_DRIFT * factors.abs()) | (factors.abs() > _MOST_DRIFT * ratios)).any():
+        return r8.quantize(weight)
+
+    blocks = []
+    for part in parts:
+        codes, scales = (x.flatten(1).cpu() for x in split_rows(matrix, numbers[part])[:2])
+        change = r8.rotate_weights(weight[part] - dense(part).cpu(), factors)
+        new = r8.rotate_weights(weight[part], factors)
+        chances = torch.rand(codes.shape, generator=generator, device="cpu")
+        kept = codes + _drawn(change / scales, chances)
+        fits, is_small = (
+            (r8.bounded(kept) == kept).all(-1, keepdim=True),
+            _is_small(change / scales),
+        )
+        least = r8.scales_for(new)
+        roomy = least * (_LARGEST_CODE / _LARGEST_NEW_CODE)
+        moved = (codes * scales / roomy).round() + _drawn(change / roomy, chances)
+        small = r8.stored_rows(scales.where(fits, roomy), kept.where(fits, moved))
+        blocks.append(small.where(is_small, r8.stored_rows(least, (new / least).round())))
+    return torch.cat([*blocks, r8.stored_factors(factors)])
 
 
 def _grid(matrix: PackedMatrix, rows: Tensor) -> Tensor:
@@ -53,9 +107,8 @@ def _blocks(old: Tensor, change: Tensor, grid: Tensor, chances: Tensor) -> Tenso
 
     def codes_for(scales: Tensor) -> Tensor:
         steps = change / scales
-        drawn = (old / scales).round() + steps.sign() * (steps.abs() + chances).floor()
-        is_small = steps.square().mean(-1, keepdim=True) < 0.25  # others survive plain rounding
-        return torch.where(is_small & (new != 0), drawn, (new / scales).round())
+        drawn = (old / scales).round() + _drawn(steps, chances)
+        return torch.where(_is_small(steps) & (new != 0), drawn, (new / scales).round())
 
     kept = (grid / (_LARGEST_NEW_CODE * grid / largest).floor().clamp(min=1)).half()
     fits = (codes_for(kept.float()).abs() <= _LARGEST_CODE).all(-1, keepdim=True) & kept.isfinite()
@@ -66,7 +119,7 @@ def _blocks(old: Tensor, change: Tensor, grid: Tensor, chances: Tensor) -> Tenso
 
 
 def rounded(weight: Tensor, format: str, is_changed: bool) -> PackedMatrix:
-    """`weight` in `format`, or in Q8_0 if it `is_changed`."""
+    """`weight` in `format`, or in 8 bits if it `is_changed`."""
     nearest = pack(quantize(weight, format), format)
     if not is_changed:
         return nearest
@@ -78,12 +131,10 @@ def is_slightly_changed(weight: Tensor, format: str) -> bool:
 
     They were then in that format once, and rounding them would undo what has changed since.
     """
-    if weight.is_meta or weight.numel() == 0 or weight.size(-1) % _BLOCK:
+    if weight.is_meta or weight.numel() == 0 or weight.size(-1) % describe(format).block_weights:
         return False
     pull, count = 0.0, 0
-    for rows in weight.detach().flatten(0, -2).split(max(_SAMPLE // weight.size(-1), 1)):
-        values = rows.float().unflatten(1, (-1, _BLOCK))
-        steps = steps_of(values, format).abs()
+    for values, steps in _samples(weight.detach().flatten(0, -2), format):
         blur = 2**-7 if torch.equal(values, values.bfloat16().float()) else 2**-10
         # Any weights crowd around zero, and a block's largest is on a level by definition.
         counts = (steps > 0.5) & (steps < 7.5) & ((steps - steps.round()).abs() > blur * steps)
@@ -92,3 +143,15 @@ def is_slightly_changed(weight: Tensor, format: str) -> bool:
         if count >= _SAMPLE // 2 or (count >= _SAMPLE // 16 and pull < 0.02 * count):
             break
     return pull > 0.02 * count + 3.5 * count**0.5  # the second is five standard deviations
+
+
+def _samples(weight: Tensor, format: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each run of rows, the values that the format would round, and their sizes in steps."""
+    factors = r8.factors_for(r8.column_ratios(weight)) if format == R8 else None
+    for rows in weight.split(max(_SAMPLE // weight.size(-1), 1)):
+        if factors is None:
+            values = rows.float().unflatten(1, (-1, _BLOCK))
+            yield values, steps_of(values, format).abs()
+        else:
+            values = r8.rotate_weights(rows, factors)
+            yield values, (values / r8.scales_for(values)).abs()

@@ -39,12 +39,23 @@ void decode_as(const Weights& weights, int64_t output, int64_t block, Decoded& t
   to.spans = groups * kGroup / kLeastSpan;
 }
 
+void decode_r8(const Weights& weights, int64_t output, int64_t block, Decoded& to) {
+  const Vec scale =
+      load_as<Vec>(weights.scales + output / kTile * kR8TileScaleBytes + output % kTile * 4);
+  const uint8_t* const lines = weights.codes_of(output) + block * kBlock * kTile;
+  to.spans = lesser(kBlock, round_up(weights.inputs, kGroup) - block * kBlock) / kLeastSpan;
+  for (int span = 0; span < to.spans; ++span) to.scales[span] = {scale};
+  for (int step = 0; step < to.spans * kSpanSteps; ++step)
+    to.levels[step] = load_as<VecU>(lines + step * kLineBytes);
+}
+
 template <class... F>
 struct Table {
   static constexpr void (*kRows[])(const Weights&, int64_t, int64_t, Decoded&) = {decode_as<F>...};
 };
 
 CPUOPS_INLINE void decode(const Weights& weights, int64_t output, int64_t block, Decoded& to) {
+  if (weights.format == kR8) return decode_r8(weights, output, block, to);
   ForAllFormats<Table>::kRows[weights.format](weights, output, block, to);
 }
 
@@ -75,7 +86,7 @@ void multiply_strip(Inputs<FloatBlock> inputs, const Weights& weights, int64_t f
   std::memset(sums, 0, inputs.rows * kStrip * sizeof(float));
   for (int64_t block = 0; block < weights.blocks(); ++block) {
     const int64_t depth = dequantize_strip(weights, first_output, block, panel);
-    const Scalars rows{inputs.data[block * inputs.block_stride].values, kBlock, 1};
+    const Scalars rows{inputs.data[block * inputs.stride].values, kBlock, 1};
     multiply_add({inputs.rows, kStrip, depth, rows, {panel, kStrip}}, nullptr, {sums, kStrip},
                  {sums, kStrip});
   }

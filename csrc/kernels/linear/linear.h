@@ -10,6 +10,17 @@
 //
 // The scales lie apart, so that the lines stay aligned. For each tile and block of the file they
 // are the file's own fields, the fp16 ones first, each as a run of 16 outputs.
+//
+// Note [R8]
+// One scale for a whole row keeps float steps out of the product's loop, but an outlier ruins it.
+// So R8 first spreads the outliers, by the same rotation of a row of weights and of an input:
+//   1. Each input is multiplied by its column's factor, and each weight divided by it. A factor has
+//      a random sign, and its size is 1 unless the column's weights are far off the others'.
+//   2. Each whole run of 128 gets the Hadamard transform. Fewer inputs have shorter runs.
+//   3. If inputs are left over, the last 128 get their factors' signs and the transform once more.
+// The codes of inputs 2i and 2i + 1 sum to at most ±128, so x86's products of byte pairs never
+// saturate. They lie as one 8-bit plane, padded to whole groups. Then come a tile's 16 scales and
+// the 16 sums of its rows' codes, for each tile, and last the factors. All of those are floats.
 #pragma once
 
 #include "kernels/matrix.h"
@@ -22,12 +33,18 @@ constexpr int64_t kGroups = kBlock / kGroup;
 constexpr int64_t kTile = 16;   // outputs packed together
 constexpr int64_t kStrip = 64;  // outputs multiplied together; matrices are padded to whole strips
 constexpr int64_t kLineBytes = 64;
+constexpr int64_t kRun = 128;  // of R8's rotation
+constexpr int64_t kR8TileScaleBytes = 2 * kTile * sizeof(float);
+
+constexpr int kTernary = 0;  // PQ2_0's row in each table of formats
+constexpr int kR8 = -1;      // which has no row, since it has no blocks
 
 struct Weights {
-  int format;  // its row in each table of formats
+  int format;
   int64_t inputs;
   uint8_t *codes, *scales;
   int64_t tile_code_bytes, tile_scale_bytes;
+  uint8_t* factors;  // only in R8
 
   CPUOPS_SHARED int64_t blocks() const { return ceil_div(inputs, kBlock); }
   CPUOPS_SHARED uint8_t* codes_of(int64_t output) const {
@@ -48,8 +65,6 @@ struct FormatTable {
   int count;
 };
 
-constexpr int kTernary = 0;  // PQ2_0's row
-
 // One block of one row of activations.
 struct QuantizedBlock {
   int8_t values[kBlock];
@@ -63,12 +78,19 @@ struct FloatBlock {
   float values[kBlock];
 };
 
-// Activations lie block by block, so that a pass over the rows reads them in order.
+// A row of R8's activations is a line with its scale, and then its bytes.
+constexpr int64_t kR8RowHeader = kLineBytes;
+CPUOPS_SHARED int64_t r8_row_bytes(int64_t inputs) {
+  return kR8RowHeader + round_up(inputs, kLineBytes);
+}
+
+// Activations lie block by block, so that a pass over the rows reads them in order. `stride` leads
+// to a row's next block, or for R8 to the next row.
 template <class Block>
 struct Inputs {
   const Block* data;
   int64_t rows;
-  int64_t block_stride;
+  int64_t stride;
 };
 
 // `sums` is one [rows, kStrip] for each strip of the outputs. A call that starts inside a strip
@@ -86,6 +108,12 @@ struct Int8Kernels {
   void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
 };
 
+struct R8Kernels {
+  PackedProduct<uint8_t> product;
+  void (*quantize)(const float* from, int64_t count, uint8_t* row);  // `count` is whole groups
+};
+
+// These take R8's matrix as it is stored, still rotated, and padded to whole groups.
 struct FloatKernels {
   PackedProduct<FloatBlock> product;
   // sums[rows, kBlock] += grad[rows, outputs]·weights[outputs, block]. It has the product's tiles,
@@ -97,9 +125,12 @@ struct FloatKernels {
 };
 
 struct RotationKernels {
-  // The orthonormal Walsh-Hadamard transform of each run of `size`. `count` is whole groups.
+  // The orthonormal Walsh-Hadamard transform of each run of `size`.
   void (*hadamard)(float* x, int64_t count, int64_t size);
   void (*apply_signs)(float* x, int64_t count, const int8_t* signs);
+  // What R8 does to an input, and the transpose of that.
+  void (*rotate)(float* x, int64_t count, const uint8_t* factors);
+  void (*rotate_transposed)(float* x, int64_t count, const uint8_t* factors);
 };
 
 }  // namespace cpuops::linear

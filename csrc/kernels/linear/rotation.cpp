@@ -1,45 +1,118 @@
-// The Hadamard rotation that some models apply to a matrix's input.
+// The Hadamard rotations of a matrix's input: R8's own, and the one that some models bring.
+#include <utility>
+
 #include "kernels/linear/linear.h"
 #include "simd/vec.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {
 
-void hadamard(float* x, int64_t count, int64_t size) {
-  // Short distances, within two vectors: each riffle brings the next index bit to the top, where a
-  // butterfly pairs whole vectors, and the last one restores the order.
-  const float factor = 1 / __builtin_sqrtf(size);
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    Vec pair[2] = {load(x + i) * factor, load(x + i + kLanes) * factor};
-    CPUOPS_UNROLL
-    for (int distance = kLanes; distance >= 1; distance /= 2) {
-      if (distance < size) {
-        const Vec sum = pair[0] + pair[1];
-        pair[1] = pair[0] - pair[1];
-        pair[0] = sum;
-      }
-      riffle<1>(pair);
-    }
-    store(x + i, pair[0]);
-    store(x + i + kLanes, pair[1]);
+using linear::kRun;
+
+// Each lane and the one `Distance` from it become their sum and their difference.
+template <int Distance, int... Lane>
+CPUOPS_INLINE Vec lane_butterflies(Vec x, std::integer_sequence<int, Lane...> lanes) {
+  if constexpr (Distance > 1) x = lane_butterflies<Distance / 2>(x, lanes);
+  return fma(x, Vec{(Lane & Distance ? -1.0f : 1.0f)...}, Vec{x[Lane ^ Distance]...});
+}
+
+CPUOPS_INLINE void butterfly(Vec& a, Vec& b) {
+  const Vec sum = a + b;
+  b = a - b;
+  a = sum;
+}
+
+// The stages up to kRun, in registers.
+template <int Size = kRun>
+void short_stages(float* x, int64_t count, int64_t size) {
+  if constexpr (Size > 2) {
+    if (size < Size) return short_stages<Size / 2>(x, count, size);
   }
-  for (int64_t distance = 2 * kLanes; distance < size; distance *= 2) {
+  constexpr int kVectors = ceil_div(Size, kLanes), kInLanes = Size < kLanes ? Size : kLanes;
+  const float factor = 1 / __builtin_sqrtf(size);
+  for (const float* const end = x + count; x < end; x += kVectors * kLanes) {
+    Vec run[kVectors];
+    CPUOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      run[v] = lane_butterflies<kInLanes / 2>(load(x + v * kLanes) * factor,
+                                              std::make_integer_sequence<int, kLanes>());
+    }
+    CPUOPS_UNROLL
+    for (int distance = 1; distance < kVectors; distance *= 2) {
+      CPUOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (!(v & distance)) butterfly(run[v], run[v + distance]);
+      }
+    }
+    CPUOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(x + v * kLanes, run[v]);
+  }
+}
+
+void hadamard(float* x, int64_t count, int64_t size) {
+  if (size == 1) return;
+  const int64_t whole = count / kLanes * kLanes;
+  short_stages(x, whole, size);
+  if (whole < count) {
+    float padded[kLanes] = {};
+    std::memcpy(padded, x + whole, (count - whole) * sizeof(float));
+    short_stages(padded, kLanes, size);
+    std::memcpy(x + whole, padded, (count - whole) * sizeof(float));
+  }
+  for (int64_t distance = kRun; distance < size; distance *= 2) {
     for (float* run = x; run < x + count; run += 2 * distance) {
       for (int64_t i = 0; i < distance; i += kLanes) {
-        const Vec a = load(run + i), b = load(run + distance + i);
-        store(run + i, a + b);
-        store(run + distance + i, a - b);
+        Vec a = load(run + i), b = load(run + distance + i);
+        butterfly(a, b);
+        store(run + i, a);
+        store(run + distance + i, b);
       }
     }
   }
 }
 
+// The compiler vectorizes these loops.
 void apply_signs(float* __restrict x, int64_t count, const int8_t* __restrict signs) {
-  for (int64_t i = 0; i < count; ++i) x[i] *= signs[i];  // the compiler vectorizes this
+  for (int64_t i = 0; i < count; ++i) x[i] *= signs[i];
+}
+
+void apply_factors(float* __restrict x, int64_t count, const uint8_t* __restrict factors) {
+  for (int64_t i = 0; i < count; ++i) x[i] *= load_as<float>(factors + 4 * i);
+}
+
+void apply_their_signs(float* __restrict x, int64_t count, const uint8_t* __restrict factors) {
+  for (int64_t i = 0; i < count; ++i)
+    x[i] *= __builtin_copysignf(1, load_as<float>(factors + 4 * i));
+}
+
+CPUOPS_INLINE int64_t run_size(int64_t count) {
+  int64_t size = kRun;
+  while (size > count && size > 1) size /= 2;
+  return size;
+}
+
+void rotate(float* x, int64_t count, const uint8_t* factors) {
+  const int64_t size = run_size(count), whole = count & -size, last = count - size;
+  apply_factors(x, count, factors);
+  hadamard(x, whole, size);
+  if (whole == count) return;
+  apply_their_signs(x + last, size, factors + 4 * last);
+  hadamard(x + last, size, size);
+}
+
+void rotate_transposed(float* x, int64_t count, const uint8_t* factors) {
+  const int64_t size = run_size(count), whole = count & -size, last = count - size;
+  if (whole < count) {
+    hadamard(x + last, size, size);
+    apply_their_signs(x + last, size, factors + 4 * last);
+  }
+  hadamard(x, whole, size);
+  apply_factors(x, count, factors);
 }
 
 }  // namespace
 
-extern const linear::RotationKernels rotation_kernels = {hadamard, apply_signs};
+extern const linear::RotationKernels rotation_kernels = {hadamard, apply_signs, rotate,
+                                                         rotate_transposed};
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -1,0 +1,130 @@
+"""R8, the rotated 8-bit format: see Note [R8] in csrc/kernels/linear/linear.h.
+
+Its blocks have a row for each output, with a float32 scale and the codes. The last row has four
+zeros and a byte for each column's factor: a sign bit over `e`, for `2 ** (e - 64)`, or for 0.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .rotation import hadamard
+
+RUN = 128
+SCALE_BYTES = 4
+LARGEST_CODE, LARGEST_PAIR = 127, 128
+_EXPONENT_BIAS = 64
+_ODD_RATIO = 8  # to the median column. Evening out every column makes language models worse.
+_SLICE_WEIGHTS = 1 << 17
+_SIGNS = 0x243F6A88_85A308D3_13198A2E_03707344  # any random bits, the same in every layer
+
+
+def rotate(x: Tensor, factors: Tensor) -> Tensor:
+    """What the product does to its input."""
+    size, whole = _runs(x.shape[-1])
+    x = _transformed(x * factors, 0, whole, size)
+    if whole == x.shape[-1]:
+        return x
+    return _transformed(x * _last_signs(factors, size), x.shape[-1] - size, x.shape[-1], size)
+
+
+def rotate_transposed(x: Tensor, factors: Tensor) -> Tensor:
+    """From stored rows to the dense weight's."""
+    size, whole = _runs(x.shape[-1])
+    if whole < x.shape[-1]:
+        x = _transformed(x, x.shape[-1] - size, x.shape[-1], size) * _last_signs(factors, size)
+    return _transformed(x, 0, whole, size) * factors
+
+
+def rotate_weights(rows: Tensor, factors: Tensor) -> Tensor:
+    """From dense rows to those to store. In float64, which no autocast or setting makes coarser."""
+    inverses = torch.where(factors == 0, factors, 1 / factors)
+    return rotate(rows.cpu().double(), inverses.double()).float()
+
+
+def _runs(count: int) -> tuple[int, int]:
+    """Their size, and the inputs in the whole ones."""
+    size = next((RUN >> shift for shift in range(8) if RUN >> shift <= count), 1)
+    return size, count // size * size
+
+
+def _transformed(x: Tensor, first: int, last: int, size: int) -> Tensor:
+    matrix = hadamard(torch.eye(size, dtype=x.dtype, device=x.device), size)
+    runs = (x[..., first:last].unflatten(-1, ((last - first) // size, size)) @ matrix).flatten(-2)
+    return runs if runs.shape == x.shape else torch.cat([x[..., :first], runs, x[..., last:]], -1)
+
+
+def _last_signs(factors: Tensor, size: int) -> Tensor:
+    last = factors[-size:]
+    signs = torch.where(1 / last < 0, -1, 1).to(factors.dtype)  # that of -0 too, also in ONNX
+    return F.pad(signs, (len(factors) - size, 0), value=1)
+
+
+def slices(weight: Tensor) -> tuple[Tensor, ...]:
+    """Runs of rows that stay in the cache while they are rotated."""
+    return weight.detach().split(max(_SLICE_WEIGHTS // max(weight.shape[1], 1), 1))
+
+
+def column_ratios(weight: Tensor) -> Tensor:
+    """Each column's norm over the median one. Columns of zeros do not count."""
+    squares = torch.zeros(weight.shape[1], device="cpu")
+    for rows in slices(weight):
+        squares += rows.float().square().sum(0).cpu()
+    if not squares.isfinite().all():
+        raise ValueError(
+            "weight must be finite, with squares that sum in float32, "
+            f"got a value of {weight.abs().max().item():g}"
+        )
+    norms = squares.sqrt()
+    return norms / norms[norms > 0].median() if norms.any() else norms
+
+
+def factors_for(ratios: Tensor) -> Tensor:
+    is_odd = (ratios > _ODD_RATIO) | (ratios < 1 / _ODD_RATIO)
+    powers = ratios.log2().round().clamp(1 - _EXPONENT_BIAS, _EXPONENT_BIAS - 1).exp2()
+    signs = ratios.new_tensor([1 - 2 * (_SIGNS >> i & 1) for i in range(RUN)])
+    sizes = torch.where(is_odd, powers, 1) * (ratios > 0)
+    return sizes * signs.repeat(len(ratios) // RUN + 1)[: len(ratios)]
+
+
+def scales_for(values: Tensor) -> Tensor:
+    """The least for each row of rotated weights that keeps its codes and their pairs in bounds."""
+    largest, pair = (x.abs().amax(-1, keepdim=True) for x in (values, _pair_sums(values)))
+    return torch.maximum(largest / LARGEST_CODE, pair / LARGEST_PAIR)
+
+
+def bounded(codes: Tensor) -> Tensor:
+    """Rounding can take a pair just past its bound. Its second code then gives way."""
+    codes = codes.nan_to_num(0).clamp(-LARGEST_CODE, LARGEST_CODE)
+    sums = _pair_sums(codes)[:, : codes.shape[1] // 2]
+    codes[:, 1::2] -= sums - sums.clamp(-LARGEST_PAIR, LARGEST_PAIR)
+    return codes
+
+
+def _pair_sums(values: Tensor) -> Tensor:
+    even = F.pad(values, (0, 1)) if values.shape[1] % 2 else values
+    return even[:, ::2] + even[:, 1::2]
+
+
+def stored_rows(scales: Tensor, codes: Tensor) -> Tensor:
+    return torch.cat([scales.view(torch.uint8), bounded(codes).to(torch.int8).view(torch.uint8)], 1)
+
+
+def stored_factors(factors: Tensor) -> Tensor:
+    exponents = (factors.abs().log2() + _EXPONENT_BIAS).clamp(min=0).round()
+    return F.pad((exponents + 128 * factors.signbit()).to(torch.uint8), (SCALE_BYTES, 0))[None]
+
+
+def quantize(weight: Tensor) -> Tensor:
+    outputs, inputs = weight.shape
+    blocks = weight.new_zeros(outputs + 1, SCALE_BYTES + inputs, dtype=torch.uint8)
+    if weight.is_meta or weight.numel() == 0:
+        return blocks
+    factors, first = factors_for(column_ratios(weight)), 0
+    for rows in slices(weight):
+        values = rotate_weights(rows, factors)
+        scales = scales_for(values)
+        blocks[first : first + len(rows)] = stored_rows(scales, (values / scales).round())
+        first += len(rows)
+    blocks[outputs:] = stored_factors(factors)
+    return blocks
