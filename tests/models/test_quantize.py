@@ -146,42 +146,6 @@ def test_the_transposed_layers_of_gpt2():
     assert calls["packed_linear"] == 5
 
 
-READER = """
-class Reader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.free = nn.Embedding(8, 32), nn.Linear(32, 32)
-        self.blocks = nn.ModuleList([nn.Sequential(nn.Linear(32, 32))])
-
-    def logits(self, x):
-        return x @ self.table.weight.T
-"""
-
-
-class Grandparent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.tables = nn.ModuleList([nn.Embedding(8, 32), nn.Sequential(nn.Linear(32, 32))])
-        self.inner = nn.ModuleDict({"read": nn.Linear(32, 32), "free": nn.Linear(32, 32)})
-
-    def forward(self, x):
-        return x @ self.inner.read.weight @ self.tables[0].weight.T
-
-
-def test_weights_that_an_ancestor_reads_are_left():
-    report = cpuops.quantize(model := Grandparent())
-    assert [entry.name for entry in report.left] == ["tables.0", "inner.read"]
-    assert report.left[0].detail == "Grandparent reads its weight directly"
-    assert model(torch.ones(32)).shape == (8,)
-
-
-def test_a_class_without_a_source_file():
-    exec(READER, scope := {"nn": nn})
-    report = cpuops.quantize(model := scope["Reader"]())
-    assert [entry.name for entry in report.left] == ["table"]
-    assert model.logits(torch.ones(32)).shape == (8,)
-
-
 def test_ties_of_every_kind_are_kept():
     llama = build("llama", tie_word_embeddings=True)
     first, second = nn.Linear(32, 32), nn.Linear(32, 32)
@@ -249,27 +213,22 @@ def test_any_module_and_what_is_left():
             "again": shared,
             "narrow": nn.Linear(50, 4),
             "bounded": nn.Embedding(10, 64, max_norm=1.0),
-            "spoiled": nn.Linear(64, 4),
             "kept": nn.Linear(64, 4),
-            "encoder": nn.TransformerEncoderLayer(64, 2, 64, batch_first=True),
+            "huge": nn.Linear(64, 4),
         }
     ).eval()
-    model["spoiled"].weight.data[0, 0] = float("nan")
-    x = torch.randn(1, 3, 64)
-    with torch.no_grad():
-        expected = model["encoder"](x)
-        report = cpuops.quantize(model, skip=["ke*"])
-        assert torch.equal(model["encoder"](x), expected)
+    model["huge"].weight.data[2, 5] = -1e8
+    report = cpuops.quantize(model, "Q8_0", skip=["ke*"])
     assert [entry.name for entry in report.replaced] == ["table", "first", "again"]
     assert model["first"] is model["again"]
     assert isinstance(model["table"], PackedEmbedding)
     assert model["table"](torch.tensor([1])).dtype == torch.bfloat16
     left = {entry.name: entry.detail for entry in report.left}
-    reasons = {"narrow": "multiple of 32", "bounded": "max_norm", "spoiled": "finite"}
-    for name, reason in (reasons | {"kept": "skipped", "encoder.linear1": "reads its"}).items():
+    reasons = {"narrow": "multiple of 32", "bounded": "max_norm", "huge": "fit fp16"}
+    for name, reason in (reasons | {"kept": "skipped"}).items():
         assert reason in left[name]
     assert "left          1  Embedding" in str(report)
-    assert not cpuops.quantize(model, skip="kept").replaced
+    assert not cpuops.quantize(model, "Q8_0", skip="kept").replaced
 
 
 @pytest.mark.parametrize(

@@ -1,56 +1,57 @@
-"""Swaps a model's dense layers for packed ones, wherever that loses nothing but precision."""
+"""The one walk that swaps a model's dense layers for packed ones.
 
-import inspect
-import re
-from collections.abc import Callable, Iterable, Sequence
+It first examines every layer, and whatever can go wrong does so there, with nothing changed. Then
+it packs and swaps one layer at a time, so that each dense weight is freed before the next is read.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from .._core.fusing import may_fuse
+from .._core.fusing import runs_own_code
+from .contents import Contents
+from .finite import is_finite
+from .kinds import Blocks, Kind, kind_of_dense
+from .matrix import PackedMatrix, pack
 from .module import PackedModule
 from .ties import tie_shared_matrices
+from .weight import PackedTensor
 
-_SUBSCRIPT = r"\[[^][]*\]"
-_WEIGHT_READ = re.compile(rf"self\.(\w+(?:\.\w+|{_SUBSCRIPT})*)\.weight\b")
+Packer = Callable[[Any], PackedMatrix]
+# From a matrix, and whether its rows are looked up, to what will pack it without fail. It raises a
+# ValueError that says why, if the layer is to be left.
+Planner = Callable[[Tensor, bool], Packer]
+
+
+@dataclass(eq=False)
+class _Job:
+    """One layer, which may have several names."""
+
+    layer: Any
+    kind: Kind
+    names: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, Hashable] = field(default_factory=dict)  # equal for matrices that are tied
+    refusal: str | None = None
 
 
 def replace_layers(
-    model: nn.Module,
-    kinds: tuple[type, ...],
-    packed_copy: Callable[[Any], nn.Module],
-    skip: Sequence[str],
+    model: nn.Module, kinds: Sequence[Kind], plan: Planner, skip: Sequence[str], activations: str
 ) -> tuple[list[str], dict[str, str]]:
-    """Replaces each layer of those kinds with its `packed_copy`, which may refuse by raising.
-
-    Nothing changes until every layer has been examined. A layer that appears under several names
-    stays one layer. Returns the names that were replaced, and why each other one was left.
-    """
-    patterns = skip_patterns(skip)
-    names: dict[Any, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, kinds) and not isinstance(module, PackedModule):
-            names.setdefault(module, []).append(name)
-
-    packed: dict[str, nn.Module] = {}
-    left: dict[str, str] = {}
-    for layer, aliases in names.items():
-        try:
-            _check_replaceable(layer, kinds)
-            for name in aliases:
-                _check_place(model, name, patterns)
-            packed |= dict.fromkeys(aliases, packed_copy(layer).train(layer.training))
-        except (TypeError, ValueError) as refusal:
-            left |= dict.fromkeys(aliases, str(refusal))
-    for name, layer in packed.items():
-        model.set_submodule(name, layer)
-        for part in layer.modules():
-            if isinstance(part, PackedModule):
-                part.replaces_dense = True
-    tie_shared_matrices(model)
-    return list(packed), left
+    """Returns the names of the layers that were packed, and why each other one was left."""
+    replaced, left, groups, packers = _examine(model, kinds, plan, skip, activations)
+    try:
+        while groups:
+            _swap(model, groups.popleft(), packers)
+    finally:  # What an interrupt leaves is a whole model, which another call finishes.
+        tie_shared_matrices(model)
+    return replaced, left
 
 
 def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
@@ -62,37 +63,134 @@ def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
     return cast(tuple[str, ...], patterns)
 
 
-def _check_replaceable(layer: Any, kinds: tuple[type, ...]) -> None:
-    if type(layer) not in kinds:
-        raise ValueError(f"it is a {type(layer).__name__}, which may compute something else")
-    if not may_fuse(layer, for_good=True):
+def check_is_container(model: nn.Module) -> None:
+    if next(model.children(), None) is None:
+        raise ValueError(
+            "model is one layer, which cannot replace itself: put it in an nn.Sequential"
+        )
+
+
+def put_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
+    if name:
+        model.set_submodule(name, layer)
+    else:  # The caller holds this one, so it changes in place.
+        model.__class__, model.__dict__ = type(layer), vars(layer)
+
+
+def _examine(
+    model: nn.Module, kinds: Sequence[Kind], plan: Planner, skip: Sequence[str], activations: str
+) -> tuple[list[str], dict[str, str], deque[list[_Job]], dict[Hashable, Packer]]:
+    jobs, patterns = _find_jobs(model, kinds), skip_patterns(skip)
+    for job in jobs:
+        with _noting_refusal(job):
+            _check_replaceable(job, patterns)
+            job.settings = job.kind.examine(job.layer)
+            job.places = {n: _place(job, m) for n, m in job.kind.matrices(job.layer).items()}
+        if "activations" in job.kind.packed.settings:
+            job.settings["activations"] = activations
+
+    tables = {place for job in jobs if job.kind.is_table for place in job.places.values()}
+    packers: dict[Hashable, Packer] = {}
+    for job in jobs:
+        matrices = job.kind.matrices(job.layer) if job.places else {}
+        if not all(map(_is_finite, matrices.values())):
+            raise ValueError(
+                f"{job.names[0] or 'the model'} has a weight that is NaN or infinite, which cannot "
+                "be packed. Mend it, or name the layer in skip"
+            )
+        with _noting_refusal(job):
+            for name, matrix in matrices.items():
+                if (place := job.places[name]) not in packers:
+                    packers[place] = (
+                        _repack if isinstance(matrix, Blocks) else plan(matrix, place in tables)
+                    )
+
+    accepted = [job for job in jobs if job.refusal is None]
+    left = {name: job.refusal for job in jobs if job.refusal is not None for name in job.names}
+    return [name for job in accepted for name in job.names], left, _tied_groups(accepted), packers
+
+
+def _find_jobs(model: nn.Module, kinds: Sequence[Kind]) -> list[_Job]:
+    jobs: dict[nn.Module, _Job] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if (kind := kind_of_dense(module, kinds)) is not None:
+            jobs.setdefault(module, _Job(module, kind)).names.append(name)
+    if model in jobs:
+        check_is_container(model)
+    return list(jobs.values())
+
+
+@contextmanager
+def _noting_refusal(job: _Job) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as refusal:
+        job.refusal = str(refusal)
+
+
+def _check_replaceable(job: _Job, skipped: Sequence[str]) -> None:
+    if any(fnmatchcase(name, pattern) for name in job.names for pattern in skipped):
+        raise ValueError("it was skipped")
+    if not runs_own_code(job.layer, for_good=True):
         raise ValueError("it has hooks or a replaced forward, which would be lost")
-    if any(weight.is_meta for weight in layer.parameters()):
+    if any(weight.is_meta for weight in job.layer.parameters(recurse=False)):
         raise ValueError("its weights are on the meta device")
 
 
-def _check_place(model: nn.Module, name: str, skipped: Sequence[str]) -> None:
-    if any(fnmatchcase(name, pattern) for pattern in skipped):
-        raise ValueError("it was skipped")
-    steps = name.split(".")
-    for depth in range(len(steps)):
-        owner, path = model.get_submodule(".".join(steps[:depth])), ".".join(steps[depth:])
-        reads = (read for kind in type(owner).__mro__ for read in _weights_read_by(kind))
-        if any(re.fullmatch(read, path) for read in reads):
-            reader = "its parent" if depth == len(steps) - 1 else type(owner).__name__
-            raise ValueError(f"{reader} reads its weight directly")
+def _place(job: _Job, matrix: Tensor | Blocks) -> Hashable:
+    view = matrix.blocks if isinstance(matrix, Blocks) else matrix
+    owned = {each.untyped_storage().data_ptr() for each in job.layer.parameters(recurse=False)}
+    if view.untyped_storage().data_ptr() not in owned:  # a temporary, whose address will be reused
+        return object()
+    return view.device, view.data_ptr(), view.shape, view.stride(), view.dtype
 
 
-@cache
-def _weights_read_by(kind: type) -> set[str]:
-    """Expressions for the descendants whose `weight` a class names, as T5's and Mamba's do."""
-    paths: set[str] = set()
-    for name, method in vars(kind).items():
-        if not inspect.isfunction(method) or "init" in name:
-            continue
-        try:
-            paths.update(_WEIGHT_READ.findall(inspect.getsource(method)))
-        except OSError:  # Without a source file, any attribute that it names may be the one.
-            names = inspect.unwrap(method).__code__.co_names
-            paths.update(names if "weight" in names else ())
-    return {re.sub(_SUBSCRIPT, "[.][^.]+", path) for path in paths}
+def _is_finite(matrix: Tensor | Blocks) -> bool:
+    if isinstance(matrix, Blocks):
+        return is_finite(matrix.blocks, matrix.format)
+    if matrix.numel() == 0 or not matrix.is_floating_point() or matrix.element_size() < 2:
+        return True  # No format takes the last two.
+    values = matrix.detach()
+    return bool(torch.stack([values.amin(), values.amax()]).isfinite().all())  # with no copy
+
+
+def _repack(matrix: Blocks) -> PackedMatrix:
+    return pack(matrix.blocks, matrix.format)
+
+
+def _tied_groups(jobs: list[_Job]) -> deque[list[_Job]]:
+    """Layers that share a matrix are swapped together. Each group is in the model's order."""
+    leaders = list(range(len(jobs)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            index = leaders[index]
+        return index
+
+    owners: dict[Hashable, int] = {}
+    for index, job in enumerate(jobs):
+        for place in job.places.values():
+            leaders[leader(index)] = leader(owners.setdefault(place, index))
+    groups: dict[int, list[_Job]] = {}
+    for index, job in enumerate(jobs):
+        groups.setdefault(leader(index), []).append(job)
+    return deque(groups.values())
+
+
+def _swap(model: nn.Module, group: list[_Job], packers: dict[Hashable, Packer]) -> None:
+    packed: dict[Hashable, PackedMatrix] = {}
+    layers = []
+    for job in group:
+        weights = {}
+        for name, matrix in job.kind.matrices(job.layer).items():
+            if (place := job.places[name]) not in packed:
+                packed[place] = packers.pop(place)(matrix)
+            weights[name] = PackedTensor.parameter(Contents(*packed[place]), matrix.dtype)
+        layer = job.kind.build(job.layer, weights, **job.settings)
+        for part in set(layer.modules()) - set(job.layer.modules()):
+            part.training = job.layer.training
+            if isinstance(part, PackedModule):
+                part.replaces_dense = True
+        layers += [(name, layer) for name in job.names]
+    for name, layer in layers:
+        put_layer(model, name, layer)

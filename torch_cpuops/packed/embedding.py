@@ -1,6 +1,6 @@
 """A drop-in `nn.Embedding` with packed rows."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_tensor
 from . import functions
+from .kinds import Kind, register
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
 from .rotation import Rotation
@@ -19,6 +20,7 @@ Self = TypeVar("Self", bound="PackedEmbedding")
 class PackedEmbedding(WeightedModule, nn.Embedding):
     """Looks rows up in a packed matrix, undoing its `rotation`. `dtype` is the result's."""
 
+    settings = ("padding_idx",)
     padding_idx: int | None = None  # only for models that read it: no row has a gradient
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False  # peft reads these
 
@@ -74,3 +76,21 @@ class PackedEmbedding(WeightedModule, nn.Embedding):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}{self._packing_repr()}"
+
+
+@register
+class EmbeddingKind(Kind):
+    dense: Any = nn.Embedding
+    packed: Any = PackedEmbedding
+    is_table = True
+
+    def examine(self, layer: Any) -> dict[str, Any]:
+        if layer.max_norm is not None:
+            raise ValueError("it has a max_norm, which rewrites its rows")
+        return super().examine(layer)
+
+    def restore(self, layer: Any) -> nn.Module | None:
+        dense = super().restore(layer)
+        for name in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"):
+            setattr(dense, name, getattr(layer, name))  # which may be those of its class
+        return dense

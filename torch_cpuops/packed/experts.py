@@ -1,6 +1,6 @@
 """The routed experts of a mixture, as one op on three packed stacks."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,9 @@ class PackedExperts(PackedModule):
     """See `packed_experts`. It takes the place of transformers' experts module, and is frozen."""
 
     # peft would take a child or a parameter named `up_proj` for one that an adapter can go on.
-    weight_prefixes: ClassVar = {f"{p}_weight": f"{p}_proj." for p in ("gate", "up", "down")}
+    weight_prefixes = {f"{p}_weight": f"{p}_proj." for p in ("gate", "up", "down")}  # noqa: RUF012
+    settings = ("activation", "beta", "linear_beta", "activations")
+    dense_weight_name = "gate_up_proj"
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from . import functions
 from .composite import check_activations, round_straight_through
 from .contents import Contents
 from .functions import KernelCall
+from .kinds import Kind, register
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
 from .quantizers import check_quantizable
@@ -31,6 +32,7 @@ class PackedLinear(WeightedModule, nn.Linear):
     """See `packed_linear`. The weights are frozen and start at zero."""
 
     bias: nn.Parameter | None  # type: ignore[assignment]
+    settings = ("activations",)
     reorders_input: ClassVar[bool] = False  # if so, its matrix alone does not say what it computes
     is_transposed = False  # the layer that it stands for has a `[K, N]` weight, as GPT-2's have
 
@@ -134,6 +136,49 @@ class PackedLinear(WeightedModule, nn.Linear):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}{format}, activations={self.activations!r}{rotation}"
         )
+
+
+@register
+class LinearKind(Kind):
+    dense: Any = nn.Linear
+    packed: Any = PackedLinear
+
+    def restore(self, layer: Any) -> nn.Module | None:
+        if not layer.is_transposed:
+            return super().restore(layer)
+        from transformers.pytorch_utils import Conv1D
+
+        with torch.device("meta"):
+            dense = Conv1D(layer.out_features, layer.in_features)
+        dense.weight = nn.Parameter(layer.weight.clone().T.contiguous(), requires_grad=False)
+        dense.register_parameter("bias", layer.bias)
+        return dense.train(layer.training)
+
+
+@register
+class AttentionOutputKind(LinearKind):
+    """torch's subclass for `nn.MultiheadAttention`, which differs only in its name."""
+
+    dense = nn.modules.linear.NonDynamicallyQuantizableLinear
+
+
+@register
+class TransposedLinearKind(LinearKind):
+    """GPT-2's `Conv1D`."""
+
+    dense = "transformers.pytorch_utils.Conv1D"
+
+    def examine(self, layer: Any) -> dict[str, Any]:
+        if type(layer) is not self.dense_class(layer):  # It would inherit the dense `forward`.
+            raise ValueError(f"it is a {type(layer).__name__}, which may compute something else")
+        return super().examine(layer)
+
+    def matrices(self, layer: Any) -> dict[str, Any]:
+        return {"weight": layer.weight.T}
+
+    def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
+        sizes = {"out_features": layer.nf, "in_features": layer.nx}
+        return super().build(layer, weights, is_transposed=True, **sizes, **settings)
 
 
 def check_is_linear(linear: nn.Linear) -> None:

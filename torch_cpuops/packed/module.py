@@ -32,7 +32,9 @@ def zero_matrix(
 
 class PackedModule(CustomOp):
     # The packed parameters, and what their keys start with in a state dict.
-    weight_prefixes: ClassVar[dict[str, str]]
+    weight_prefixes: dict[str, str] = {}  # noqa: RUF012
+    settings: ClassVar[tuple[str, ...]] = ()  # the attributes that a saved folder keeps
+    dense_subclass: ClassVar[type | None] = None  # somebody's class, which this one derives from
     _is_hf_initialized = True  # or transformers would zero its bias
     replaces_dense = False  # in a model whose class builds a dense layer there
 
@@ -44,6 +46,16 @@ class PackedModule(CustomOp):
         if not isinstance(weight, PackedTensor):
             raise TypeError(f"a dense tensor has been swapped in for this packed layer's {name}")
         return weight
+
+    @property
+    def packed_weights(self) -> dict[str, PackedTensor]:
+        parameters: dict[str, Any] = self._parameters
+        return {n: w for n, w in parameters.items() if isinstance(w, PackedTensor)}
+
+    @property
+    def dense_weight_name(self) -> str | None:
+        """A parameter of the layer that it stands for, which this one does not save."""
+        return next(iter(self.weight_prefixes), None)
 
     def register_parameter(self, name: str, param: Any) -> None:
         old: Any = self._parameters.get(name)
@@ -172,7 +184,7 @@ class WeightedModule(PackedModule):
     """A packed layer that stands for a dense one with a `weight`."""
 
     weight: Any
-    weight_prefixes: ClassVar = {"weight": ""}
+    weight_prefixes = {"weight": ""}  # noqa: RUF012
 
     def _hold_matrix(
         self, matrix: PackedMatrix, rotation: Rotation | None, dtype: torch.dtype | None

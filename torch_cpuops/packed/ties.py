@@ -1,10 +1,12 @@
 """Layers that hold the same matrix, as a head and an embedding may."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from .embedding import PackedEmbedding
-from .module import WeightedModule
+from .kinds import kind_of_packed
+from .module import PackedModule
 from .weight import PackedTensor
 
 
@@ -22,12 +24,18 @@ def are_equal(a: object, b: object) -> bool:
 
 
 def tie_shared_matrices(model: nn.Module) -> None:
-    """Gives layers that share a matrix one `weight`, which is how other libraries see a tie."""
-    layers = [module for module in model.modules() if isinstance(module, WeightedModule)]
-    first: dict[int, PackedTensor] = {}
-    # An embedding's comes first, since its dtype is that of its results.
-    for layer in sorted(layers, key=lambda layer: not isinstance(layer, PackedEmbedding)):
-        weight = first.setdefault(id(layer.packed_data), layer.weight)
-        fits = not isinstance(layer, PackedEmbedding) or weight.dtype == layer.weight.dtype
-        if fits and are_equal(weight, layer.weight):
-            layer.weight = weight
+    """Gives layers that share a matrix one weight, which is how other libraries see a tie."""
+    layers = [module for module in model.modules() if isinstance(module, PackedModule)]
+    first: dict[Any, PackedTensor] = {}
+    # A table's comes first, since its dtype is that of its results.
+    for layer in sorted(layers, key=lambda layer: not _is_table(layer)):
+        for name, own in layer.packed_weights.items():
+            weight = first.setdefault((id(own.packed_data), own.shape), own)
+            fits = not _is_table(layer) or weight.dtype == own.dtype
+            if weight is not own and fits and are_equal(weight, own):
+                setattr(layer, name, weight)
+
+
+def _is_table(layer: PackedModule) -> bool:
+    kind = kind_of_packed(layer)
+    return kind is not None and kind.is_table

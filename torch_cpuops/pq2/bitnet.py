@@ -1,12 +1,12 @@
 """transformers' BitNet layers as `PQ2Linear`."""
 
-import sys
 from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..packed import TERNARY, Contents, Kind, PackedTensor, pack
 from .blocks import quantize
 from .layers import PQ2Linear
 
@@ -14,45 +14,63 @@ from .layers import PQ2Linear
 _MOST_PROBE_ERROR = 0.05
 
 
-def bitnet_kinds() -> tuple[type, ...]:
-    """Importing them is slow, and no model can hold one before somebody has."""
-    module = sys.modules.get("transformers.integrations.bitnet")
-    return () if module is None else (module.BitLinear, module.AutoBitLinear)
+class BitLinearKind(Kind):
+    """A byte holds one code from each quarter of the rows. Its scale divides."""
+
+    dense: Any = "transformers.integrations.bitnet.BitLinear"
+    packed = PQ2Linear
+
+    @torch.no_grad()
+    def examine(self, layer: Any) -> dict[str, Any]:
+        if type(layer) is not self.dense_class(layer):
+            raise ValueError(f"it is a {type(layer).__name__}, which may compute something else")
+        if layer.weight.is_meta:
+            raise ValueError("its weights are on the meta device")
+        weight = self._weight(layer)
+        trial = PackedTensor.parameter(Contents(*pack(quantize(weight), TERNARY)), weight.dtype)
+        _check_agrees(self.build(layer, {"weight": trial}), layer)
+        return {}
+
+    @torch.no_grad()
+    def matrices(self, layer: Any) -> dict[str, Any]:
+        return {"weight": self._weight(layer)}
+
+    @torch.no_grad()
+    def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
+        """A `PQ2Linear`, after the layer's norm if it has one."""
+        if (bias := self._bias(layer)) is not None:
+            bias = nn.Parameter(bias.to(layer.bias.dtype), layer.bias.requires_grad)
+        packed = PQ2Linear.from_matrix(weights["weight"].matrix, bias, **settings)
+        if layer.rms_norm is None:
+            return packed
+        return nn.Sequential(OrderedDict(rms_norm=layer.rms_norm, linear=packed))
+
+    def _weight(self, layer: Any) -> Tensor:
+        if layer.weight.dtype is not torch.uint8:
+            raise ValueError(f"its weight is {layer.weight.dtype}, not packed uint8")
+        codes = torch.cat([(layer.weight >> shift) & 3 for shift in (0, 2, 4, 6)])
+        return (codes.float() - 1) / layer.weight_scale.float().reshape(-1, 1)
+
+    def _bias(self, layer: Any) -> Tensor | None:
+        return layer.bias
 
 
-@torch.no_grad()
-def from_bitnet(layer: Any, activations: str) -> nn.Module:
-    """A `PQ2Linear` with the matrix that `layer` multiplies by, after its norm if it has one."""
-    if layer.weight.is_meta:
-        raise ValueError("its weights are on the meta device")
-    weight, bias = _auto_terms(layer) if isinstance(layer, nn.Linear) else _packed_terms(layer)
-    if bias is not None:
-        bias = nn.Parameter(bias.to(layer.bias.dtype), layer.bias.requires_grad)
-    packed: nn.Module = PQ2Linear.from_blocks(quantize(weight), bias, activations=activations)
-    if layer.rms_norm is not None:
-        packed = nn.Sequential(OrderedDict(rms_norm=layer.rms_norm, linear=packed))
-    _check_agrees(packed, layer)
-    return packed
+class AutoBitLinearKind(BitLinearKind):
+    """It either rounds its weights at each call, or scales its whole result."""
 
+    dense = "transformers.integrations.bitnet.AutoBitLinear"
 
-def _packed_terms(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """A byte of `BitLinear` holds one code from each quarter of the rows. Its scale divides."""
-    if layer.weight.dtype is not torch.uint8:
-        raise ValueError(f"its weight is {layer.weight.dtype}, not packed uint8")
-    codes = torch.cat([(layer.weight >> shift) & 3 for shift in (0, 2, 4, 6)])
-    return (codes.float() - 1) / layer.weight_scale.float().reshape(-1, 1), layer.bias
-
-
-def _auto_terms(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """`AutoBitLinear` either rounds its weights at each call, or scales its whole result."""
-    weight = layer.weight.float()
-    if layer.online_quant:
+    def _weight(self, layer: Any) -> Tensor:
+        weight = layer.weight.float()
+        if not layer.online_quant:
+            return weight * layer.weight_scale.float().reshape(-1, 1)
         inverse = weight.abs().mean().clamp(min=1e-5).reciprocal()
-        return ((weight * inverse).round().clamp(-1, 1) / inverse).to(
-            layer.weight.dtype
-        ), layer.bias
-    scale = layer.weight_scale.float()
-    return weight * scale.reshape(-1, 1), None if layer.bias is None else layer.bias * scale
+        return ((weight * inverse).round().clamp(-1, 1) / inverse).to(layer.weight.dtype)
+
+    def _bias(self, layer: Any) -> Tensor | None:
+        if layer.online_quant or layer.bias is None:
+            return layer.bias
+        return layer.bias * layer.weight_scale.float()
 
 
 def _check_agrees(packed: nn.Module, layer: Any) -> None:

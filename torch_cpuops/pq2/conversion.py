@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..packed import PackedLinear, check_activations, replace_layers
-from .bitnet import bitnet_kinds, from_bitnet
-from .layers import PQ2Linear
+from ..packed import TERNARY, PackedLinear, Packer, check_activations, pack, replace_layers
+from .bitnet import AutoBitLinearKind, BitLinearKind
+from .blocks import quantize
+from .layers import TernaryLinearKind
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,23 +37,19 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if isinstance(model, bitnet_kinds()):
-        raise ValueError(
-            "model is one layer, which cannot replace itself: put it in an nn.Sequential"
-        )
     if isinstance(model, nn.Linear) and not isinstance(model, PackedLinear):
         raise ValueError(
             "model is one layer, which cannot replace itself: use PQ2Linear.from_linear"
         )
     check_activations(activations)
-    packed_copy = partial(_packed_copy, activations=activations)
-    converted, left = replace_layers(model, (nn.Linear, *bitnet_kinds()), packed_copy, skip)
+    kinds = (BitLinearKind(), AutoBitLinearKind(), TernaryLinearKind())
+    converted, left = replace_layers(model, kinds, _plan_ternary, skip, activations)
     # The advice is for callers of `quantize`.
     reasons = {name: reason.partition(". Pass lossy")[0] for name, reason in left.items()}
     return ConversionReport(tuple(converted), reasons)
 
 
-def _packed_copy(layer: nn.Linear, activations: str) -> nn.Module:
-    if isinstance(layer, bitnet_kinds()):
-        return from_bitnet(layer, activations)
-    return PQ2Linear.from_linear(layer, activations=activations)
+def _plan_ternary(matrix: Tensor, _is_table: bool) -> Packer:
+    """Only packing it tells whether it is ternary, and the result is small enough to keep."""
+    packed = pack(quantize(matrix), TERNARY)
+    return lambda _: packed

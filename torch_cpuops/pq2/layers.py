@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from ..packed import (
     TERNARY,
+    EmbeddingKind,
+    LinearKind,
     PackedEmbedding,
     PackedLinear,
     PackedMatrix,
@@ -12,6 +14,7 @@ from ..packed import (
     Rotation,
     WeightedModule,
     check_is_linear,
+    register,
 )
 from .blocks import quantize
 from .packing import PackedWeight, as_matrix, pack
@@ -144,3 +147,13 @@ class PQ2MLP(PackedMLP):
     """A `PackedMLP` of three `PQ2Linear`."""
 
     _part_type = PQ2Linear
+
+
+@register
+class TernaryLinearKind(LinearKind):
+    packed, format = PQ2Linear, TERNARY
+
+
+@register
+class TernaryEmbeddingKind(EmbeddingKind):
+    packed, format = PQ2Embedding, TERNARY

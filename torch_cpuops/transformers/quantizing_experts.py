@@ -1,59 +1,64 @@
 """Packs transformers' experts modules, whose shared implementations fix what they compute."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from .._core.fusing import may_fuse
 from ..activations import gelu_and_mul, situ_glu
-from ..packed import (
-    PackedExperts,
-    PackedMatrix,
-    is_slightly_changed,
-    pack_stack,
-    quantize,
-    rounded,
-    unpack,
-)
+from ..packed import Kind, PackedExperts, PackedTensor, register
 from .gates import identify_fused
 from .probing import failure_means, laboratory, own_tensors, twin
 from .replacement import NotEquivalent, is_overridden
 
 
-def is_experts(module: nn.Module) -> bool:
-    """transformers' shared kind, or a model's own, which is only reported."""
-    has_stacks = any(weight.dim() == 3 for weight in module.parameters(recurse=False))
-    return has_stacks and (hasattr(module, "_apply_gate") or "Experts" in type(module).__name__)
+@register
+class ExpertsKind(Kind):
+    packed = PackedExperts
 
+    def recognises(self, layer: nn.Module) -> bool:
+        """transformers' shared kind, or a model's own, which is only reported."""
+        is_named = hasattr(layer, "_apply_gate") or "Experts" in type(layer).__name__
+        return is_named and any(weight.dim() == 3 for weight in layer.parameters(recurse=False))
 
-def packed_copy(experts: Any, format: str) -> PackedExperts:
-    """Raises a ValueError that says why, if `packed_experts` would compute something else."""
-    # The module that defines it shows in its globals, which `functools.wraps` leaves alone.
-    scope = getattr(type(experts).forward, "__globals__", {})
-    if scope.get("__name__") != "transformers.integrations.moe":
-        raise ValueError("it has a forward of its own, which may compute something else")
-    if not getattr(experts, "has_gate", True):
-        raise ValueError("its experts have no gate")
-    if sorted(own_tensors(experts)) != ["down_proj", "gate_up_proj"] or any(
-        True for child in experts.children() for _ in child.parameters()
-    ):
-        raise ValueError("it has other weights than gate_up_proj and down_proj, such as biases")
-    if getattr(experts, "has_post_expert_norm", False):
-        raise ValueError("it normalizes each expert's result")
-    stacks = experts.gate_up_proj, experts.down_proj
-    if getattr(experts, "_is_expert_parallel", False) or type(stacks[0]) is not nn.Parameter:
-        raise ValueError("its weights are sharded, or quantized already")
-    options, is_swapped = _activation_of(experts)
-    gate_up, down = (stack.mT if experts.is_transposed else stack for stack in stacks)
-    gate, up = gate_up.chunk(2, dim=1)[:: -1 if is_swapped else 1]
-    return PackedExperts(
-        *(_packed(stack, format) for stack in (gate, up, down)), dtype=down.dtype, **options
-    )
+    def weight_names(self, layer: Any) -> Sequence[str]:
+        return "gate_up_proj", "down_proj"
 
+    def examine(self, layer: Any) -> dict[str, Any]:
+        # The module that defines it shows in its globals, which `functools.wraps` leaves alone.
+        scope = getattr(type(layer).forward, "__globals__", {})
+        if scope.get("__name__") != "transformers.integrations.moe":
+            raise ValueError("it has a forward of its own, which may compute something else")
+        if not may_fuse(layer, for_good=True):
+            raise ValueError("its activation has hooks or a replaced forward, which would be lost")
+        if not getattr(layer, "has_gate", True):
+            raise ValueError("its experts have no gate")
+        if sorted(own_tensors(layer)) != ["down_proj", "gate_up_proj"] or any(
+            True for child in layer.children() for _ in child.parameters()
+        ):
+            raise ValueError("it has other weights than gate_up_proj and down_proj, such as biases")
+        if getattr(layer, "has_post_expert_norm", False):
+            raise ValueError("it normalizes each expert's result")
+        is_plain = type(layer.gate_up_proj) is nn.Parameter
+        if getattr(layer, "_is_expert_parallel", False) or not is_plain:
+            raise ValueError("its weights are sharded, or quantized already")
+        settings, is_swapped = _activation_of(layer)
+        return settings | {"is_swapped": is_swapped}
 
-def _packed(stack: Tensor, format: str) -> PackedMatrix:
-    if any(is_slightly_changed(weight, format) for weight in stack):
-        return pack_stack((unpack(rounded(w, format, True)) for w in stack), len(stack), "Q8_0")
-    return pack_stack((quantize(weight, format) for weight in stack), len(stack), format)
+    def matrices(self, layer: Any) -> dict[str, Any]:
+        stacks = layer.gate_up_proj, layer.down_proj
+        gate_up, down = (stack.mT if layer.is_transposed else stack for stack in stacks)
+        return dict(zip(PackedExperts.weight_prefixes, (*gate_up.chunk(2, 1), down), strict=True))
+
+    def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
+        gate, up, down = weights.values()
+        if settings.pop("is_swapped", False):
+            gate, up = up, gate
+        return PackedExperts(gate.matrix, up.matrix, down.matrix, dtype=down.dtype, **settings)
+
+    def restore(self, layer: Any) -> None:
+        return None
 
 
 def _activation_of(experts: Any) -> tuple[dict[str, Any], bool]:

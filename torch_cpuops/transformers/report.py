@@ -30,17 +30,17 @@ class Report:
         return tuple(entry for entry in self.entries if not entry.replaced)
 
     def __repr__(self) -> str:
-        table = (
-            self._table() if self.entries else ["This model has no module that cpuops speeds up."]
-        )
-        return "\n".join([*table, *self.notes])
+        if not self.entries:
+            return "\n".join(["This model has no module that cpuops speeds up.", *self.notes])
+        return "\n".join([*table_of(self.replaced + self.left), *self.notes])
 
-    def _table(self) -> list[str]:
-        counts = Counter(
-            ("replaced" if entry.replaced else "left", entry.module_type, entry.detail)
-            for entry in self.replaced + self.left
-        )
-        rows = [("action", "count", "module", "with what, or why")]
-        rows += [(action, str(n), kind, detail) for (action, kind, detail), n in counts.items()]
-        width = max(len(row[2]) for row in rows)
-        return [f"{action:8}  {n:>5}  {kind:{width}}  {detail}" for action, n, kind, detail in rows]
+
+def table_of(entries: tuple[Entry, ...]) -> list[str]:
+    counts = Counter(
+        ("replaced" if entry.replaced else "left", entry.module_type, entry.detail)
+        for entry in entries
+    )
+    rows = [("action", "count", "module", "with what, or why")]
+    rows += [(action, str(n), kind, detail) for (action, kind, detail), n in counts.items()]
+    width = max(len(row[2]) for row in rows)
+    return [f"{action:8}  {n:>5}  {kind:{width}}  {detail}" for action, n, kind, detail in rows]

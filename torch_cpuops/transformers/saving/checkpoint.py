@@ -45,10 +45,12 @@ class Checkpoint:
     def packed_names(self) -> list[str]:
         return [key.removesuffix(".blocks") for key in self.file_of if key.endswith(".blocks")]
 
-    def check_packed_keys(self, manifest: Manifest) -> None:
-        """Also of the layers that this load does not use."""
+    def check_packed_keys(self, matrices: Collection[str], unused: Collection[str]) -> None:
+        """Each is of one of these matrices, or of a layer that this load leaves unused."""
         found = {key for key in self.file_of if re.search(PACKED_KEY, key)}
-        spare = {key for key in found if not _has_layer(key, manifest)}
+        starts = tuple(f"{layer}." for layer in unused)
+        used = {key for key in found if not key.startswith(starts)}
+        spare = {key for key in used if key.rpartition(".")[0] not in matrices}
         if self._inventory is not None:
             try:
                 saved = set(json.loads(self._inventory)["keys"])
@@ -76,7 +78,7 @@ class Checkpoint:
     def matrix(self, name: str) -> PackedMatrix:
         """The same one each time, which is what ties layers."""
         if name not in self._matrices:
-            format = self._format(name)
+            format = self.format(name)
             with self._open(f"{name}.blocks") as opened:
                 blocks = opened.get_slice(f"{name}.blocks")
                 if len(shape := blocks.get_shape()) == 3:
@@ -97,7 +99,7 @@ class Checkpoint:
             self._rotations.append(rotation)
         return self._rotations[self._rotations.index(rotation)]
 
-    def _format(self, name: str) -> str:
+    def format(self, name: str) -> str:
         if f"{name}.format" not in self.file_of:
             return TERNARY
         return format_numbered(int(self._read(f"{name}.format")))
@@ -114,14 +116,6 @@ class Checkpoint:
 
 def listed(keys: Collection[str]) -> str:
     return min(keys) + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
-
-
-def _has_layer(key: str, manifest: Manifest) -> bool:
-    layer, _, part = key.rpartition(".")
-    experts, _, stack = layer.rpartition(".")
-    if "activation" in manifest.layers.get(experts, ()):
-        return stack in ("gate_proj", "up_proj", "down_proj") and part in ("blocks", "format")
-    return layer in manifest.layers
 
 
 def _finite(name: str, blocks: Tensor, format: str) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...packed import STATE_KEYS, PackedEmbedding, PackedExperts, PackedLinear, PackedTensor
+from ...packed import STATE_KEYS, PackedModule, PackedTensor
 from ..value_heads import TiledLinear, TileValueHeads
 
 METHOD = "torch_cpuops"
@@ -21,29 +21,26 @@ INVENTORY = "torch_cpuops_inventory"
 VERSION = 1
 PACKED_KEY = rf"\.({'|'.join(STATE_KEYS)})$"
 
-# The attributes that are saved of each kind of layer.
-SETTINGS = {
-    PackedLinear: ("activations",),
-    PackedEmbedding: ("padding_idx",),
-    PackedExperts: ("activation", "beta", "linear_beta", "activations"),
-}
-
 
 @dataclass(frozen=True)
 class Manifest:
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)  # their settings
-    ties: dict[str, str] = field(default_factory=dict)  # a layer, and the one that has its blocks
+    ties: dict[str, str] = field(default_factory=dict)  # a matrix, and the one with its blocks
     tiled_heads: dict[str, list[int]] = field(default_factory=dict)  # key heads and value heads
     placeholder: str | None = None
     dtype: str | None = None
     format_version: int = VERSION
+    subclasses: list[str] = field(default_factory=list)  # layers that keep their model's own class
 
     @property
     def is_empty(self) -> bool:
         return not (self.layers or self.tiled_heads)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        fields = asdict(self)
+        if not self.subclasses:
+            del fields["subclasses"]
+        return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":
@@ -66,38 +63,47 @@ def check_version(version: object) -> None:
 
 
 def needs_manifest(model: nn.Module) -> bool:
-    return any(isinstance(module, (*SETTINGS, TileValueHeads)) for module in model.modules())
+    return any(isinstance(module, PackedModule | TileValueHeads) for module in model.modules())
 
 
 def manifest_of(model: Any) -> Manifest:
     modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {
-        name: {setting: getattr(module, setting) for setting in settings}
-        for name, module in modules.items()
-        for kind, settings in SETTINGS.items()
-        if isinstance(module, kind)
-    }
-    for name, settings in layers.items():
-        if isinstance(modules[name], PackedEmbedding):  # `model.dtype` may be that of a wider norm
-            settings["dtype"] = str(modules[name].weight.dtype).removeprefix("torch.")
+    layers = {name: each for name, each in modules.items() if isinstance(each, PackedModule)}
     tiled_heads = {  # `TileValueHeads` is the first of a Sequential
         name.removesuffix(".0"): [module.key_heads, module.value_heads]
         for name, module in modules.items()
         if isinstance(module, TileValueHeads | TiledLinear)
     }
-    stock_keys = (
-        f"{name}.gate_up_proj" if isinstance(modules[name], PackedExperts) else f"{name}.weight"
-        for name in (*tiled_heads, *layers)
+    stock_keys = [f"{name}.weight" for name in tiled_heads]
+    stock_keys += [f"{n}.{m.dense_weight_name}" for n, m in layers.items() if m.packed_weights]
+    return Manifest(
+        {name: _settings(layer) for name, layer in layers.items()},
+        dict(_ties(layers)),
+        tiled_heads,
+        next(iter(stock_keys), None),
+        str(model.dtype),
+        subclasses=[name for name, layer in layers.items() if layer.dense_subclass],
     )
-    ties = dict(_ties({name: modules[name] for name in layers}))
-    return Manifest(layers, ties, tiled_heads, next(stock_keys, None), str(model.dtype))
 
 
-def _ties(layers: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def matrix_name(layer: str, key_prefix: str) -> str:
+    """What the names of its tensors start with."""
+    return f"{layer}.{key_prefix}".removesuffix(".")
+
+
+def _settings(layer: PackedModule) -> dict[str, Any]:
+    settings = {name: getattr(layer, name) for name in layer.settings}
+    for weight in layer.packed_weights.values():  # `model.dtype` may be that of a wider norm
+        settings["dtype"] = str(weight.dtype).removeprefix("torch.")
+    return settings
+
+
+def _ties(layers: dict[str, PackedModule]) -> Iterator[tuple[str, str]]:
     owners: dict[int, str] = {}
-    for name, layer in layers.items():
-        if not isinstance(layer, PackedExperts):
-            owner = owners.setdefault(id(layer.packed_data), name)
+    for path, layer in layers.items():
+        for weight, prefix in layer.weight_prefixes.items():
+            name = matrix_name(path, prefix)
+            owner = owners.setdefault(id(layer.packed_weight(weight).packed_data), name)
             if owner != name:
                 yield name, owner
 
@@ -113,8 +119,8 @@ def stored_tensors(
     # A dense layer may have been given a packed one's weight.
     tensors = {key: x.clone() if isinstance(x, PackedTensor) else x for key, x in tensors.items()}
     # A stock model finds a weight of the wrong shape, which is an error. Absent ones only warn.
-    assert manifest.placeholder is not None
-    tensors[manifest.placeholder] = torch.empty(0, dtype=torch.uint8, device="cpu")
+    if manifest.placeholder is not None:
+        tensors[manifest.placeholder] = torch.empty(0, dtype=torch.uint8, device="cpu")
     return tensors
 
 

@@ -14,19 +14,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange
 
 from ...packed import (
-    TERNARY,
-    PackedEmbedding,
-    PackedExperts,
-    PackedLinear,
-    PackedMatrix,
+    Contents,
+    Kind,
+    PackedTensor,
+    check_activations,
+    kind_of_dense,
+    kinds_for,
     tie_shared_matrices,
 )
-from ...pq2 import PQ2Embedding, PQ2Linear
-from ..quantizing import is_transposed_linear
-from ..quantizing_experts import is_experts
 from ..value_heads import TileValueHeads, tiled_linear
 from .checkpoint import Checkpoint, listed
-from .manifest import PACKED_KEY, Manifest
+from .manifest import PACKED_KEY, Manifest, matrix_name
 
 
 class Rebuilding:
@@ -36,6 +34,7 @@ class Rebuilding:
         self._ignored_keys = model._keys_to_ignore_on_load_unexpected
         self.keeps_dtypes = manifest.dtype == str(model.config.dtype)
         self._saved_names: dict[str, str] = {}  # by the name in this model
+        self._kinds: dict[nn.Module, Kind] = {}
         self._ties = model.all_tied_weights_keys
         # These find a text model in the folder of a multimodal one.
         conversions = [] if self._is_saved_class else get_model_conversion_mapping(model)
@@ -48,18 +47,24 @@ class Rebuilding:
             if name not in manifest.layers and (place := self._place(name, modules)) is not None:
                 model.set_submodule(place, nn.Sequential(TileValueHeads(*heads), modules[place]))
         modules = dict(model.named_modules(remove_duplicate=False))
+        matrices: set[str] = set()
+        hidden: set[str] = set()
         for name in manifest.layers:
             if (place := self._place(name, modules)) is not None:
-                _hide_weights(modules[place])
+                dense = modules[place]
+                kind = self._kinds[dense] = self._kinds.get(dense) or self._kind(name, dense)
+                matrices |= {matrix_name(name, kind.key_prefix(m)) for m in kind.matrices(dense)}
+                hidden |= {f"{place}.{weight}" for weight in kind.weight_names(dense)}
+                _hide_weights(dense, kind)
                 self._saved_names[place] = name
             elif self._is_saved_class:
                 raise ValueError(f"the checkpoint has a packed {name}, but the model has none")
-        hidden = {f"{place}.weight" for place in self._saved_names}
         model.all_tied_weights_keys = {k: v for k, v in self._ties.items() if not {k, v} & hidden}
         ours = [PACKED_KEY, *([re.escape(manifest.placeholder)] if manifest.placeholder else [])]
         model._keys_to_ignore_on_load_unexpected = {*(self._ignored_keys or ()), *ours}
         self._check_keys()
-        self._checkpoint.check_packed_keys(manifest)
+        unused = manifest.layers.keys() - self._saved_names.values()
+        self._checkpoint.check_packed_keys(matrices, unused)
 
     def finish(self, dtype: torch.dtype) -> None:
         # They lie in the file at any address, and a dense product's rounding depends on that.
@@ -70,7 +75,8 @@ class Rebuilding:
         for place, name in self._saved_names.items():
             try:
                 if (dense := stock[place]) not in packed:
-                    packed[dense] = self._packed_layer(name, dense, dtype).train(dense.training)
+                    packed[dense] = self._packed_layer(name, dense, dtype)
+                    packed[dense].training = dense.training
             except (TypeError, ValueError) as error:
                 raise ValueError(f"the packed {name} cannot be loaded: {error}") from None
             self._model.set_submodule(place, packed[dense])
@@ -117,41 +123,48 @@ class Rebuilding:
         )
         return is_outside and not self._is_saved_class and model.get_output_embeddings() is None
 
+    def _kind(self, name: str, dense: nn.Module) -> Kind:
+        format = self._checkpoint.format(name)
+        if (kind := kind_of_dense(dense, kinds_for(format))) is None:
+            raise ValueError(
+                f"the checkpoint has a packed {name}, but the model's is a "
+                f"{type(dense).__name__}, which cannot be packed"
+            )
+        return kind
+
     def _packed_layer(self, name: str, dense: Any, dtype: torch.dtype) -> nn.Module:
-        checkpoint, settings = self._checkpoint, self.manifest.layers[name]
-        if hasattr(dense, "gate_up_proj"):
-            stacks = [checkpoint.matrix(f"{name}.{part}_proj") for part in ("gate", "up", "down")]
-            _check_shape(stacks[2], dense.down_proj, dense.is_transposed)
-            return PackedExperts(*stacks, dtype=dtype, **settings)
-        matrix = checkpoint.matrix(self.manifest.ties.get(name, name))
-        rotation, is_ternary = checkpoint.rotation(name), matrix.format == TERNARY
-        _check_shape(matrix, dense.weight, is_transposed_linear(dense))
-        if isinstance(dense, nn.Embedding):
-            embedding = PQ2Embedding if is_ternary else PackedEmbedding
-            if self.keeps_dtypes:
-                dtype = getattr(torch, settings["dtype"])
-            table = embedding.from_matrix(matrix, dtype, rotation=rotation)
-            table.padding_idx = settings.get("padding_idx")
-            return table
-        linear = PQ2Linear if is_ternary else PackedLinear
-        layer = linear.from_matrix(matrix, rotation=rotation, dtype=dtype, **settings)
-        layer.is_transposed = is_transposed_linear(dense)
-        layer.bias = dense.bias  # itself, which others may share
+        kind, settings = self._kinds[dense], dict(self.manifest.layers[name])
+        if (saved_dtype := settings.pop("dtype", None)) and self.keeps_dtypes:
+            dtype = getattr(torch, saved_dtype)
+        if unknown := settings.keys() - kind.packed.settings:
+            raise ValueError(f"a {type(dense).__name__} has no setting {listed(unknown)}")
+        check_activations(settings.get("activations", "int8"))
+        if "activations" in kind.packed.settings:
+            settings.setdefault("activations", "int8")
+        weights = {
+            weight: self._weight(matrix_name(name, kind.key_prefix(weight)), like, dtype)
+            for weight, like in kind.matrices(dense).items()
+        }
+        layer: Any = kind.build(dense, weights, **settings)
+        if layer.dense_subclass and name not in self.manifest.subclasses:
+            layer.__class__ = kind.packed  # Somebody had put a plain packed layer in its place.
         heads = self.manifest.tiled_heads.get(name)
         return layer if heads is None else tiled_linear(TileValueHeads(*heads), layer)
 
+    def _weight(self, name: str, like: Any, dtype: torch.dtype) -> PackedTensor:
+        matrix = self._checkpoint.matrix(self.manifest.ties.get(name, name))
+        contents = Contents(*matrix).rotated(self._checkpoint.rotation(name))
+        if contents.shape != like.shape:
+            raise ValueError(
+                f"its shape is {list(contents.shape)}, but the config gives {list(like.shape)}"
+            )
+        return PackedTensor.parameter(contents, dtype)
 
-def _hide_weights(dense: Any) -> None:
-    for name in ("gate_up_proj", "down_proj") if is_experts(dense) else ("weight",):
+
+def _hide_weights(dense: Any, kind: Kind) -> None:
+    for name in kind.weight_names(dense):
         if name in dense._parameters:
             vars(dense)[name] = dense._parameters.pop(name).detach().to("meta")
-
-
-def _check_shape(matrix: PackedMatrix, weight: torch.Tensor, is_transposed: bool) -> None:
-    shape = [*matrix.data.shape[:-1], matrix.out_features, matrix.in_features]
-    expected = list((weight.mT if is_transposed else weight).shape)
-    if shape != expected:
-        raise ValueError(f"its shape is {shape}, but the config gives {expected}")
 
 
 def _unmatched(keys: set[str], patterns: Collection[str] | None) -> list[str]:

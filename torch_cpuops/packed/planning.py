@@ -1,0 +1,51 @@
+"""Which format a matrix gets, if any, when a whole model is packed."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .conversion import Packer
+from .formats import describe
+from .matrix import PackedMatrix, pack_stack, unpack
+from .quantizers import quantize
+from .rounding import FINE, is_slightly_changed, rounded
+
+ROTATED = "R8"
+_NARROWEST = 16
+
+
+def plan_matrix(format: str, matrix: Tensor, is_table: bool) -> Packer:
+    """A `Planner`, once it has the format that was asked for."""
+    if format == ROTATED:
+        _check_gains(matrix)
+        has_blocks = matrix.shape[-1] % describe(FINE).block_weights == 0
+        # A lookup would have to undo the rotation of each row.
+        if matrix.dim() == 3 or (is_table and has_blocks):
+            format = FINE
+    _check_holds(matrix.detach(), format)
+    return partial(_packed, format=format)
+
+
+def _check_gains(matrix: Tensor) -> None:
+    rows, columns = matrix.shape[-2:]
+    if min(rows, columns) < _NARROWEST:
+        raise ValueError(f"it is under {_NARROWEST} wide, so packing would gain nothing")
+
+
+def _check_holds(matrix: Tensor, format: str) -> None:
+    """A format that holds the row with the largest weight holds them all."""
+    if matrix.shape[-1] % (multiple := describe(format).block_weights):
+        raise ValueError(f"{format} needs a multiple of {multiple} inputs, got {matrix.shape[-1]}")
+    quantize(matrix.new_empty(0, matrix.shape[-1]), format)
+    if matrix.numel():
+        sizes = matrix.amax(-1).maximum(-matrix.amin(-1))
+        quantize(matrix[torch.unravel_index(sizes.argmax(), sizes.shape)][None], format)
+
+
+def _packed(matrix: Tensor, format: str) -> PackedMatrix:
+    if matrix.dim() == 2:
+        return rounded(matrix, format, is_slightly_changed(matrix, format))
+    if any(is_slightly_changed(expert, format) for expert in matrix):
+        return pack_stack((unpack(rounded(e, format, True)) for e in matrix), len(matrix), FINE)
+    return pack_stack((quantize(expert, format) for expert in matrix), len(matrix), format)
