@@ -53,6 +53,8 @@ from .kinds import kinds_for as kinds_for
 from .kinds import register as register
 from .linear import LinearKind as LinearKind
 from .linear import check_is_linear as check_is_linear
+from .linear import project_call as project_call
+from .linear import running_parent as running_parent
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header
 from .matrix import row_slices as row_slices

@@ -1,6 +1,7 @@
 """A drop-in `nn.Linear` with packed weights, and several of them on one input."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -26,6 +27,15 @@ from .weight import PackedTensor
 _project = ops.packed_project.default
 
 Self = TypeVar("Self", bound="PackedLinear")
+
+
+class _RunningParent(threading.local):
+    """Through which the module that calls a layer may give it a result that it has already."""
+
+    answer: Callable[["PackedLinear", Tensor], Tensor | None] | None = None
+
+
+running_parent = _RunningParent()
 
 
 class PackedLinear(WeightedModule, nn.Linear):
@@ -115,6 +125,9 @@ class PackedLinear(WeightedModule, nn.Linear):
         return layer.train(linear.training)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
+        answer = None if torch.compiler.is_compiling() else running_parent.answer
+        if answer is not None and (out := answer(self, x)) is not None:
+            return out
         weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":

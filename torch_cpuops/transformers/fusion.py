@@ -15,6 +15,7 @@ from .._core.fusing import may_fuse
 from ..activations import SiluAndMul
 from ..packed import PackedLinear, PackedMLP
 from ..pq2 import PQ2MLP, PQ2Linear
+from . import sdpa
 from .delta_net import DeltaNet
 from .families import is_stock
 from .fused_attention import FusedAttention
@@ -27,14 +28,16 @@ from .patching import patch
 from .releases import is_safe
 from .replacement import install, installed, is_overridden
 from .report import Report
+from .shared_inputs import share_inputs
 from .trials import agrees_with_stock
 
 
 def fuse(model: nn.Module) -> Report:
-    """`patch`, and for a Llama or Qwen with packed layers, one call wherever several will share.
+    """`patch`, and one call wherever several packed layers will share.
 
-    Its MLPs become `PackedMLP`, its attention projects q, k and v at once, and its delta-net layers
-    decode through `delta_net_step`. Its `generate` runs in a native plan.
+    Layers with the same input take it at once, and transformers' attention that is not causal runs
+    on `encoder_attention`. A Llama's or Qwen's MLPs become `PackedMLP`, its delta-net layers decode
+    through `delta_net_step`, and its `generate` runs in a native plan.
 
     Returns:
         The report of `patch`.
@@ -57,6 +60,8 @@ def fuse(model: nn.Module) -> Report:
             trial = partial(agrees_with_stock, lm.config, _planned_runner)
             if is_safe(trial, "generate runs through the model's slower Python"):
                 install(PlannedGenerate(lm))
+    share_inputs(model)
+    sdpa.install(model)
     return report
 
 

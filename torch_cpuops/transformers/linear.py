@@ -44,7 +44,7 @@ def _surely(condition: bool) -> bool:
 
 
 def recognise(module: nn.Module) -> Replacement | None:
-    if type(module) is not nn.Linear or not _is_slow(module.weight.dtype):
+    if type(module) is not nn.Linear or not is_slow_in_torch(module.weight.dtype):
         return None
     return WidenedLinear(module, "widened_linear: PyTorch has no fast product for its dtype here")
 
@@ -75,13 +75,13 @@ _HALF_DTYPES = (torch.bfloat16, torch.float16) if _IS_X86 else ()
 _ONEDNN_DTYPES = _find_onednn_dtypes()
 
 
-def _is_slow(dtype: torch.dtype) -> bool:
+def is_slow_in_torch(dtype: torch.dtype) -> bool:
     return dtype in _HALF_DTYPES and not (dtype in _ONEDNN_DTYPES and torch.backends.mkldnn.enabled)
 
 
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        _is_slow(x.dtype)
+        is_slow_in_torch(x.dtype)
         and weight.dtype is x.dtype
         and (bias is None or bias.dtype is x.dtype)
         and type(weight) is nn.Parameter  # not a quantized or sharded subclass

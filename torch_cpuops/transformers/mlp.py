@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._core.dispatch import is_dense_on_cpu
 from .._core.fx import is_traced
 from ..activations import silu_and_mul
+from ..packed import project
 from .gates import Activation, identify_gated
 from .probing import (
     argument_names,
@@ -64,7 +65,7 @@ class GatedMLP(Replacement):
             weight = children[name].weight
             if not isinstance(weight, Tensor) or weight.dtype is not x.dtype:
                 return self.fall_back(*args, **kwargs)
-        hidden = self.activation(*[children[name](x) for name in wiring.inputs])
+        hidden = self.activation(*project(x, [children[name] for name in wiring.inputs]))
         for name in wiring.outputs:
             hidden = children[name](hidden)
         return hidden

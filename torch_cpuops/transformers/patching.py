@@ -6,7 +6,7 @@ from torch import nn
 
 from .._core.checks import check_choice
 from .._core.fusing import is_ours
-from . import activations, delta_net, experts, linear, mlp, norms, packing
+from . import activations, delta_net, experts, gated_projection, linear, mlp, norms, packing, sdpa
 from .probing import failure_means, laboratory
 from .releases import TESTED, is_tested_release, loaded_release, warn_once
 from .replacement import NotEquivalent, Replacement, install, installed, uninstall
@@ -20,6 +20,7 @@ _RECOGNISERS = (
     norms.recognise,
     activations.recognise,
     mlp.recognise,
+    gated_projection.recognise,
 )
 _KERNELS = (
     "gated_delta_rule",
@@ -78,6 +79,7 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         uninstall(module)
         packing.uninstall(module)
+        sdpa.uninstall(module)
 
 
 def require_module(model: object) -> None:
