@@ -2,7 +2,7 @@
 
 The module runs its own code, and its first call shows which layers get the same tensor. From then
 on, the first of those also computes the others' results. Each of them takes its result only if its
-input has the very same bits, so a wrong guess costs some time, once, and changes nothing.
+input has the same fingerprint, so a wrong guess costs some time, once, and changes nothing.
 """
 
 from collections import Counter
@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core import changes
-from .._core.dispatch import call, uses_kernel
+from .._core.dispatch import call, is_dense_on_cpu, uses_kernel
 from .._core.fusing import is_ours
 from .._core.library import ops
 from ..packed import PackedLinear, project_call, running_parent
 from .replacement import Replacement, install, installed, is_overridden
 
-_same_bits = ops._same_bits.default
+_fingerprint = ops._fingerprint.default
+_FEWEST_INPUTS = 1 << 16  # Fewer are prepared again in less time than the checks take.
 
 
 class SharedInputs(Replacement):
@@ -30,8 +31,14 @@ class SharedInputs(Replacement):
         self.followers: dict[str, tuple[str, ...]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
-            return self.stock(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            for value in (*args, *kwargs.values()):
+                if _is_worth_sharing(value):
+                    return self._share(args, kwargs)
+        module = self.module()
+        return type(module).forward(module, *args, **kwargs)
+
+    def _share(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         this_call = _Call(self.module()._modules, self.followers)
         outer, running_parent.answer = running_parent.answer, this_call.answer
         try:
@@ -53,11 +60,22 @@ def share_inputs(model: nn.Module) -> None:
             install(SharedInputs(module))
 
 
+def _is_worth_sharing(x: Any) -> bool:
+    return (
+        type(x) is Tensor
+        and not torch.jit.is_tracing()
+        and x.numel() >= _FEWEST_INPUTS
+        and not torch.is_grad_enabled()
+        and is_dense_on_cpu(x)
+        and uses_kernel(x)
+    )
+
+
 class _Early(NamedTuple):
     """A result that waits for its layer's call, and what it was computed from."""
 
     out: Tensor
-    x: Tensor
+    fingerprint: int
     conditions: tuple[Any, ...]
     leader: str
 
@@ -74,15 +92,15 @@ class _Call:
     def answer(self, layer: PackedLinear, x: Tensor) -> Tensor | None:
         """None if the layer must compute its own result."""
         name = self.names.get(id(layer))
-        if name is None or type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
+        if name is None or not _is_worth_sharing(x):
             return None
         if early := self.waiting.pop(name, None):
-            if uses_kernel(x) and early.conditions == _conditions(layer) and _same_bits(x, early.x):
+            if early.conditions == _conditions(layer) and early.fingerprint == _fingerprint(x):
                 return early.out
             self._forget(name, early)
         elif (followers := self.followers.get(name)) is None:
             self.first_inputs.setdefault(name, x)
-        elif followers and x.is_contiguous():
+        elif followers:
             return self._project(name, followers, layer, x)
         return None
 
@@ -104,12 +122,12 @@ class _Call:
                 return None
         if (shared := project_call(x, (layer, *others))) is None:
             return None
+        fingerprint = _fingerprint(x)
         own, *results = call(shared[0], x, *shared[1])
-        copy = x.clone()
         for name, other, out in zip(followers, others, results, strict=True):
             if unused := self.waiting.get(name):
                 self._forget(name, unused)
-            self.waiting[name] = _Early(out, copy, _conditions(other), leader)
+            self.waiting[name] = _Early(out, fingerprint, _conditions(other), leader)
         return own
 
     def _forget(self, name: str, early: _Early) -> None:
@@ -123,7 +141,6 @@ def _conditions(layer: PackedLinear) -> tuple[Any, ...]:
         changes.stamp(),
         layer.activations,
         None if bias is None or bias.is_inference() else bias._version,
-        torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
     )
