@@ -12,7 +12,7 @@ RELEASES = sorted(Path(__file__).with_name("recordings").iterdir())
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 # What CHANGELOG.md lists as broken: a parameter's new default, and flags that only abbreviated.
-NEW_DEFAULTS = {("load_gguf", "packed"): "True"}
+NEW_DEFAULTS = {("load_gguf", "packed"): "True", ("quantize", "format"): "'R8'"}
 DROPPED_FLAGS = {"--te", "--tem", "--temp", "--p", "--pr", "--n", "--no", "--no-"}
 
 

@@ -1,5 +1,6 @@
 """Matrices that stay in GGUF's quantized formats."""
 
+from . import convolution, embedding_bag  # noqa: F401 (they register their kinds)
 from .embedding import PackedEmbedding
 from .experts import PackedExperts, packed_experts
 from .formats import FORMATS, describe
@@ -39,6 +40,7 @@ from .conversion import check_is_container as check_is_container
 from .conversion import put_layer as put_layer
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
+from .dense_loading import accept_blocks as accept_blocks
 from .embedding import EmbeddingKind as EmbeddingKind
 from .experts_composite import activate as activate
 from .finite import is_finite as is_finite
@@ -59,6 +61,7 @@ from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
 from .module import PackedModule as PackedModule
 from .module import WeightedModule as WeightedModule
+from .planning import TOO_NARROW as TOO_NARROW
 from .planning import plan_matrix as plan_matrix
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks

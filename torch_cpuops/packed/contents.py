@@ -1,5 +1,6 @@
 """A packed matrix with all that it takes to read and to rewrite the dense weight it stands for."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,6 +32,7 @@ class Contents:
     # Counts writes up or down by their sign. So a repeated change moves other codes each time, and
     # its opposite, as in an unmerge, moves the last ones back.
     turn: int = 0
+    kernel_size: tuple[int, ...] = ()  # a convolution's, whose dense rows have these last axes
 
     @classmethod
     def of(
@@ -48,7 +50,12 @@ class Contents:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.data.shape[:-1], self.out_features, self.matrix.in_features
+        channels = self.matrix.in_features // math.prod(self.kernel_size)
+        return *self.data.shape[:-1], self.out_features, channels, *self.kernel_size
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.shape[self.data.dim() :])
 
     def rotated(self, rotation: Rotation | None) -> "Contents":
         signs, block_size = rotation_arguments(rotation)
@@ -78,6 +85,7 @@ class Contents:
 
     def rewritten(self, values: Tensor) -> "Contents":
         """With these dense values, in Q8_0. Itself, if they are its own in their dtype."""
+        values = values.flatten(self.data.dim())
         if self.data.is_meta or not (sign := self._sign_of_change(values)):
             return self
         turn = min(self.turn, self.turn + sign)

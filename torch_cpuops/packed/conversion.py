@@ -20,6 +20,7 @@ from .finite import is_finite
 from .kinds import Blocks, Kind, kind_of_dense
 from .matrix import PackedMatrix, pack
 from .module import PackedModule
+from .subclasses import rebind_hooks
 from .ties import tie_shared_matrices
 from .weight import PackedTensor
 
@@ -75,6 +76,7 @@ def put_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
         model.set_submodule(name, layer)
     else:  # The caller holds this one, so it changes in place.
         model.__class__, model.__dict__ = type(layer), vars(layer)
+        rebind_hooks(model)
 
 
 def _examine(

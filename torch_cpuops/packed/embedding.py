@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_tensor
-from . import functions
 from .kinds import Kind, register
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
@@ -71,8 +70,7 @@ class PackedEmbedding(WeightedModule, nn.Embedding):
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             return F.embedding(indices, weight, self.padding_idx)
         check_tensor("indices", indices, beside=weight.packed_data)
-        rotation = weight.signs, weight.contents.block_size
-        return functions.embedding(indices, weight.matrix, weight, *rotation)
+        return self._look_up(indices)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}{self._packing_repr()}"

@@ -23,7 +23,7 @@ from .rotation import Rotation
 from .rounding import is_slightly_changed, rounded
 from .weight import PackedTensor
 
-_project = ops.packed_project.default
+_linear, _project = ops.packed_linear.default, ops.packed_project.default
 
 Self = TypeVar("Self", bound="PackedLinear")
 
@@ -115,13 +115,18 @@ class PackedLinear(WeightedModule, nn.Linear):
         return layer.train(linear.training)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
+        parameters = self._parameters  # Each attribute would take a microsecond more.
+        weight = parameters.get("weight")
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":
                 x = round_straight_through(x)
-            return F.linear(x, self.weight, self.bias)
-        options = (self.activations, weight.signs, weight.contents.block_size)
-        return functions.linear(x, weight.matrix, self.bias, *options)
+            return F.linear(x, self.weight, bias)
+        held, data = weight.contents, weight.packed_data
+        if not held.block_size and data.is_cpu and uses_kernel(x, bias):
+            return call(_linear, x, data, held.format, held.out_features, bias, self.activations)
+        options = self.activations, weight.signs, held.block_size
+        return functions.linear(x, weight.matrix, bias, *options)
 
     def _with_dense(self, contents: Contents, values: Tensor) -> Contents:
         return super()._with_dense(contents, values.t() if self.is_transposed else values)

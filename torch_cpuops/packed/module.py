@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._core import changes
 from .._core.custom_op import CustomOp
 from .._core.wrapping import wrap
-from . import state_dicts
+from . import functions, state_dicts
 from .contents import Contents
 from .formats import TERNARY, describe
 from .matrix import PackedMatrix, pack, unpack
@@ -232,6 +232,11 @@ class WeightedModule(PackedModule):
     @rotation.setter
     def rotation(self, rotation: Rotation | None) -> None:
         self._hold(self.packed_weight().contents.rotated(rotation), self.weight.dtype)
+
+    def _look_up(self, indices: Tensor) -> Tensor:
+        weight = self.packed_weight()
+        rotation = weight.signs, weight.contents.block_size
+        return functions.embedding(indices, weight.matrix, weight, *rotation)
 
     def _packing_repr(self) -> str:
         weight = self._parameters.get("weight")

@@ -6,31 +6,26 @@ import torch
 from torch import Tensor
 
 from .conversion import Packer
-from .formats import describe
+from .formats import R8, describe
 from .matrix import PackedMatrix, pack_stack, unpack
 from .quantizers import quantize
 from .rounding import FINE, is_slightly_changed, rounded
 
-ROTATED = "R8"
 _NARROWEST = 16
+TOO_NARROW = f"it is under {_NARROWEST} wide, so packing would gain nothing"
 
 
 def plan_matrix(format: str, matrix: Tensor, is_table: bool) -> Packer:
     """A `Planner`, once it has the format that was asked for."""
-    if format == ROTATED:
-        _check_gains(matrix)
+    if format == R8:
+        if min(matrix.shape[-2:]) < _NARROWEST:
+            raise ValueError(TOO_NARROW)
         has_blocks = matrix.shape[-1] % describe(FINE).block_weights == 0
         # A lookup would have to undo the rotation of each row.
         if matrix.dim() == 3 or (is_table and has_blocks):
             format = FINE
     _check_holds(matrix.detach(), format)
     return partial(_packed, format=format)
-
-
-def _check_gains(matrix: Tensor) -> None:
-    rows, columns = matrix.shape[-2:]
-    if min(rows, columns) < _NARROWEST:
-        raise ValueError(f"it is under {_NARROWEST} wide, so packing would gain nothing")
 
 
 def _check_holds(matrix: Tensor, format: str) -> None:
@@ -40,7 +35,9 @@ def _check_holds(matrix: Tensor, format: str) -> None:
     quantize(matrix.new_empty(0, matrix.shape[-1]), format)
     if matrix.numel():
         sizes = matrix.amax(-1).maximum(-matrix.amin(-1))
-        quantize(matrix[torch.unravel_index(sizes.argmax(), sizes.shape)][None], format)
+        row = matrix[torch.unravel_index(sizes.argmax(), sizes.shape)]
+        # R8 sums the squares down each column.
+        quantize(row[None].double() * (len(matrix) ** 0.5 if format == R8 else 1), format)
 
 
 def _packed(matrix: Tensor, format: str) -> PackedMatrix:

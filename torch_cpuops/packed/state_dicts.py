@@ -46,8 +46,9 @@ def stored_contents(old: Contents, entries: dict[str, Any], assign: bool) -> Con
             raise ValueError("it holds a NaN or an infinity")
         data = matrix.data if assign else matrix.data.to(old.data.device)
         new = replace(old, data=data, format=matrix.format, out_features=matrix.out_features)
-        if new.shape != old.shape:
-            raise ValueError(f"expected a matrix of shape {list(old.shape)}, got {list(new.shape)}")
+        expected, found = (list(replace(each, kernel_size=()).shape) for each in (old, new))
+        if found != expected:
+            raise ValueError(f"expected a matrix of shape {expected}, got {found}")
     if signs is None and block_size is None:
         if blocks is not None and old.signs is not None:
             raise ValueError("the layer has a rotation, but these were saved without one")

@@ -23,7 +23,14 @@ def recast(layer: nn.Module, kind: type, weights: Mapping[str, Tensor]) -> Any:
     )
     is_ordered = weights.keys() <= new._parameters.keys()
     new._parameters = {**({} if is_ordered else weights), **new._parameters, **weights}
+    rebind_hooks(new)
     return new
+
+
+def rebind_hooks(layer: nn.Module) -> None:
+    """Hooks that run before a load keep a weak reference to the module that they were put on."""
+    hooks: Any = layer._load_state_dict_pre_hooks
+    hooks.update({key: type(h)(h.hook, layer) for key, h in hooks.items() if h.with_module})
 
 
 def check_may_derive(layer: nn.Module, dense: type, packed: type, *, may_override: bool) -> None:

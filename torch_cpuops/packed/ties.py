@@ -15,7 +15,7 @@ def are_equal(a: object, b: object) -> bool:
     if not (isinstance(a, PackedTensor) and isinstance(b, PackedTensor)):
         return False
     ours, theirs = a.contents, b.contents
-    if (ours.block_size, ours.column_grid) != (theirs.block_size, theirs.column_grid):
+    if len({(c.block_size, c.column_grid, c.kernel_size) for c in (ours, theirs)}) > 1:
         return False
     return all(
         x is y or (x is not None and y is not None and not x.is_meta and torch.equal(x, y))

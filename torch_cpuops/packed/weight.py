@@ -1,7 +1,8 @@
 """The `weight` of a packed layer: a tensor that holds the matrix, and acts as the dense one.
 
-The layers read its `packed_data` directly, so their own calls never dispatch through it. Any other
-op expands the rows that it reads. One that writes packs the result again, for every alias and view.
+The layers read its `packed_data` directly, so their own calls never dispatch through it. Somebody
+else's product runs on the matrix too, and any other op expands the rows that it reads. One that
+writes packs the result again, for every alias and view.
 """
 
 import copy
@@ -19,6 +20,7 @@ from .._core.library import ops
 from .contents import Contents
 from .matrix import PackedMatrix
 from .pickling import PickledMatrix
+from .products import PRODUCTS, product
 from .rotation import Rotation
 
 REMEDY = "first make the layer dense with torch_cpuops.transformers.dequantize(model)"
@@ -118,7 +120,7 @@ class PackedTensor(Tensor):
 
     def _span(self) -> tuple[int, int]:
         """The dense rows that it covers."""
-        width, first = self.contents.shape[-1], int(self.storage_offset())
+        width, first = self.contents.row_size, int(self.storage_offset())
         last = first + sum(
             (n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)
         )
@@ -128,7 +130,7 @@ class PackedTensor(Tensor):
         if not self.numel():
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
         contents, (first, last) = self.contents, self._span()
-        offset = self.storage_offset() - first * contents.shape[-1]
+        offset = self.storage_offset() - first * contents.row_size
         return contents.expand(first, last, self.dtype).as_strided(
             self.shape, self.stride(), offset
         )
@@ -146,6 +148,8 @@ class PackedTensor(Tensor):
             return args[0]._views(op, args[1:], kwargs)
         if (indices := _looked_up(op, args)) is not None:
             return args[0].contents.rows(indices, args[0].dtype)
+        if op in PRODUCTS and (result := product(op, args, kwargs, cls)) is not None:
+            return result
         args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
         return op(*args, **kwargs)
 
@@ -229,7 +233,7 @@ class PackedTensor(Tensor):
         if not self.is_whole:
             return self.clone().__reduce_ex__(protocol)
         held = self.contents
-        rest = held.signs, held.block_size, held.column_grid, self.dtype
+        rest = held.signs, held.block_size, held.column_grid, self.dtype, held.kernel_size
         return _unpickle, (PickledMatrix.of(held.matrix), *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -251,6 +255,8 @@ def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:
         indices = args[1]
     elif op is aten.index.Tensor and len(args[1]) == 1:
         (indices,) = args[1]
+    elif op is aten.index_select.default and args[1] == 0 and args[2].dim() == 1:
+        indices = args[2]
     else:
         return None
     table = args[0]
@@ -303,9 +309,14 @@ def _write(
 
 
 def _unpickle(
-    matrix: PackedMatrix, signs: Any, block_size: int, column_grid: Any, dtype: torch.dtype
+    matrix: PackedMatrix,
+    signs: Any,
+    block_size: int,
+    column_grid: Any,
+    dtype: torch.dtype,
+    kernel_size: tuple[int, ...] = (),
 ) -> PackedTensor:
-    contents = Contents(*matrix, column_grid=column_grid)
+    contents = Contents(*matrix, column_grid=column_grid, kernel_size=kernel_size)
     rotation = None if signs is None else Rotation(block_size, signs)
     return PackedTensor.parameter(contents.rotated(rotation), dtype)
 

@@ -37,7 +37,7 @@ def _dense(x: Size, weight: Size, **_: Any) -> int:
     return 2 * prod(x) * weight[0]
 
 
-@_counts("packed_linear")
+@_counts("packed_linear", "_packed_linear_by_channel")
 def _linear(x: Size, out_features: int, **_: Any) -> int:
     return 2 * prod(x) * out_features
 

@@ -39,9 +39,7 @@ def _with_dense_embeddings(stock: Callable[..., Any], model: Any, *args: Any, **
         if isinstance(layer := model.get_submodule(name), WeightedModule):
             entries = {key: tensors.pop(f"{name}.{key}", None) for key in STATE_KEYS}
             contents = stored_contents(layer.weight.contents, entries, assign=True)
-            tensors[f"{name}.weight"] = contents.expand(
-                0, contents.out_features, layer.weight.dtype
-            )
+            tensors[f"{name}.weight"] = PackedTensor.parameter(contents, layer.weight.dtype).clone()
     return tensors
 
 

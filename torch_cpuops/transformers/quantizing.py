@@ -7,8 +7,10 @@ from functools import partial
 from torch import nn
 
 from ..packed import (
+    TOO_NARROW,
     Kind,
     PackedModule,
+    accept_blocks,
     check_activations,
     check_quantizable,
     kind_of_dense,
@@ -23,7 +25,7 @@ from .patching import require_module
 
 
 def quantize(
-    model: nn.Module, format: str = "Q8_0", *, skip: Sequence[str] = (), activations: str = "int8"
+    model: nn.Module, format: str = "R8", *, skip: Sequence[str] = (), activations: str = "int8"
 ) -> PackingReport:
     """Replaces, in place, the layers that hold matrices with packed ones, and calls `fuse`.
 
@@ -31,8 +33,9 @@ def quantize(
     `skip` holds patterns of names to leave, such as `"lm_head"` or `"*.wo"`, and `activations` is
     as in `packed_linear`.
 
-    Weights that were in a block format before a small change, as after a merge into dequantized
-    layers, become Q8_0 when that format is asked for again, rounded so that the change survives.
+    With R8, tables and routed experts take Q8_0, and layers under 16 wide are left. Weights that
+    were in `format` before a small change, as after a merge into dequantized layers, get 8 bits,
+    rounded so that the change survives.
 
     Returns:
         A report, which prints as a table of what was packed and what was left, and why.
@@ -47,6 +50,8 @@ def quantize(
     _check_each_matches(skip, model, kinds)
     before = Inventory(model)
     replaced, left = replace_layers(model, kinds, partial(plan_matrix, format), skip, activations)
+    for name in (name for name, reason in left.items() if reason == TOO_NARROW):
+        accept_blocks(model.get_submodule(name))
     fuse(model)
     return before.report(model, format, replaced, left)
 
