@@ -44,6 +44,7 @@ from .dense_loading import accept_blocks as accept_blocks
 from .embedding import EmbeddingKind as EmbeddingKind
 from .experts_composite import activate as activate
 from .finite import is_finite as is_finite
+from .formats import R8 as R8
 from .formats import TERNARY as TERNARY
 from .formats import format_numbered as format_numbered
 from .kinds import Blocks as Blocks
