@@ -13,12 +13,13 @@ namespace {
 // Positions that are read together, so that each line of a channel is fetched once.
 constexpr int64_t kRun = 16;
 
-void gather_rows(const Isa& isa, Matrix from, int64_t rows, int64_t columns, float* to) {
+void gather_rows(const Isa& isa, Matrix from, int64_t rows, int64_t columns, float* to,
+                 int64_t to_stride) {
   parallel(ceil_div(rows, kRun), 0.5 * kRun * columns, [&](Work& work) {
     work.for_each([&](int64_t run) {
       const int64_t first = run * kRun;
-      isa.tile.load(from.from(first), std::min(kRun, rows - first), columns, to + first * columns,
-                    columns);
+      isa.tile.load(from.from(first), std::min(kRun, rows - first), columns, to + first * to_stride,
+                    to_stride);
     });
   });
 }
@@ -38,15 +39,16 @@ Tensor packed_linear_by_channel(const Tensor& x, const Tensor& data, std::string
   if (out.numel() == 0) return out;
 
   const Isa& isa = active_isa();
+  const int64_t stride = round_up(inputs, kLineFloats);  // a tile is loaded in whole vectors
   for (int64_t image = 0; image < x.size(0); ++image) {
     const RowMajor input(x[image].t()), output(out[image].t());
     for_each_slab(input.rows, [&](int64_t first, int64_t rows) {
       Matrix source = input.matrix.from(first);
       const bool is_strided = source.column_stride != 1;
-      const Buffer gathered(is_strided ? rows * inputs : 0);
+      const Buffer gathered(is_strided ? rows * stride : 0);
       if (is_strided) {
-        gather_rows(isa, source, rows, inputs, gathered.data());
-        source = float_matrix(gathered.data(), inputs);
+        gather_rows(isa, source, rows, inputs, gathered.data(), stride);
+        source = float_matrix(gathered.data(), stride);
       }
       const Result result = {&layer, output.matrix.from(first)};
       multiply(isa, source, rows, precision, rotation, {&result, 1});

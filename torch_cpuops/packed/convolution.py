@@ -1,5 +1,6 @@
 """Convolutions whose windows do not overlap, as packed products: 1x1 ones, and patch embeddings."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,10 @@ from .weight import PackedTensor
 
 _by_channel = ops._packed_linear_by_channel.default
 
+# Below either, rounding each position's inputs costs more than it saves, and expanding little.
+_FEWEST_OUTPUTS, _FEWEST_WEIGHTS = 64, 1 << 13
+_FEWEST_POSITIONS = 16  # of an image, for a product of its own
+
 
 class PackedConv(WeightedModule):
     """What `quantize` makes of such a convolution. Its `weight` has the dense shape."""
@@ -23,20 +28,32 @@ class PackedConv(WeightedModule):
     settings = ("activations",)
     activations = "int8"
     bias: Any
+    _conv_forward: Any
     in_channels: int
+    out_channels: int
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """peft builds an adapter's own convolutions by calling its base layer's class."""
+        if not (args or kwargs):  # as when it is copied
+            return super().__new__(cls)
+        dense = next(each for each in (nn.Conv1d, nn.Conv2d, nn.Conv3d) if issubclass(cls, each))
+        return (cls.dense_subclass or dense)(*args, **kwargs)
 
     def forward_cpu(self, input: Tensor) -> Tensor:
         weight, bias, rank = self.weight, self.bias, len(self.kernel_size)
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
-            return self._conv_forward(input, weight, bias)  # type: ignore[operator]
+            return self._conv_forward(input, weight, bias)
+        if self.out_channels < _FEWEST_OUTPUTS or weight.numel() < _FEWEST_WEIGHTS:
+            rows = self._look_up(torch.arange(self.out_channels, device=weight.device))
+            return self._conv_forward(input, rows.view(weight.shape), bias)
         self._check(input)
         if input.dim() == rank + 1:
             return self.forward_cpu(input[None])[0].contiguous()
         windows, stays_channels_last = self._windows(input), _is_channels_last(input)
         options = bias, self.activations, weight.signs, weight.contents.block_size
-        if not stays_channels_last and _may_write_by_channel(input, weight, bias):
+        if not stays_channels_last and _may_write_by_channel(windows, weight, bias):
             result = call(_by_channel, windows.flatten(1, -2).mT, *weight.matrix, *options)
             return result.unflatten(2, windows.shape[1:-1])
         result = functions.linear(windows.contiguous(), weight.matrix, *options).movedim(-1, 1)
@@ -90,6 +107,8 @@ def _is_channels_last(x: Tensor) -> bool:
 def _may_write_by_channel(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> bool:
     """That op gives no gradient, and a compiler can fuse the transpositions that it saves."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    if math.prod(x.shape[1:-1]) < _FEWEST_POSITIONS:
         return False
     learns = x.requires_grad or (bias is not None and bias.requires_grad)
     return uses_kernel(x, bias, weight) and not (learns and torch.is_grad_enabled())

@@ -140,16 +140,16 @@ class PackedTensor(Tensor):
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode
-            return result
-        if written := _written(op, args, kwargs):
-            return _write(op, args, kwargs, written)
-        if op.is_view and isinstance(args[0], cls):
-            return args[0]._views(op, args[1:], kwargs)
-        if (indices := _looked_up(op, args)) is not None:
-            return args[0].contents.rows(indices, args[0].dtype)
         if op in PRODUCTS and (result := product(op, args, kwargs, cls)) is not None:
             return result
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode
+            return result
+        if op.is_view and isinstance(args[0], cls):
+            return args[0]._views(op, args[1:], kwargs)
+        if written := _written(op, args, kwargs):
+            return _write(op, args, kwargs, written)
+        if (indices := _looked_up(op, args)) is not None:
+            return args[0].contents.rows(indices, args[0].dtype)
         args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
         return op(*args, **kwargs)
 
@@ -163,7 +163,8 @@ class PackedTensor(Tensor):
             with torch.inference_mode(self.is_inference()):  # a view must be of its base's kind
                 return PackedTensor(self._shared, like)
 
-        return tree_map_only(Tensor, view, op(like, *args, **kwargs))
+        result = op(like, *args, **kwargs)
+        return view(result) if isinstance(result, Tensor) else [view(each) for each in result]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = ["packed_data"] if self.signs is None else ["packed_data", "signs"]
