@@ -113,6 +113,18 @@ def decode_attention(q, k, v, scale=None, starts=None, gate=None):
     return out if gate is None else out * torch.sigmoid(gate.double())
 
 
+def encoder_attention(q, k, v, mask=None, scale=None):
+    (batch, heads, tokens, size), positions = q.shape, k.size(2)
+    out = torch.zeros(batch, tokens, heads, v.size(3), dtype=torch.float64)
+    k, v = (x.double().repeat_interleave(heads // x.size(1), dim=1) for x in (k, v))
+    mask = torch.tensor(True) if mask is None else mask
+    for t, seen in enumerate(mask.expand(batch, heads, tokens, positions).unbind(2)):
+        scores = (k * q[:, :, t, None]).sum(-1) * (scale or size**-0.5)
+        weights = scores.exp() * seen
+        out[:, t] = (weights[..., None] * v).sum(2) / weights.sum(-1, keepdim=True).clamp(min=1e-99)
+    return out
+
+
 def pq2_blocks(codes, scales):
     """GGUF's bytes for `[N, K]` codes and `[N, K / 128]` scales."""
     fours = codes.numpy().reshape(*scales.shape, 32, 4)

@@ -24,7 +24,7 @@ from .rotation import Rotation
 from .rounding import is_slightly_changed, rounded
 from .weight import PackedTensor
 
-_project = ops.packed_project.default
+_linear, _project = ops.packed_linear.default, ops.packed_project.default
 
 Self = TypeVar("Self", bound="PackedLinear")
 
@@ -128,13 +128,18 @@ class PackedLinear(WeightedModule, nn.Linear):
         answer = None if torch.compiler.is_compiling() else running_parent.answer
         if answer is not None and (out := answer(self, x)) is not None:
             return out
-        weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
+        parameters = self._parameters  # Each attribute would take a microsecond more.
+        weight = parameters.get("weight")
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":
                 x = round_straight_through(x)
-            return F.linear(x, self.weight, self.bias)
-        options = (self.activations, weight.signs, weight.contents.block_size)
-        return functions.linear(x, weight.matrix, self.bias, *options)
+            return F.linear(x, self.weight, bias)
+        held, data = weight.contents, weight.packed_data
+        if not held.block_size and data.is_cpu and uses_kernel(x, bias):
+            return call(_linear, x, data, held.format, held.out_features, bias, self.activations)
+        options = self.activations, weight.signs, held.block_size
+        return functions.linear(x, weight.matrix, bias, *options)
 
     def _with_dense(self, contents: Contents, values: Tensor) -> Contents:
         return super()._with_dense(contents, values.t() if self.is_transposed else values)
@@ -212,14 +217,18 @@ def can_share_input(x: Tensor, layers: Sequence[PackedLinear]) -> bool:
     """Whether one kernel call, with one quantization of `x`, can stand for calling each layer."""
     first = layers[0]
     for layer in layers:
-        if not (
-            is_plain(layer)
-            and layer.activations == first.activations
-            and uses_kernel(x, layer.bias)
-            and (layer is first or _rotate_alike(layer.packed_weight(), first.packed_weight()))
-        ):
+        if not is_plain(layer) or layer.activations != first.activations:
             return False
-    return first.packed_weight().is_cpu
+    weight = first.packed_weight()
+    for layer in layers[1:]:
+        if not _rotate_alike(layer.packed_weight(), weight):
+            return False
+    return uses_kernel(x, *map(_bias_of, layers)) and weight.is_cpu
+
+
+def _bias_of(layer: PackedLinear) -> Tensor | None:
+    parameters = layer._parameters  # `layer.bias` takes a microsecond more.
+    return parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
 
 
 def _rotate_alike(a: PackedTensor, b: PackedTensor) -> bool:
@@ -236,7 +245,7 @@ def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None
     # The shared call gives no gradients, and an exported program may be asked for them later.
     if not layers or torch.compiler.is_exporting() or not can_share_input(x, layers):
         return None
-    biases = [layer.bias for layer in layers]
+    biases = [_bias_of(layer) for layer in layers]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases)):
         return None
     first = layers[0]

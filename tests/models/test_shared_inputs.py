@@ -1,0 +1,139 @@
+"""The oracle is the same packed module, unpatched."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import torch_cpuops as cpuops
+from tests.support import OpsCalled, assert_same_bits
+
+
+class Three(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(64, 16) for _ in range(3))
+
+    def forward(self, x, between=None, other=None):
+        q = self.q(x)
+        if between:
+            between(self, x)
+        x = x if other is None else other
+        return torch.cat([q, self.k(x), self.v(x)], dim=-1)
+
+
+def tokens():
+    return torch.randn(1024, 64)
+
+
+def products(module, *args, **kwargs):
+    with OpsCalled() as called:
+        module(*args, **kwargs)
+    return [name for name in called.names if name.startswith("packed")]
+
+
+@pytest.fixture
+def pair():
+    model = Three().eval()
+    cpuops.quantize(model, "R8")
+    stock = copy.deepcopy(model)
+    cpuops.unpatch(stock)
+    with torch.no_grad():
+        model(tokens())
+    return model, stock
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_one_call_gives_the_same_bits(pair, mode):
+    model, stock = pair
+    with mode():
+        x = tokens()
+        for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert products(each, x) == ["packed_project"]
+            assert_same_bits(each(x), stock(x))
+        assert products(stock, x) == products(model, x[:8]) == ["packed_linear"] * 3
+
+
+CHANGES = {
+    "in place": lambda _, x: x.mul_(2),
+    "one element, through data": lambda _, x: x.data[-1, -1].neg_(),
+    "two rows swapped in numpy": lambda _, x: x.numpy().__setitem__([0, 512], x.numpy()[[512, 0]]),
+    "shape": lambda _, x: x.unsqueeze_(0).squeeze_(0).as_strided_(x.shape, (1, 1024)),
+    "bias": lambda module, _: module.k.bias.add_(1),
+    "activations": lambda module, _: setattr(module.v, "activations", "float"),
+    "weight": lambda module, _: module.k.load_state_dict(module.q.state_dict()),
+    "layer": lambda module, _: setattr(module, "k", module.q),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_change_between_two_projections_counts(pair, mode, change):
+    model, stock = pair
+    with mode():
+        x = tokens()
+        assert products(model, x) == ["packed_project"]
+        assert_same_bits(model(x.clone(), change), stock(x.clone(), change))
+
+
+def test_a_wrong_guess_is_not_repeated(pair):
+    model, stock = pair
+    x, other = tokens(), tokens()
+    with torch.no_grad():
+        assert_same_bits(model(x, other=other), stock(x, other=other))
+        assert products(model, x, other=other) == ["packed_linear"] * 3
+
+
+def test_cross_attention_shares_k_and_v():
+    model = Three()
+    cpuops.quantize(model, "Q8_0")
+    with torch.no_grad():
+        model(tokens(), other=tokens())
+        assert products(model, tokens(), other=tokens()) == ["packed_linear", "packed_project"]
+
+
+def test_gradients_that_are_switched_on_in_between(pair):
+    model, _ = pair
+    with torch.no_grad():
+        out = model(tokens(), lambda *_: torch.set_grad_enabled(True))
+    out.sum().backward()
+    assert model.q.bias.grad is None
+    assert model.k.bias.grad.tolist() == [1024] * 16
+
+
+def test_hooks_and_lora_take_effect(pair):
+    results, x = [], tokens()
+    for model in pair:
+        torch.manual_seed(0)
+        hook = model.k.register_forward_pre_hook(lambda _, args: args[0].mul_(3))
+        with torch.no_grad():
+            hooked = model(x.clone())
+            hook.remove()
+            config = peft.LoraConfig(target_modules=["v"], init_lora_weights=False)
+            results.append(torch.cat([hooked, peft.get_peft_model(model, config)(x)]))
+    assert_same_bits(*results)
+
+
+def test_threads_and_a_failed_call_leave_nothing_behind(pair):
+    model, stock = pair
+    inputs = [tokens() for _ in range(16)]
+    with torch.no_grad(), ThreadPoolExecutor(4) as pool:
+        for x, out in zip(inputs, pool.map(torch.no_grad()(model), inputs), strict=True):
+            assert_same_bits(out, stock(x))
+        with pytest.raises(ZeroDivisionError):
+            model(x, lambda *_: 1 / 0)
+        assert products(model.k, x) == ["packed_linear"]
+        assert products(model, x) == ["packed_project"]
+
+
+def test_a_gated_mlp_of_any_family_projects_once():
+    from transformers.models.t5.modeling_t5 import T5Config, T5DenseGatedActDense
+
+    mlp = T5DenseGatedActDense(T5Config(d_model=32, d_ff=64, feed_forward_proj="gated-gelu")).eval()
+    cpuops.quantize(mlp, "R8")
+    with torch.no_grad():
+        assert products(mlp, torch.randn(1, 3, 32)) == ["packed_project", "packed_linear"]
