@@ -27,7 +27,7 @@ class Three(nn.Module):
 
 
 def tokens():
-    return torch.randn(1024, 64)
+    return torch.randn(4096, 64)
 
 
 def products(module, *args, **kwargs):
@@ -60,9 +60,11 @@ def test_one_call_gives_the_same_bits(pair, mode):
 
 CHANGES = {
     "in place": lambda _, x: x.mul_(2),
-    "one element, through data": lambda _, x: x.data[-1, -1].neg_(),
-    "two rows swapped in numpy": lambda _, x: x.numpy().__setitem__([0, 512], x.numpy()[[512, 0]]),
-    "shape": lambda _, x: x.unsqueeze_(0).squeeze_(0).as_strided_(x.shape, (1, 1024)),
+    "one element of a view": lambda _, x: x[-1, -1].neg_(),
+    "out": lambda _, x: torch.sin(x, out=x),
+    "by a kernel": lambda _, x: cpuops.gelu(x, out=x),
+    "strides": lambda _, x: x.as_strided_(x.shape, (1, 4096)),
+    "data": lambda _, x: setattr(x, "data", 2 * x.data),
     "bias": lambda module, _: module.k.bias.add_(1),
     "activations": lambda module, _: setattr(module.v, "activations", "float"),
     "weight": lambda module, _: module.k.load_state_dict(module.q.state_dict()),
@@ -77,7 +79,25 @@ def test_a_change_between_two_projections_counts(pair, mode, change):
     with mode():
         x = tokens()
         assert products(model, x) == ["packed_project"]
-        assert_same_bits(model(x.clone(), change), stock(x.clone(), change))
+        ours, theirs = x.clone(), x.clone()
+        assert_same_bits(model(ours, change), stock(theirs, change))
+        assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("write", [lambda _, x: x.data.neg_(), lambda _, x: x.numpy().fill(1)])
+@torch.no_grad()
+def test_a_module_that_writes_without_a_version_shares_nothing_across_that(write):
+    model, x = Three(), tokens()
+    cpuops.quantize(model, "R8")
+    first = model(x.clone(), write)
+    assert products(model, x.clone(), write) == ["packed_linear", "packed_project"]
+    assert_same_bits(model(x.clone(), write), first)
+
+
+@torch.inference_mode()
+def test_arguments_on_one_memory_are_not_shared(pair):
+    x = tokens()
+    assert products(pair[0], x, other=x[:]) == ["packed_linear"] * 3
 
 
 def test_a_wrong_guess_is_not_repeated(pair):
@@ -102,7 +122,7 @@ def test_gradients_that_are_switched_on_in_between(pair):
         out = model(tokens(), lambda *_: torch.set_grad_enabled(True))
     out.sum().backward()
     assert model.q.bias.grad is None
-    assert model.k.bias.grad.tolist() == [1024] * 16
+    assert model.k.bias.grad.tolist() == [4096] * 16
 
 
 def test_hooks_and_lora_take_effect(pair):

@@ -1,8 +1,8 @@
 """One product for the packed layers that a module gives the same input, such as q, k and v.
 
-The module runs its own code, and its first call shows which layers get the same tensor. From then
-on, the first of those also computes the others' results. Each of them takes its result only if its
-input has the same fingerprint, so a wrong guess costs some time, once, and changes nothing.
+The module runs its own code, and its first call shows which layers get the same tensor with the
+same values. From then on, the first of those also computes the others' results. Each of them takes
+its result only if it gets that tensor, unwritten, so a wrong guess costs some time, once.
 """
 
 from collections import Counter
@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from .._core import changes
-from .._core.dispatch import call, is_dense_on_cpu, uses_kernel
+from .._core.dispatch import KERNEL_DTYPES, call, is_dense_on_cpu, uses_kernel
 from .._core.fusing import is_ours
-from .._core.library import ops
 from ..packed import PackedLinear, project_call, running_parent
 from .replacement import Replacement, install, installed, is_overridden
 
-_fingerprint = ops._fingerprint.default
-_FEWEST_INPUTS = 1 << 16  # Fewer are prepared again in less time than the checks take.
+_FEWEST_INPUTS = 1 << 18  # Fewer are prepared again in less time than the checks take.
+
+# The `data` of each is a new tensor with a version of its own, even in inference mode.
+with torch.inference_mode(False):
+    _ORDINARY = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in KERNEL_DTYPES}
 
 
 class SharedInputs(Replacement):
@@ -31,21 +33,28 @@ class SharedInputs(Replacement):
         self.followers: dict[str, tuple[str, ...]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            for value in (*args, *kwargs.values()):
-                if _is_worth_sharing(value):
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) is Tensor and _is_large(value):
                     return self._share(args, kwargs)
         module = self.module()
         return type(module).forward(module, *args, **kwargs)
 
     def _share(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        aliases = _aliases([*args, *kwargs.values()]) if torch.is_inference_mode_enabled() else {}
         this_call = _Call(self.module()._modules, self.followers)
         outer, running_parent.answer = running_parent.answer, this_call.answer
         try:
-            result = self.stock(*args, **kwargs)
+            result = self.stock(
+                *[aliases.get(id(value), value) for value in args],
+                **{name: aliases.get(id(value), value) for name, value in kwargs.items()},
+            )
         finally:
             running_parent.answer = outer
         this_call.learn()
+        for value in (*args, *kwargs.values()):
+            if (alias := aliases.get(id(value))) is not None and not value.is_set_to(alias):
+                value.set_(alias)  # its shape was changed in place
         return result
 
 
@@ -60,22 +69,28 @@ def share_inputs(model: nn.Module) -> None:
             install(SharedInputs(module))
 
 
-def _is_worth_sharing(x: Any) -> bool:
-    return (
-        type(x) is Tensor
-        and not torch.jit.is_tracing()
-        and x.numel() >= _FEWEST_INPUTS
-        and not torch.is_grad_enabled()
-        and is_dense_on_cpu(x)
-        and uses_kernel(x)
-    )
+def _is_large(x: Tensor) -> bool:
+    count = x.numel()  # a tensor under torch.jit.trace
+    return type(count) is int and count >= _FEWEST_INPUTS and is_dense_on_cpu(x) and uses_kernel(x)
+
+
+def _aliases(arguments: list[Any]) -> dict[int, Tensor]:
+    """An inference tensor counts no writes, so the module gets an ordinary one on its memory."""
+    tensors = {id(x): x for x in arguments if type(x) is Tensor and is_dense_on_cpu(x)}
+    if 1 < len(tensors) > len({x.untyped_storage().data_ptr() for x in tensors.values()}):
+        return {}  # A write through one would not show in another.
+    return {
+        key: _ORDINARY[x.dtype].data.set_(x)
+        for key, x in tensors.items()
+        if _is_large(x) and x.is_inference() and not x.is_neg()
+    }
 
 
 class _Early(NamedTuple):
     """A result that waits for its layer's call, and what it was computed from."""
 
     out: Tensor
-    fingerprint: int
+    x: Tensor
     conditions: tuple[Any, ...]
     leader: str
 
@@ -86,32 +101,38 @@ class _Call:
     def __init__(self, children: dict[str, Any], followers: dict[str, tuple[str, ...]]) -> None:
         self.children, self.followers = children, followers
         self.names = {id(child): name for name, child in children.items()}
-        self.first_inputs: dict[str, Tensor] = {}
         self.waiting: dict[str, _Early] = {}
+        # While learning: a tensor, a copy of it, and the layers that got it.
+        self.groups: list[tuple[Tensor, Tensor, list[str]]] = []
 
     def answer(self, layer: PackedLinear, x: Tensor) -> Tensor | None:
         """None if the layer must compute its own result."""
-        name = self.names.get(id(layer))
-        if name is None or not _is_worth_sharing(x):
+        if (name := self.names.get(id(layer))) is None:
             return None
         if early := self.waiting.pop(name, None):
-            if early.conditions == _conditions(layer) and early.fingerprint == _fingerprint(x):
+            if x is early.x and _conditions(layer, x) == early.conditions:
                 return early.out
             self._forget(name, early)
-        elif (followers := self.followers.get(name)) is None:
-            self.first_inputs.setdefault(name, x)
-        elif followers:
-            return self._project(name, followers, layer, x)
+        elif (followers := self.followers.get(name)) != () and _can_be_shared(x):
+            if followers:
+                return self._project(name, followers, layer, x)
+            self._note(name, x)
         return None
 
     def learn(self) -> None:
         for name, early in self.waiting.items():
             self._forget(name, early)
-        groups: dict[int, list[str]] = {}
-        for name, x in self.first_inputs.items():
-            groups.setdefault(id(x), []).append(name)
-        for leader, *others in groups.values():
+        for _, _, (leader, *others) in self.groups:
             self.followers.update({leader: tuple(others), **dict.fromkeys(others, ())})
+
+    def _note(self, name: str, x: Tensor) -> None:
+        if any(name in names for _, _, names in self.groups):
+            return
+        for tensor, copy, names in self.groups:
+            # Values also show the writes that no version counts, as through `.data` or NumPy.
+            if tensor is x and torch.equal(x, copy):
+                return names.append(name)
+        self.groups.append((x, x.clone(), [name]))
 
     def _project(
         self, leader: str, followers: tuple[str, ...], layer: PackedLinear, x: Tensor
@@ -122,25 +143,33 @@ class _Call:
                 return None
         if (shared := project_call(x, (layer, *others))) is None:
             return None
-        fingerprint = _fingerprint(x)
+        conditions = [_conditions(other, x) for other in others]
         own, *results = call(shared[0], x, *shared[1])
-        for name, other, out in zip(followers, others, results, strict=True):
+        for name, out, held in zip(followers, results, conditions, strict=True):
             if unused := self.waiting.get(name):
                 self._forget(name, unused)
-            self.waiting[name] = _Early(out, fingerprint, _conditions(other), leader)
+            self.waiting[name] = _Early(out, x, held, leader)
         return own
 
     def _forget(self, name: str, early: _Early) -> None:
         self.followers[early.leader] = tuple(n for n in self.followers[early.leader] if n != name)
 
 
-def _conditions(layer: PackedLinear) -> tuple[Any, ...]:
-    """All that a result depends on besides the input."""
+def _can_be_shared(x: Tensor) -> bool:
+    return type(x) is Tensor and _is_large(x) and not x.is_inference()
+
+
+def _conditions(layer: PackedLinear, x: Tensor) -> tuple[Any, ...]:
+    """All that may change a layer's result for one tensor."""
     bias = layer._parameters.get("bias")
     return (
+        x._version,
+        x.data_ptr(),
+        None if bias is None or bias.is_inference() else bias._version,
         changes.stamp(),
         layer.activations,
-        None if bias is None or bias.is_inference() else bias._version,
+        uses_kernel(),
+        torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
     )
