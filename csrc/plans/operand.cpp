@@ -43,8 +43,7 @@ Operand::Operand(const Isa& isa, int64_t rows, int64_t features)
       shared_(prepared_floats(rows)) {}
 
 int64_t Operand::prepared_floats(int64_t count) const {
-  if (factors_ && precision == Precision::kInt8)
-    return count * r8_row_bytes(features) / sizeof(float);
+  if (is_r8()) return count * R8Rows::at(nullptr, features).stride / sizeof(float);
   const int64_t block_bytes =
       precision == Precision::kInt8 ? sizeof(QuantizedBlock) : sizeof(FloatBlock);
   return round_up(count * ceil_div(features, kBlock) * block_bytes / sizeof(float), kLineFloats);
@@ -57,10 +56,8 @@ void Operand::prepare_row(int64_t row, float* blocks, float* widened) const {
   if (factors_) {
     isa.rotation.rotate(widened, features, factors_);
     std::fill(widened + features, widened + padded, 0.0f);
-    if (precision == Precision::kInt8) {
-      return isa.linear_r8.quantize(
-          widened, padded, reinterpret_cast<uint8_t*>(blocks) + row * r8_row_bytes(features));
-    }
+    if (is_r8())
+      return isa.linear_r8.quantize(widened, padded, R8Rows::at(blocks, features).from(row));
   }
   for (int64_t first = 0; first < padded; first += kBlock) {
     const int64_t index = first / kBlock * rows + row, count = std::min(kBlock, padded - first);
@@ -86,7 +83,7 @@ Tiling tiling_for(const Isa& isa, Precision precision, const Layer& layer, int64
     return Tiling::of(tiles, rows, all_outputs, threads);
   };
   if (precision == Precision::kFloat) return cut_for(isa.linear_float.product.tiles);
-  if (layer.weights.format == kR8) return cut_for(isa.linear_r8.product.tiles);
+  if (layer.weights.format == kR8) return cut_for(isa.linear_r8.tiles);
   if (isa.lookup && layer.is_ternary) {
     const Tiling spans = cut_for(isa.lookup->tiles);
     if (spans.keeps_busy(threads, all_outputs) && repays_tables(isa, spans.rows, spans.outputs))
@@ -123,10 +120,6 @@ Multiplier::Multiplier(const Operand& operand, Room room, int results, const int
 template <class Block>
 Inputs<Block> Multiplier::inputs_of(Range rows) {
   const Block* const all = reinterpret_cast<const Block*>(blocks_);
-  if constexpr (std::is_same_v<Block, uint8_t>) {
-    const int64_t stride = r8_row_bytes(operand_.features);
-    return {all + rows.begin * stride, rows.size(), stride};
-  }
   if (!sources_) return {all + rows.begin, rows.size(), operand_.rows};
   Block* const gathered = reinterpret_cast<Block*>(gathered_);
   if (rows != gathered_rows_) {
@@ -140,10 +133,37 @@ Inputs<Block> Multiplier::inputs_of(Range rows) {
   return {gathered, rows.size(), rows.size()};
 }
 
+void Multiplier::multiply_r8(const Layer& layer, Range rows, Range outputs, float* sums, float* to,
+                             int64_t to_stride) const {
+  const Isa& isa = operand_.isa;
+  alignas(kLineBytes) float bias[kStrip] = {};
+  if (layer.bias.data) isa.tile.load(layer.bias.from(0, outputs.begin), 1, outputs.size(), bias, 0);
+  isa.linear_r8.multiply(R8Rows::at(blocks_, operand_.features).from(rows.begin), rows.size(),
+                         layer.weights, outputs.begin, outputs.size(), sums, {bias, to, to_stride});
+}
+
+void Multiplier::multiply_into(Matrix out, const Layer& layer, const Tiling& tiling, Range rows,
+                               Range outputs) {
+  // R8's tiles can store their floats themselves, behind the next tile's arithmetic.
+  if (operand_.is_r8() && out.dtype == DType::kFloat32 && out.column_stride == 1 &&
+      outputs.size() % kTile == 0)
+    return multiply_r8(layer, rows, outputs, results_, static_cast<float*>(out.data),
+                       out.row_stride);
+  const float* const sums = multiply(layer, tiling, rows, outputs);
+  for (int64_t n = 0; n < outputs.size(); n += kStrip) {
+    operand_.isa.tile.store(sums + n * rows.size(), kStrip, rows.size(),
+                            std::min(kStrip, outputs.size() - n), out.from(0, n));
+  }
+}
+
 float* Multiplier::multiply(const Layer& layer, const Tiling& tiling, Range rows, Range outputs,
                             int result) {
   const Isa& isa = operand_.isa;
   float* const sums = results_ + result * result_floats_;
+  if (operand_.is_r8()) {
+    multiply_r8(layer, rows, outputs, sums, sums, kStrip);
+    return sums;
+  }
   const int64_t height = rows.size(), width = outputs.size();
   const auto run = [&]<class Block>(const PackedProduct<Block>& product) {
     const Inputs<Block> inputs = inputs_of<Block>(rows);
@@ -155,8 +175,6 @@ float* Multiplier::multiply(const Layer& layer, const Tiling& tiling, Range rows
   };
   if (operand_.precision == Precision::kFloat) {
     run(isa.linear_float.product);
-  } else if (layer.weights.format == kR8) {
-    run(isa.linear_r8.product);
   } else {
     const bool by_lookup = isa.lookup && tiling.tiles == &isa.lookup->tiles && layer.is_ternary &&
                            repays_tables(isa, height, width);

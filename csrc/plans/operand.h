@@ -37,6 +37,7 @@ class Operand {
  private:
   friend class Multiplier;
 
+  bool is_r8() const { return factors_ && precision == Precision::kInt8; }
   int64_t padded_features() const { return round_up(features, kGroup); }
   int64_t prepared_floats(int64_t rows) const;
   void prepare_row(int64_t row, float* blocks, float* widened) const;
@@ -67,10 +68,14 @@ class Multiplier {
   // Computes an item of x·weightᵀ + bias, as one [rows, kStrip] for each strip of its outputs.
   float* multiply(const Layer& layer, const Tiling& tiling, Range rows, Range outputs,
                   int result = 0);
+  void multiply_into(Matrix out, const Layer& layer, const Tiling& tiling, Range rows,
+                     Range outputs);
 
  private:
   template <class Block>
   Inputs<Block> inputs_of(Range rows);
+  void multiply_r8(const Layer& layer, Range rows, Range outputs, float* sums, float* to,
+                   int64_t to_stride) const;
 
   const Operand& operand_;
   const int64_t* const sources_;

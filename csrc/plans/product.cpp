@@ -17,13 +17,8 @@ void Product::run(const Operand& x) const {
     Multiplier multiplier(x, items_.room, 1);
     items_.for_each(work, [&](const Items::Item& item) {
       const Destination& to = destinations_[item.part];
-      const auto [first, last] = item.outputs;
-      const float* const sums =
-          multiplier.multiply(*to.layer, item.tiling, item.rows.after(to.rows.begin), item.outputs);
-      for (int64_t n = first; n < last; n += kStrip) {
-        x.isa.tile.store(sums + (n - first) * item.rows.size(), kStrip, item.rows.size(),
-                         std::min(kStrip, last - n), to.out.from(item.rows.begin, n));
-      }
+      multiplier.multiply_into(to.out.from(item.rows.begin, item.outputs.begin), *to.layer,
+                               item.tiling, item.rows.after(to.rows.begin), item.outputs);
     });
   });
 }

@@ -115,7 +115,7 @@ CPUOPS_INLINE VecI dot_total(VecU sums) {
 constexpr float kInputZero = 128;
 
 CPUOPS_INLINE VecI signed_dot4(VecI sums, VecU codes, VecU inputs) {
-  if constexpr (!kDotIsNarrow) return in_register(VecI(dot4(VecU(sums), inputs, codes)));
+  if constexpr (!kDotIsNarrow) return VecI(dot4(VecU(sums), inputs, codes));
   return in_register(sums + dot_total(dot4(VecU{}, inputs, codes)));
 }
 

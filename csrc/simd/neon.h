@@ -71,12 +71,16 @@ CPUOPS_INLINE VecU dot4(VecU sums, VecU codes, VecU inputs) {
 
 CPUOPS_INLINE VecI dot_total(VecU sums) { return VecI(sums); }
 
+#endif
+
 constexpr float kInputZero = 0;
 
 CPUOPS_INLINE VecI signed_dot4(VecI sums, VecU codes, VecU inputs) {
+#if defined(__ARM_FEATURE_DOTPROD)
   return VecI(dot4(VecU(sums), codes, inputs));
-}
-
+#else
+  return in_register(vpadalq_s16(sums, pair_products(codes, inputs)));
 #endif
+}
 
 }  // namespace cpuops::CPUOPS_ISA

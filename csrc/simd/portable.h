@@ -84,4 +84,13 @@ CPUOPS_INLINE VecU look_up_bytes(ByteTable table, VecU indices) {
   return VecU(found);
 }
 
+// What `signed_dot4` wants added to its inputs: 128 where one operand must be unsigned.
+constexpr float kInputZero = 0;
+
+// As `dot4`, but for signed codes and whole int32 sums. Codes 0 and 1, and 2 and 3, must sum to at
+// most ±128.
+CPUOPS_INLINE VecI signed_dot4(VecI sums, VecU codes, VecU inputs) {
+  return in_register(sums + dot_total(VecU(pair_products(codes, inputs))));
+}
+
 }  // namespace cpuops::CPUOPS_ISA

@@ -86,7 +86,7 @@ void multiply_strip(Inputs<FloatBlock> inputs, const Weights& weights, int64_t f
   std::memset(sums, 0, inputs.rows * kStrip * sizeof(float));
   for (int64_t block = 0; block < weights.blocks(); ++block) {
     const int64_t depth = dequantize_strip(weights, first_output, block, panel);
-    const Scalars rows{inputs.data[block * inputs.stride].values, kBlock, 1};
+    const Scalars rows{inputs.data[block * inputs.block_stride].values, kBlock, 1};
     multiply_add({inputs.rows, kStrip, depth, rows, {panel, kStrip}}, nullptr, {sums, kStrip},
                  {sums, kStrip});
   }

@@ -94,7 +94,7 @@ __attribute__((noinline)) void multiply_columns(Inputs<QuantizedBlock> inputs,
         if constexpr (F::kCoding.has_minimum) panel.minimums[span][v] = found.minimum;
       });
     }
-    const QuantizedBlock* const rows = inputs.data + block * inputs.stride;
+    const QuantizedBlock* const rows = inputs.data + block * inputs.block_stride;
     panel.groups = groups_in<F>(weights, block);
     const PackedCodes<F, Width, HasMoreRows> packed{
         codes, weights.tile_code_bytes,

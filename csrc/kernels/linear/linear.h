@@ -78,19 +78,12 @@ struct FloatBlock {
   float values[kBlock];
 };
 
-// A row of R8's activations is a line with its scale, and then its bytes.
-constexpr int64_t kR8RowHeader = kLineBytes;
-CPUOPS_SHARED int64_t r8_row_bytes(int64_t inputs) {
-  return kR8RowHeader + round_up(inputs, kLineBytes);
-}
-
-// Activations lie block by block, so that a pass over the rows reads them in order. `stride` leads
-// to a row's next block, or for R8 to the next row.
+// Activations lie block by block, so that a pass over the rows reads them in order.
 template <class Block>
 struct Inputs {
   const Block* data;
   int64_t rows;
-  int64_t stride;
+  int64_t block_stride;
 };
 
 // `sums` is one [rows, kStrip] for each strip of the outputs. A call that starts inside a strip
@@ -108,9 +101,30 @@ struct Int8Kernels {
   void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
 };
 
+// R8's activations. A row is a line with its scale, and then its bytes.
+struct R8Rows {
+  uint8_t* data;
+  int64_t stride;
+
+  CPUOPS_SHARED static R8Rows at(void* data, int64_t inputs) {
+    return {static_cast<uint8_t*>(data), kLineBytes + round_up(inputs, kLineBytes)};
+  }
+  CPUOPS_SHARED R8Rows from(int64_t row) const { return {data + row * stride, stride}; }
+};
+
+// Where R8's product leaves x·weightᵀ + bias, in whole tiles.
+struct R8Results {
+  const float* bias;
+  float* data;
+  int64_t stride;
+};
+
 struct R8Kernels {
-  PackedProduct<uint8_t> product;
-  void (*quantize)(const float* from, int64_t count, uint8_t* row);  // `count` is whole groups
+  Tiles tiles;
+  // For outputs within one strip. `sums` is [rows, kStrip] of scratch, and may be the results too.
+  void (*multiply)(R8Rows, int64_t rows, const Weights&, int64_t first_output, int64_t outputs,
+                   float* sums, R8Results);
+  void (*quantize)(const float* from, int64_t count, R8Rows to);  // one row, of whole groups
 };
 
 // These take R8's matrix as it is stored, still rotated, and padded to whole groups.

@@ -172,7 +172,7 @@ void multiply(Inputs<QuantizedBlock> inputs, const Weights& weights, int64_t fir
   for (int64_t block = 0; block < weights.blocks(); ++block) {
     read_weights(weights, first_output, outputs, block, scratch);
     for (int64_t row = 0; row < inputs.rows; row += kRows) {
-      read_rows(inputs.data + block * inputs.stride + row, inputs.rows - row, scratch);
+      read_rows(inputs.data + block * inputs.block_stride + row, inputs.rows - row, scratch);
       for (int pass = 0; pass < kPasses - 1; ++pass)
         (pass % kGroupPasses ? keep_pass<false> : keep_pass<true>)(pass, outputs, scratch);
       finish_block(outputs, scratch, scratch.totals[row / kRows]);

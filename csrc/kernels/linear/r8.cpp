@@ -19,10 +19,23 @@ constexpr int64_t kMostDepth = 512;  // inputs whose weights stay in L1 while th
 constexpr int kChunkSteps = 4;       // between prefetches
 constexpr int64_t kChunkBytes = kChunkSteps * kLineBytes;
 
+// Rows on their way through the tiles: their activations, their sums so far and their results.
+struct Band {
+  R8Rows x;
+  float* sums;
+  R8Results results;
+
+  CPUOPS_INLINE_MEMBER Band from(int64_t row, int64_t output = 0) const {
+    return {x.from(row),
+            sums + row * kStrip + output,
+            {results.bias + output, results.data + row * results.stride + output, results.stride}};
+  }
+};
+
 // A stretch of the inputs, for Width vectors of outputs.
 struct Panel {
   const uint8_t* codes;
-  int64_t tile_stride, chunks;
+  int64_t tile_stride, first_input, chunks;
   const uint8_t* scales;  // of its first output
   bool is_first, is_last;
   // The next panel is fetched bit by bit, behind the arithmetic of all this one's tiles.
@@ -36,10 +49,10 @@ CPUOPS_INLINE int64_t offset_of(int v, int64_t stride) {
 }
 
 template <int Height, int Width>
-CPUOPS_INLINE void multiply_tile(const uint8_t* rows, int64_t stride, int64_t first_input,
-                                 Panel& panel, float* sums) {
+CPUOPS_INLINE void multiply_tile(const Band& band, Panel& panel) {
   VecI dots[Height][Width] = {};
-  const uint8_t *codes = panel.codes, *values = rows + kR8RowHeader + first_input;
+  const uint8_t *codes = panel.codes, *values = band.x.data + kLineBytes + panel.first_input;
+  const int64_t stride = band.x.stride;
   _Pragma("GCC unroll 1") for (int64_t chunk = panel.chunks; chunk > 0; --chunk) {
     _Pragma("GCC unroll 1") for (int64_t fetch = panel.fetches; fetch > 0; --fetch) {
       CPUOPS_UNROLL
@@ -62,40 +75,48 @@ CPUOPS_INLINE void multiply_tile(const uint8_t* rows, int64_t stride, int64_t fi
     }
   }
 
+  // The activations' zero is not 0, so a sum starts from what that adds to it.
+  Vec totals[Height][Width];
   CPUOPS_UNROLL
   for (int v = 0; v < Width; ++v) {
-    const uint8_t* const fields = panel.scales + offset_of(v, kR8TileScaleBytes);
-    const Vec scale = load_as<Vec>(fields), start = load_as<Vec>(fields + 4 * kTile) * -kInputZero;
+    const uint8_t* const code_sums = panel.scales + offset_of(v, kR8TileScaleBytes) + 4 * kTile;
     CPUOPS_UNROLL
     for (int r = 0; r < Height; ++r) {
-      float* const sum = sums + r * kStrip + v * kLanes;
-      const Vec total = (panel.is_first ? start : load(sum)) + to_float(dots[r][v]);
-      store(sum, panel.is_last ? total * scale * load_as<float>(rows + r * stride) : total);
+      totals[r][v] = to_float(dots[r][v]) + (panel.is_first ? load_as<Vec>(code_sums) * -kInputZero
+                                                            : load(band.from(r, v * kLanes).sums));
+    }
+  }
+  CPUOPS_UNROLL
+  for (int r = 0; r < Height; ++r) {
+    const Vec row_scale = splat(load_as<float>(band.x.from(r).data));
+    CPUOPS_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      const auto [_, sums, results] = band.from(r, v * kLanes);
+      if (panel.is_last) {
+        const Vec scale = load_as<Vec>(panel.scales + offset_of(v, kR8TileScaleBytes));
+        store(results.data, fma(totals[r][v] * scale, row_scale, load(results.bias)));
+      } else {
+        store(sums, totals[r][v]);
+      }
     }
   }
 }
 
 // Rows are cut into `tiles` of nearly equal height, since a low tile waits on its own sums.
 template <int Width, int Height = kHeight>
-__attribute__((noinline)) void multiply_panel(Inputs<uint8_t> inputs, int64_t tiles,
-                                              int64_t first_input, const Panel& shared,
-                                              float* sums) {
-  Panel panel = shared;  // a copy can stay in registers
-  for (; inputs.rows > tiles * (Height - 1); inputs.rows -= Height, --tiles) {
-    multiply_tile<Height, Width>(inputs.data, inputs.stride, first_input, panel, sums);
-    inputs.data += Height * inputs.stride;
-    sums += Height * kStrip;
-  }
+__attribute__((noinline)) void multiply_panel(Band band, int64_t rows, int64_t tiles, Panel panel) {
+  for (; rows > tiles * (Height - 1); rows -= Height, --tiles, band = band.from(Height))
+    multiply_tile<Height, Width>(band, panel);
   if constexpr (Height > 1) {
-    if (inputs.rows > 0) multiply_panel<Width, Height - 1>(inputs, tiles, first_input, panel, sums);
+    if (rows > 0) multiply_panel<Width, Height - 1>(band, rows, tiles, panel);
   }
 }
 
 template <int Width>
-void multiply_columns(Inputs<uint8_t> inputs, const Weights& weights, int64_t first_output,
-                      int64_t outputs, float* sums) {
+void multiply_columns(const Band& band, int64_t rows, const Weights& weights, int64_t first_output,
+                      int64_t outputs) {
   constexpr int64_t kColumns = Width * kLanes, kChunk = 4 * kChunkSteps;
-  const int64_t tiles = ceil_div(inputs.rows, kHeight), fetches = ceil_div(kChunkSteps, tiles);
+  const int64_t tiles = ceil_div(rows, kHeight), fetches = ceil_div(kChunkSteps, tiles);
   const int64_t chunks = ceil_div(weights.inputs, kChunk);
   const int64_t panels = chunks ? ceil_div(chunks, kMostDepth / kChunk) : 1;
   const int64_t share = ceil_div(chunks, panels), stride = weights.tile_code_bytes;
@@ -107,6 +128,7 @@ void multiply_columns(Inputs<uint8_t> inputs, const Weights& weights, int64_t fi
       const Panel panel = {
           .codes = codes + first * kChunkBytes,
           .tile_stride = stride,
+          .first_input = first * kChunk,
           .chunks = lesser(share, chunks - first),
           .scales = weights.scales + (first_output + n) / kTile * kR8TileScaleBytes,
           .is_first = i == 0,
@@ -115,22 +137,22 @@ void multiply_columns(Inputs<uint8_t> inputs, const Weights& weights, int64_t fi
           .fetched = 0,
           .fetch_step = ceil_div(kChunkBytes, tiles * fetches),
           .fetches = fetches};
-      multiply_panel<Width>(inputs, tiles, first * kChunk, panel, sums + n);
+      multiply_panel<Width>(band.from(0, n), rows, tiles, panel);
     }
   }
   if constexpr (kColumns > kTile) {
     if (n < outputs)
-      multiply_columns<Width / 2>(inputs, weights, first_output + n, outputs - n, sums + n);
+      multiply_columns<Width / 2>(band.from(0, n), rows, weights, first_output + n, outputs - n);
   }
 }
 
-void multiply(Inputs<uint8_t> inputs, const Weights& weights, int64_t first_output, int64_t outputs,
-              float* sums, float*) {
-  multiply_columns<kWidth>(inputs, weights, first_output, outputs, sums);
+void multiply(R8Rows x, int64_t rows, const Weights& weights, int64_t first_output, int64_t outputs,
+              float* sums, R8Results results) {
+  multiply_columns<kWidth>({x, sums, results}, rows, weights, first_output, outputs);
 }
 
 // A NaN or an infinity becomes the scale, and so reaches every output of the row.
-void quantize(const float* from, int64_t count, uint8_t* row) {
+void quantize(const float* from, int64_t count, R8Rows to) {
   constexpr float kLeast = 1e-35f;     // whose inverse is still a float
   VecI largest = VecI(splat(kLeast));  // as integers, magnitudes keep their order, with NaN on top
   _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i += kLanes) {
@@ -139,14 +161,12 @@ void quantize(const float* from, int64_t count, uint8_t* row) {
   }
   const int32_t largest_bits = reduce_max(largest);
   const float scale = load_as<float>(&largest_bits) / 127;
-  std::memcpy(row, &scale, sizeof scale);
+  std::memcpy(to.data, &scale, sizeof scale);
 
-  const Vec inverse = splat(1 / scale);
-  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i += kLanes)
-      store_bytes(row + kR8RowHeader + i, integer_of(load(from + i) * inverse + kRoundingShift));
-  for (int64_t i = 0; i < count && kInputZero; i += 2 * kChunkSteps) {
-    const uint64_t shifted = load_as<uint64_t>(row + kR8RowHeader + i) ^ 0x8080808080808080u;
-    std::memcpy(row + kR8RowHeader + i, &shifted, sizeof shifted);
+  const Vec inverse = splat(1 / scale), shift = splat(kRoundingShift + kInputZero);
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i += kLanes) {
+    const VecU shifted = VecU(fma(load(from + i), inverse, shift));
+    store_bytes(to.data + kLineBytes + i, VecI(shifted << 24) >> 24);
   }
 }
 
@@ -157,7 +177,7 @@ double time(int64_t rows, int64_t outputs) {
 
 }  // namespace
 
-extern const linear::R8Kernels r8_kernels = {{{kHeight, 96, kTile, kStrip, 0, time}, multiply},
-                                             quantize};
+extern const linear::R8Kernels r8_kernels = {
+    {kHeight, 96, kTile, kStrip, 0, time}, multiply, quantize};
 
 }  // namespace cpuops::CPUOPS_ISA

@@ -1,0 +1,161 @@
+"""`quantize` on published models, uncompiled, beside float32 and `quantize_dynamic`."""
+
+import argparse
+import copy
+import multiprocessing
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import torch_cpuops as cpuops
+from torch_cpuops.commands.timing import check_agreement, race
+
+from . import limits, machine
+from .encoder_workloads import NAMES, TEXT, load, workloads
+from .memory import peak_growth
+from .report import Ratio, Row, Share, print_table, speedup
+
+LANGUAGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+SHAPES = ((384, 384), (1536, 384), (3072, 768), (768, 3072), (8192, 2048))
+DYNAMIC = "quantize_dynamic"
+
+
+def quantized(dense: nn.Module, format: str) -> nn.Module:
+    if format == DYNAMIC:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it is deprecated
+            return torch.ao.quantization.quantize_dynamic(dense)
+    cpuops.quantize(model := copy.deepcopy(dense), format)
+    return model
+
+
+def product(_: list[str]) -> Iterator[Row]:
+    """One layer with a bias, from float32 to float32."""
+    peak = limits.int8()
+    for outputs, inputs in SHAPES:
+        dense = nn.Sequential(nn.Linear(inputs, outputs))
+        layers = {format: quantized(dense, format)[0] for format in ("R8", "Q8_0", DYNAMIC)}
+        for rows in (1, 4, 16, 128, 1024):
+            x = torch.randn(rows, inputs)
+            for format, layer in layers.items():
+                check_agreement(format, layer(x), dense(x), 0.04)
+            calls = {format: partial(layer, x) for format, layer in layers.items()}
+            times = race({**calls, "peak": peak.run}, 7)
+            rate = peak.work / times.pop("peak").median
+            yield {
+                "shape": f"{outputs} × {inputs}",
+                "rows": rows,
+                **times,
+                **{f"over {peer}": speedup(times["R8"], times[peer]) for peer in ("Q8_0", DYNAMIC)},
+                "of int8 peak": Share(2 * x.numel() * outputs / times["R8"].median / rate),
+            }
+
+
+def speed(models: list[str]) -> Iterator[Row]:
+    for name in models:
+        dense = load(name)
+        contenders = {
+            "R8": quantized(dense, "R8"),
+            "float32": dense,
+            DYNAMIC: quantized(dense, DYNAMIC),
+        }
+        for work in workloads(name, dense):
+            times = race(
+                {key: partial(work.run, model) for key, model in contenders.items()}, 7, 0.2
+            )
+            yield {
+                "model": name,
+                "inputs": work.inputs,
+                **times,
+                "speed-up": speedup(*times.values()),
+            }
+
+
+def error(models: list[str]) -> Iterator[Row]:
+    """The relative L2 error of the last hidden states."""
+    for name in models:
+        dense = load(name)
+        contenders = {format: quantized(dense, format) for format in ("R8", "Q8_0", DYNAMIC)}
+        for work in workloads(name, dense):
+            exact = work.states(dense)
+            errors = {
+                format: float((work.states(model) - exact).norm() / exact.norm())
+                for format, model in contenders.items()
+            }
+            cells = {format: f"{value:.1%}" for format, value in errors.items()}
+            ratio = Ratio(errors["R8"] / errors["Q8_0"])
+            yield {"model": name, "inputs": work.inputs, **cells, "R8 over Q8_0": ratio}
+
+
+def divergence(_: list[str]) -> Iterator[Row]:
+    """The mean KL divergence from float32, on four pieces of 512 tokens."""
+    for name in LANGUAGE_MODELS:
+        dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokens = transformers.AutoTokenizer.from_pretrained(name)(
+            TEXT, return_tensors="pt"
+        ).input_ids
+        pieces = [piece[:, :512] for piece in tokens.chunk(4, 1)]
+
+        def log_chances(model: Any, pieces: list[Tensor] = pieces) -> Tensor:
+            return torch.cat([model(piece).logits.log_softmax(-1) for piece in pieces])
+
+        exact = log_chances(dense)
+        nats = {
+            format: float(
+                (exact.exp() * (exact - log_chances(quantized(dense, format)))).sum(-1).mean()
+            )
+            for format in ("R8", "Q8_0", DYNAMIC)
+        }
+        cells = {format: f"{value:.4f}" for format, value in nats.items()}
+        yield {"model": name, **cells, "R8 over Q8_0": Ratio(nats["R8"] / nats["Q8_0"])}
+
+
+def memory(models: list[str]) -> Iterator[Row]:
+    for name in models:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            yield pool.apply(_memory_row, (name,))
+
+
+def _memory_row(name: str) -> Row:
+    """How far the process's peak rises over the loaded model, whose weights are all in memory."""
+    model = load(name)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    sizes = [parameter.nbytes / 1e6 for parameter in model.parameters()]
+    del parameter
+    cpuops.quantize(nn.Sequential(nn.Linear(256, 256)))  # loads the code
+    _, growth = peak_growth(partial(cpuops.quantize, model))
+    return {
+        "model": name,
+        "MB": round(sum(sizes)),
+        "two of its largest layer": round(2 * max(sizes)),
+        "more while packing": round(growth / 1e6),
+    }
+
+
+TABLES = {table.__name__: table for table in (product, speed, error, divergence, memory)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.quantized_models", description=__doc__
+    )
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=list(NAMES))
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(", ".join(f"{name}: {value}" for name, value in machine.describe().items()))
+    with torch.no_grad():
+        for table in args.tables:
+            print(f"\n## {table}\n")
+            print_table(TABLES[table](args.models))
+
+
+if __name__ == "__main__":
+    main()
