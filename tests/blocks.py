@@ -29,6 +29,8 @@ def block_size(format):
     """Its weights and its bytes."""
     if format == "PQ2_0":
         return 128, 34
+    if format == "R8":
+        return 1, 1
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
@@ -41,6 +43,8 @@ def with_scales(blocks, format, scales):
 
 def random_blocks(format, outputs, inputs, generator=None):
     """Every code and sub-block scale, under scales of both signs."""
+    if format == "R8":
+        return _random_r8(outputs, inputs, generator)
     weights, size = block_size(format)
     shape = (outputs, inputs // weights)
     blocks = torch.randint(256, (*shape, size), dtype=torch.uint8, generator=generator)
@@ -53,8 +57,28 @@ def random_blocks(format, outputs, inputs, generator=None):
     return blocks.flatten(1)
 
 
+def _random_r8(outputs, inputs, generator):
+    """A few columns have factors of their own."""
+    codes = torch.randint(-128, 128, (outputs, inputs), generator=generator)
+    firsts, seconds = codes[:, : inputs // 2 * 2 : 2], codes[:, 1::2]
+    seconds.copy_((firsts + seconds).clamp(-128, 128) - firsts)
+    scales = torch.empty(outputs, 1).uniform_(-1e-3, 1e-3, generator=generator)
+    kinds = torch.tensor([64] * 28 + [0, 62, 63, 65])
+    signs, picks = (torch.randint(n, (inputs,), generator=generator) for n in (2, len(kinds)))
+    return r8_blocks(scales, codes, 128 * signs + kinds[picks])
+
+
+def r8_blocks(scales, codes, column_bytes):
+    blocks = torch.zeros(len(codes) + 1, 4 + len(column_bytes), dtype=torch.uint8)
+    blocks[:-1, :4], blocks[:-1, 4:] = scales.view(torch.uint8), codes % 256
+    blocks[-1, 4:] = column_bytes
+    return blocks
+
+
 def weights_of(blocks, format):
     """In float64."""
+    if format == "R8":
+        return oracles.r8_rows(blocks) @ oracles.r8_rotation(blocks[-1, 4:])
     if format != "PQ2_0":
         kind = gguf.GGMLQuantizationType[format]
         return torch.from_numpy(gguf.dequantize(blocks.contiguous().numpy(), kind)).double()

@@ -140,3 +140,23 @@ def rotation_matrix(block_size, signs):
     rows = [[(-1.0) ** (i & j).bit_count() for j in index] for i in index]
     block = torch.tensor(rows, dtype=torch.float64) / math.sqrt(block_size)
     return signs.double()[:, None] * torch.block_diag(*[block] * (len(signs) // block_size))
+
+
+def r8_rotation(column_bytes):
+    """The `[K, K]` matrix that takes an input to the one that R8's codes multiply."""
+    count, exponents = len(column_bytes), (column_bytes % 128).double()
+    signs = 1 - 2 * (column_bytes // 128).double()
+    matrix = torch.diag(signs * 2 ** (exponents - 64) * (exponents > 0))
+    size = min(2 ** max(count.bit_length() - 1, 0), 128)
+    for first in range(0, count - size + 1, size):
+        run = slice(first, first + size)
+        matrix[run] = rotation_matrix(size, torch.ones(size)).T @ matrix[run]
+    if count % size:
+        matrix[-size:] = rotation_matrix(size, signs[-size:]).T @ matrix[-size:]
+    return matrix
+
+
+def r8_rows(blocks):
+    """Codes times scales."""
+    scales = blocks[:-1, :4].flatten().clone().view(torch.float32)
+    return blocks[:-1, 4:].view(torch.int8).double() * scales[:, None]

@@ -43,9 +43,10 @@ def assert_computes(layer, reference, inputs):
 
 def check_each_format_splits_both_ways(mesh):
     """With an odd count of rows, and of blocks, so that the cut falls inside one."""
-    for format in packed.FORMATS:
-        inputs = 3 * packed.describe(format).block_weights
-        whole = random_linear(format, 5, inputs, activations="float")
+    cases = [(format, 5, 3 * packed.describe(format).block_weights) for format in packed.FORMATS]
+    cases += [("R8", 6, 7), ("R8", 1, 256), ("R8", 5, 300), ("R8", 4, 520)]
+    for format, outputs, inputs in cases:
+        whole = random_linear(format, outputs, inputs, activations="float")
         weight = weights_of(whole.blocks, format).double()
         for style in styles():
             layer = split_copy(whole, mesh, style)
@@ -68,9 +69,9 @@ def check_int8_and_rotations_match_one_process(mesh):
 
 def check_embeddings_split_both_ways(mesh):
     indices = torch.tensor([[0, 6, 3], [4, 4, 1]])
-    for rotation in (None, random_rotation(192)):
-        blocks = random_blocks("Q4_0", 7, 192)
-        whole = PackedEmbedding.from_blocks(blocks, "Q4_0", rotation=rotation)
+    for format, rotation in (("Q4_0", None), ("Q4_0", random_rotation(192)), ("R8", None)):
+        blocks = random_blocks(format, 7, 192)
+        whole = PackedEmbedding.from_blocks(blocks, format, rotation=rotation)
         for style in styles():
             layer = split_copy(whole, mesh, style)
             assert_same_bits(layer(indices), whole(indices))
@@ -87,7 +88,13 @@ def check_the_source_rank_gives_the_weights(mesh):
 
 
 def check_state_dicts_are_the_whole_layers(mesh):
-    old, new = (random_linear("Q4_0", 5, 192, rotation=random_rotation(192)) for _ in range(2))
+    for formats in (("Q4_0", "Q4_0"), ("R8", "R8"), ("Q8_0", "R8")):
+        assert_loads(
+            mesh, *(random_linear(f, 5, 192, rotation=random_rotation(192)) for f in formats)
+        )
+
+
+def assert_loads(mesh, old, new):
     old.activations = new.activations = "float"
     for style in styles():
         layer = split_copy(old, mesh, style)

@@ -14,6 +14,7 @@ void check_norm(const Isa& isa);
 void check_attention(const Isa& isa);
 void check_products(const Isa& isa);
 void check_linear(const Isa& isa);
+void check_r8(const Isa& isa);
 void check_plans(const Isa& isa);
 
 }  // namespace cpuops::test

@@ -10,7 +10,8 @@ from tests.samples import packed_answers as answers
 from tests.samples.entry import Op
 from torch_cpuops import packed
 
-_FORMATS = FORMATS[::-1]
+_IN_BLOCKS = FORMATS[::-1]
+_FORMATS = [*_IN_BLOCKS, "R8"]
 
 
 def blocks_of(draw, format, outputs, inputs):
@@ -27,6 +28,8 @@ def _data(draw, format, outputs, inputs):
 
 def _inputs(draw, *formats, large=256):
     step = max(block_size(format)[0] for format in formats)
+    if step == 1:
+        return draw.size(5, 150, large=300)
     return draw.size(step, 5 * step if step == 32 else 256, large=large)
 
 
@@ -65,8 +68,8 @@ def _matrices(draw):
     return one, one | pair
 
 
-def _mlp(draw):
-    gate, up, down = (draw.option(f"{part}_format", *_FORMATS) for part in ("gate", "up", "down"))
+def _mlp(draw, formats=_FORMATS):
+    gate, up, down = (draw.option(f"{part}_format", *formats) for part in ("gate", "up", "down"))
     inputs, hidden = _inputs(draw, gate, up), _inputs(draw, down, large=512)
     outputs = draw.size(9, 70, large=130)
     curves = "situ", "silu", "gelu_none", "gelu_tanh", "gelu_quick"
@@ -94,7 +97,7 @@ def _mlp(draw):
 
 
 def _experts(draw):
-    arguments, count = _mlp(draw), draw.size(1, 3, large=3, may_be_zero=False)
+    arguments, count = _mlp(draw, _IN_BLOCKS), draw.size(1, 3, large=3, may_be_zero=False)
     tokens, top_k = draw.tokens(1, 2, 5), draw.size(1, 2, large=2)
     inputs, hidden = arguments["x"].shape[-1], arguments["hidden_features"]
     shapes = {
@@ -164,6 +167,7 @@ _MIXED = {"gate_format": "Q4_K", "up_format": "PQ2_0", "down_format": "Q6_K"}
 _LINEARS = {
     "packed": {"format": "Q5_K", "bias": True, "rotated": True},
     "packed_int8": {"format": "Q8_0", "activations": "int8"},
+    "r8": {"format": "R8", "activations": "int8", "bias": True},
     "ternary": {"format": "PQ2_0", **_BY_LOOKUP},
 }
 _PROJECTS = {"packed_project": {"format": "Q4_0", "other_format": "IQ4_XS"}}

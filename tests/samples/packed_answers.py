@@ -5,17 +5,15 @@ from functools import partial
 import torch
 
 import torch_cpuops as cpuops
-from tests.blocks import block_size, weights_of
+from tests.blocks import weights_of
 from torch_cpuops.packed import PackedMatrix, composite
-from torch_cpuops.packed.matrix import check_blocks, check_header, check_size, dense_rows
+from torch_cpuops.packed.matrix import check_blocks, check_header, check_size
 from torch_cpuops.packed.rotation import check_rotation, hadamard
 
 
 def dequantized(blocks, format):
-    check_blocks(blocks, format)
-    weights, size = block_size(format)
-    if blocks.numel() == 0:
-        return torch.zeros(len(blocks), blocks.shape[1] // size * weights)
+    if 0 in (shape := check_blocks(blocks, format)):
+        return torch.zeros(shape)
     return weights_of(blocks, format).float()
 
 
@@ -23,7 +21,7 @@ def dense(data, out_features, format):
     matrix = PackedMatrix(data, format, out_features)
     check_size(matrix)
     check_header(matrix)
-    return dense_rows(matrix, torch.arange(out_features))
+    return composite.embedding(torch.arange(out_features), matrix, torch.float32, None, 0)
 
 
 def linear(x, data, out_features, format, **options):

@@ -104,6 +104,18 @@ def test_every_format_keeps_its_weights_in_a_saved_file(activations, tmp_path):
         assert_near(torch.from_numpy(found), x.double() @ weight.T)
 
 
+@pytest.mark.parametrize("activations", ["int8", pytest.param("float", marks=pytest.mark.slow)])
+def test_r8_is_an_integer_product(activations):
+    table = cpuops.PackedEmbedding.from_blocks(random_matrix("R8", 9, 150)[0], "R8")
+    blocks, bias = random_matrix("R8", 17, 150)[0], torch.randn(17)
+    linear = cpuops.PackedLinear.from_blocks(blocks, "R8", bias, activations=activations)
+    module = Applying(lambda tokens, table, linear: linear(table(tokens)), table, linear)
+    program, nodes = export(module, torch.randint(9, (2, 5)), **ANY_BATCH_AND_LENGTH)
+    assert nodes["MatMulInteger"] == (activations == "int8")
+    tokens = torch.randint(9, (3, 4))
+    assert_near(program(tokens)[0], module(tokens).double())
+
+
 def test_an_exported_program_of_any_length():
     def run(tokens, table, linear):
         x = table(tokens)

@@ -93,9 +93,10 @@ class SplitLayer(WeightedModule):
         size, signs = (0, None) if rotation is None else (rotation.block_size, rotation.signs)
         self.share = replace(self.share, format=format, rotation_block_size=size)
         self.whole_signs = signs
-        held = self.share.held_columns
+        held = self.share.held if self.share.axis == 1 else range(self.share.shape[1])
         own = None if signs is None else Rotation(size, signs[held.start : held.stop])
-        matrix, grid = pack(self.share.cut(blocks), format), self.weight.contents.column_grid
+        blocks = blocks.index_select(self.share.axis, self.share.places(blocks.device))
+        matrix, grid = pack(blocks, format), self.weight.contents.column_grid
         part = _Part(*matrix, column_grid=grid, whole_shape=self.share.shape)
         self._hold(part.rotated(own), self.weight.dtype)
 
@@ -121,7 +122,7 @@ class SplitLayer(WeightedModule):
             old = self._stored_blocks("weight").full_tensor()
         else:  # only what a failed load leaves in place
             old = self.packed_data.new_zeros(self.blocks.shape)
-            self.share.cut(old).copy_(unpack(self.matrix))
+            old.index_copy_(self.share.axis, self.share.places(old.device), unpack(self.matrix))
         whole = Contents(*pack(old, self.format), column_grid=before.contents.column_grid)
         self._hold(whole.rotated(rotation), before.dtype)
         try:
@@ -139,7 +140,7 @@ class SplitLinear(SplitLayer, PackedLinear):
     bias: Any  # a DTensor or None
 
     def forward_cpu(self, x: Any) -> Tensor:
-        share, bias = self.share, self.bias
+        share, margins, bias = self.share, self.share.margins, self.bias
         if x.size(-1) != self.in_features:
             raise ValueError(
                 f"x must have the weight's {self.in_features} features in its last axis, "
@@ -147,13 +148,13 @@ class SplitLinear(SplitLayer, PackedLinear):
             )
         if share.axis == 0:
             x = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-            out = self._product(x, None if bias is None else bias.to_local())
+            out = self._product(x, None if bias is None else F.pad(bias.to_local(), margins))
+            out = out.narrow(-1, margins[0], len(share.own)).contiguous()
             return share.as_shard(out, -1, self.out_features)
 
-        own, held = share.own, share.held_columns
         x = x.redistribute(placements=[Shard(-1)]).to_local()
-        if held != own:  # zeros stand for the inputs that the neighbours multiply
-            x = F.pad(x, (own.start - held.start, held.stop - own.stop))
+        if any(margins):  # zeros stand for the inputs that the neighbours multiply
+            x = F.pad(x, margins)
         if bias is not None:  # only one term of the sum has it
             bias = bias.to_local(grad_placements=[Partial()]) * (share.mesh.get_local_rank() == 0)
         return DTensor.from_local(self._product(x, bias), share.mesh, [Partial()])
@@ -170,7 +171,7 @@ class SplitEmbedding(SplitLayer, PackedEmbedding):
         indices = indices.full_tensor()
         if share.axis == 1:
             rows = super().forward_cpu(indices)
-            rows = rows.narrow(-1, own.start - share.held_columns.start, len(own))
+            rows = rows.narrow(-1, share.margins[0], len(own))
             return share.as_shard(rows.contiguous(), -1, self.embedding_dim)
 
         check_integer("indices", indices)
@@ -181,5 +182,5 @@ class SplitEmbedding(SplitLayer, PackedEmbedding):
             )
         is_own = (indices >= own.start) & (indices < own.stop)
         rows = indices.new_zeros(*indices.shape, self.embedding_dim, dtype=self.weight.dtype)
-        rows[is_own] = super().forward_cpu(indices[is_own] - own.start)
+        rows[is_own] = super().forward_cpu(indices[is_own] - share.held.start)
         return DTensor.from_local(rows, share.mesh, [Partial()])

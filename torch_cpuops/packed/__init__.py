@@ -42,8 +42,10 @@ from .formats import R8 as R8
 from .formats import TERNARY as TERNARY
 from .formats import format_numbered as format_numbered
 from .linear import check_is_linear as check_is_linear
+from .matrix import blocks_shape as blocks_shape
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header
+from .matrix import factors_of as factors_of
 from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
@@ -52,6 +54,9 @@ from .module import WeightedModule as WeightedModule
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
+from .r8 import R8_RUN as R8_RUN
+from .r8 import rotate as rotate
+from .r8 import rotate_transposed as rotate_transposed
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .rounding import is_slightly_changed as is_slightly_changed

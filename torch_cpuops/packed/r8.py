@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .rotation import hadamard
 
-RUN = 128
+R8_RUN = 128
 SCALE_BYTES = 4
 LARGEST_CODE, LARGEST_PAIR = 127, 128
 _EXPONENT_BIAS = 64
@@ -44,7 +44,7 @@ def rotate_weights(rows: Tensor, factors: Tensor) -> Tensor:
 
 def _runs(count: int) -> tuple[int, int]:
     """Their size, and the inputs in the whole ones."""
-    size = next((RUN >> shift for shift in range(8) if RUN >> shift <= count), 1)
+    size = next((R8_RUN >> shift for shift in range(8) if R8_RUN >> shift <= count), 1)
     return size, count // size * size
 
 
@@ -82,9 +82,9 @@ def column_ratios(weight: Tensor) -> Tensor:
 def factors_for(ratios: Tensor) -> Tensor:
     is_odd = (ratios > _ODD_RATIO) | (ratios < 1 / _ODD_RATIO)
     powers = ratios.log2().round().clamp(1 - _EXPONENT_BIAS, _EXPONENT_BIAS - 1).exp2()
-    signs = ratios.new_tensor([1 - 2 * (_SIGNS >> i & 1) for i in range(RUN)])
+    signs = ratios.new_tensor([1 - 2 * (_SIGNS >> i & 1) for i in range(R8_RUN)])
     sizes = torch.where(is_odd, powers, 1) * (ratios > 0)
-    return sizes * signs.repeat(len(ratios) // RUN + 1)[: len(ratios)]
+    return sizes * signs.repeat(len(ratios) // R8_RUN + 1)[: len(ratios)]
 
 
 def scales_for(values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""The packed ops in ONNX, with ONNX Runtime's `MatMulNBits` for every format."""
+"""The packed ops in ONNX, with `MatMulInteger` for R8, and ONNX Runtime's `MatMulNBits` otherwise."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,13 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.lowering import ONNX_FORMS
-from ...packed import PackedMatrix, activate, hadamard, round_to_int8
+from ...packed import R8, PackedMatrix, activate, hadamard, rotate, rotate_transposed, round_to_int8
 from .indices import rows_at
-from .weights import GROUP, Weights, weights_of
+from .weights import GROUP, Weights, r8_weights_of, weights_of
 
 
-def _prepared(x: Tensor, activations: str, signs: Tensor | None, block_size: int) -> Tensor:
-    x = x.float() if signs is None else hadamard(x.float() * signs, block_size)
+def _rounded(x: Tensor, activations: str) -> Tensor:
     return round_to_int8(x) if activations == "int8" else x
 
 
@@ -40,6 +40,41 @@ def _product(x: Tensor, weights: Weights, bias: Tensor | None, activations: str)
     return out if bias is None else out + bias.float()
 
 
+def _r8_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, activations: str) -> Tensor:
+    codes, scales, factors = r8_weights_of(matrix)
+    x = rotate(x, factors)
+    if activations == "int8":
+        step = x.abs().amax(-1, keepdim=True) / 127
+        shifted = (x / torch.where(step > 0, step, 1)).round() + 128
+        sums = torch.onnx.ops.symbolic(
+            "MatMulInteger",
+            [shifted.to(torch.uint8), codes, torch.tensor(128, dtype=torch.uint8)],
+            dtype=torch.int32,
+            shape=(*x.shape[:-1], matrix.out_features),
+        )
+        out = sums.float() * scales * step
+    else:
+        out = x @ codes.float() * scales
+    return out if bias is None else out + bias.float()
+
+
+def _products(
+    x: Tensor,
+    layers: Iterable[tuple[PackedMatrix, Tensor | None]],
+    activations: str,
+    signs: Tensor | None,
+    block_size: int,
+) -> list[Tensor]:
+    x = x.float() if signs is None else hadamard(x.float() * signs, block_size)
+    rounded = _rounded(x, activations)  # the exporter drops it if it is unused
+    return [
+        _r8_product(x, matrix, bias, activations)
+        if matrix.format == R8
+        else _product(rounded, weights_of(matrix), bias, activations)
+        for matrix, bias in layers
+    ]
+
+
 def _project(
     x: Tensor,
     data: list[Tensor],
@@ -50,12 +85,8 @@ def _project(
     signs: Tensor | None,
     block_size: int,
 ) -> list[Tensor]:
-    inputs = _prepared(x, activations, signs, block_size)
-    matrices = map(PackedMatrix, data, formats, out_features)
-    return [
-        _product(inputs, weights_of(matrix), own_bias, activations).to(x.dtype)
-        for matrix, own_bias in zip(matrices, bias, strict=True)
-    ]
+    layers = zip(map(PackedMatrix, data, formats, out_features), bias, strict=True)
+    return [out.to(x.dtype) for out in _products(x, layers, activations, signs, block_size)]
 
 
 def _linear(
@@ -65,25 +96,23 @@ def _linear(
 
 
 def _mlp(x: Tensor, activations: str, **given: Any) -> Tensor:
-    def product(part: str, inputs: Tensor) -> Tensor:
-        weights = weights_of(_matrix(part, given))
-        return _product(inputs, weights, given[f"{part}_bias"], activations)
-
-    inputs = _prepared(x, activations, given["signs"], given["block_size"])
-    hidden = _activated(product("gate", inputs), product("up", inputs), given)
-    hidden = _prepared(hidden, activations, given["down_signs"], given["down_block_size"])
-    return product("down", hidden).to(x.dtype)
+    gate, up, down = (
+        (_matrix(part, given), given[f"{part}_bias"]) for part in ("gate", "up", "down")
+    )
+    gates, ups = _products(x, [gate, up], activations, given["signs"], given["block_size"])
+    rotation = given["down_signs"], given["down_block_size"]
+    return _products(_activated(gates, ups, given), [down], activations, *rotation)[0].to(x.dtype)
 
 
 def _experts(x: Tensor, indices: Tensor, weights: Tensor, activations: str, **given: Any) -> Tensor:
     """One wide MLP of all the experts, in which those that a token did not choose weigh nothing."""
     count = given["gate_data"].shape[0]
-    inputs = _prepared(x, activations, None, 0)
+    inputs = _rounded(x.float(), activations)
     gate, up = (
         _product(inputs, weights_of(_matrix(part, given)), None, activations)
         for part in ("gate", "up")
     )
-    hidden = _prepared(_activated(gate, up, given), activations, None, 0).unflatten(1, (count, -1))
+    hidden = _rounded(_activated(gate, up, given), activations).unflatten(1, (count, -1))
     shares = (rows_at(torch.eye(count), indices) * weights.float()[..., None]).sum(1)[..., None]
     hidden = (hidden * shares).where(shares != 0, 0).flatten(1)
     down = weights_of(_matrix("down", given), experts_axis=1)
@@ -108,13 +137,21 @@ def _embedding(
     signs: Tensor | None,
     block_size: int,
 ) -> Tensor:
-    table = weights_of(PackedMatrix(data, format, num_embeddings), bits=8)
+    rows = _rows(PackedMatrix(data, format, num_embeddings), indices)
+    return (rows if signs is None else hadamard(rows, block_size) * signs).to(dtype)
+
+
+def _rows(matrix: PackedMatrix, indices: Tensor) -> Tensor:
+    if matrix.format == R8:
+        codes, scales, factors = r8_weights_of(matrix)
+        rows = rows_at(codes.T, indices).float() * rows_at(scales[:, None], indices)
+        return rotate_transposed(rows, factors)
+    table = weights_of(matrix, bits=8)
     levels = rows_at(table.codes, indices).float() - table.zero
     rows = levels * rows_at(table.scales, indices)[..., None]
     if table.minimums is not None:
         rows = rows + rows_at(table.minimums, indices)[..., None]
-    rows = rows.flatten(-2)
-    return (rows if signs is None else hadamard(rows, block_size) * signs).to(dtype)
+    return rows.flatten(-2)
 
 
 ONNX_FORMS.update(

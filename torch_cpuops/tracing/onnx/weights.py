@@ -12,9 +12,14 @@ from onnxscript import ir, opset18
 from torch import Tensor
 from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 
-from ...packed import PackedMatrix, check_header, describe, row_slices, split_rows
+from ...packed import R8, PackedMatrix, check_header, describe, factors_of, row_slices, split_rows
 
 GROUP = 32  # inputs that share an int8 scale
+_TYPES = {
+    torch.float32: ir.DataType.FLOAT,
+    torch.uint8: ir.DataType.UINT8,
+    torch.int8: ir.DataType.INT8,
+}
 
 
 class Weights(NamedTuple):
@@ -34,14 +39,25 @@ def weights_of(matrix: PackedMatrix, bits: int | None = None, experts_axis: int 
     return Weights(bits, -min(levels), *_weights(*matrix, bits, experts_axis))
 
 
+def r8_weights_of(matrix: PackedMatrix) -> list[Tensor]:
+    """Its int8 codes as `[K, N]`, its rows' scales and its columns' factors."""
+    return _weights(*matrix, 8, 0)
+
+
 @torch.library.custom_op("cpuops_onnx::weights", mutates_args=())
 def _weights(data: Tensor, format: str, outputs: int, bits: int, experts_axis: int) -> list[Tensor]:
+    if format == R8:
+        return _decoded_r8(PackedMatrix(data, format, outputs))
     experts = [PackedMatrix(row, format, outputs) for row in torch.atleast_2d(data)]
     return _joined([_decoded(expert, bits) for expert in experts], experts_axis)
 
 
 @_weights.register_fake
 def _fake(data: Tensor, format: str, outputs: int, bits: int, experts_axis: int) -> list[Tensor]:
+    if format == R8:
+        inputs = PackedMatrix(data, format, outputs).in_features
+        floats = [data.new_empty(size, dtype=torch.float32) for size in (outputs, inputs)]
+        return [data.new_empty(inputs, outputs, dtype=torch.int8), *floats]
     row = describe(format)
     fields = data.new_empty(row.halves).float(), data.new_empty(row.bytes).int()
     scales, minimums = row.scales(*fields)
@@ -69,6 +85,16 @@ def _decoded(matrix: PackedMatrix, bits: int) -> list[Tensor]:
     return _joined(parts, 0)
 
 
+def _decoded_r8(matrix: PackedMatrix) -> list[Tensor]:
+    check_header(matrix)
+    parts = []
+    for rows in row_slices(matrix.out_features, matrix.in_features):
+        levels, scales, _ = split_rows(matrix, torch.arange(rows.start, rows.stop))
+        parts.append([levels.flatten(1).to(torch.int8), scales.flatten()])
+    codes, scales = _joined(parts, 0)
+    return [codes.T.contiguous(), scales, factors_of(matrix)]
+
+
 def _joined(parts: list[list[Tensor]], axis: int) -> list[Tensor]:
     return [torch.cat(tensors, axis) for tensors in zip(*parts, strict=True)]
 
@@ -89,12 +115,13 @@ def _translate(data: Any, format: str, outputs: int, bits: int, experts_axis: in
         return _weights(data.const_value.raw, *options)
 
     results, constants = [], data.graph.initializers
+    parts = ("codes", "scales", "factors" if format == R8 else "minimums")
     for i, like in enumerate(
         _fake(torch.empty(list(data.shape), dtype=torch.uint8, device="meta"), *options)
     ):
-        name = f"{data.name}_{Weights._fields[2 + i]}_{bits}_{experts_axis}"
+        name = f"{data.name}_{parts[i]}_{bits}_{experts_axis}"
         if name not in constants:
-            dtype = ir.DataType.FLOAT if like.is_floating_point() else ir.DataType.UINT8
+            dtype = _TYPES[like.dtype]
             values = partial(lambda i: ir.Tensor(tensors()[i].numpy()), i)
             lazy = ir.LazyTensor(values, dtype, ir.Shape(like.shape), name=name)
             constants[name] = ir.val(name, dtype, lazy.shape, const_value=lazy)
