@@ -57,8 +57,10 @@ from .linear import LinearKind as LinearKind
 from .linear import check_is_linear as check_is_linear
 from .linear import project_call as project_call
 from .linear import running_parent as running_parent
+from .matrix import blocks_shape as blocks_shape
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header
+from .matrix import factors_of as factors_of
 from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
@@ -69,6 +71,9 @@ from .planning import plan_matrix as plan_matrix
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
+from .r8 import R8_RUN as R8_RUN
+from .r8 import rotate as rotate
+from .r8 import rotate_transposed as rotate_transposed
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .state_dicts import STATE_KEYS as STATE_KEYS
