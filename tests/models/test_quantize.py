@@ -88,7 +88,7 @@ MIXTURES = {
 def test_a_mixture_of_experts(model_type):
     stock = build(model_type, **MIXTURES[model_type])
     model = copy.deepcopy(stock)
-    report = cpuops.quantize(model)
+    report = cpuops.quantize(model, "Q8_0")
     assert not report.left
     dense = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
     assert not any(weight.dim() == 3 and weight.shape[1] > 1 for weight in dense)
@@ -121,6 +121,11 @@ def test_experts_that_compute_something_else_are_left(model_type, settings, reas
     left = {entry.name: entry.detail for entry in cpuops.quantize(model).left}
     assert reason in next(detail for name, detail in left.items() if name.endswith(".experts"))
     assert model(TOKENS).logits.isfinite().all()
+
+
+def test_experts_take_q8_0_by_default():
+    report = cpuops.quantize(build("mixtral", num_local_experts=4))
+    assert {e.detail for e in report.replaced if e.name.endswith(".experts")} == {"Q8_0"}
 
 
 def test_a_subclass_of_the_experts_keeps_its_forward():
@@ -190,7 +195,7 @@ def test_a_bad_skip_changes_nothing(skip, error, message):
 def test_an_mlp_that_is_not_plain_swiglu_is_not_fused():
     stock = build("llama", hidden_act="relu")
     model = copy.deepcopy(stock)
-    report = cpuops.quantize(model)
+    report = cpuops.quantize(model, "Q8_0")
     use_floats(model)
     expected = rounded(stock, report)(TOKENS).logits
     torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)

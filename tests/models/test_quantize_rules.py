@@ -129,11 +129,11 @@ def test_the_report():
     assert (start, norm) == ("dense Classifier: the model itself", "dense LayerNorm: norm")
     size = model.words.packed_data.nbytes + model.hidden.packed_data.nbytes + 4 * 706
     assert summary == (
-        f"95.4% of 15,298 weights are packed: 0.061 MB before, {size / 1e6:.3f} MB after"
+        f"95.3% of 15,298 weights are packed: 0.061 MB before, {size / 1e6:.3f} MB after"
     )
     again = str(cpuops.quantize(model))
     assert "packed already: 1 PackedEmbedding in Q8_0, 1 PackedLinear in R8" in again
-    assert "95.4%" in again
+    assert "95.3%" in again
 
 
 def test_the_report_names_a_stack_of_layers_once():

@@ -91,7 +91,7 @@ def test_reordered_heads_and_half_precision(matrix_type, dtype, tmp_path):
         ("gpt2", {"tie_word_embeddings": True}),
         ("t5", {}),
         ("llama", {"tie_word_embeddings": True, "skip": ["lm_head"]}),
-        ("gemma3", {"tie_word_embeddings": True}),  # whose embedding stays dense
+        ("gemma3", {"tie_word_embeddings": True}),  # whose embedding is a subclass
         ("qwen3", {"tie_word_embeddings": True, "skip": ["lm_head", "*.embed_tokens"]}),
     ],
 )

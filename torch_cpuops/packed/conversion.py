@@ -4,6 +4,8 @@ It first examines every layer, and whatever can go wrong does so there, with not
 it packs and swaps one layer at a time, so that each dense weight is freed before the next is read.
 """
 
+import ctypes
+import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,6 +52,7 @@ def replace_layers(
     try:
         while groups:
             _swap(model, groups.popleft(), packers)
+            _return_freed_memory()
     finally:  # What an interrupt leaves is a whole model, which another call finishes.
         tie_shared_matrices(model)
     return replaced, left
@@ -196,3 +199,9 @@ def _swap(model: nn.Module, group: list[_Job], packers: dict[Hashable, Packer]) 
         layers += [(name, layer) for name in job.names]
     for name, layer in layers:
         put_layer(model, name, layer)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of under 32 MB, so the process would not shrink."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

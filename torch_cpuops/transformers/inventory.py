@@ -59,7 +59,7 @@ class Inventory:
         )
 
     def _summary(self, after: "_Size") -> str:
-        share = after.packed / max(after.weights, 1)
+        share = 1000 * after.packed // max(after.weights, 1) / 1000  # 100% only if it is all
         return (
             f"{share:.1%} of {after.weights:,} weights are packed: "
             f"{_megabytes(self._size.bytes)} MB before, {_megabytes(after.bytes)} MB after"
