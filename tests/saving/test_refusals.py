@@ -20,7 +20,7 @@ from tests.support import assert_same_bits, run_python
 @pytest.fixture
 def folder(tmp_path):
     model = small_models.build("llama")
-    cpuops.quantize(model)
+    cpuops.quantize(model, "Q8_0")
     model.save_pretrained(tmp_path)
     return tmp_path
 
@@ -195,7 +195,7 @@ def test_files_of_two_saves(folder, tmp_path_factory):
 class OnTheHub(nn.Module, PyTorchModelHubMixin):
     def __init__(self, is_packed=False):
         super().__init__()
-        dense = nn.Linear(32, 4)
+        dense = nn.Linear(32, 16)
         self.layer = cpuops.PackedLinear.from_linear(dense, "Q8_0") if is_packed else dense
 
 

@@ -125,6 +125,8 @@ def test_a_part_that_is_packed_needs_no_fuse(part, tmp_path):
     if "by hand" in part:
         model.lm_head.weight = model.model.embed_tokens.weight
     again = reloaded(model, tmp_path)
+    if "by hand" in part:  # It is saved dense, and a dense product rounds otherwise.
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
     cpuops.transformers.fuse(model)
     assert_same_model(again, model)
 
@@ -146,7 +148,7 @@ def test_the_text_model_of_a_multimodal_one(tmp_path):
     model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
     cpuops.quantize(model)
     again = reloaded(model, tmp_path)
-    assert type(again) is transformers.Qwen3_5ForCausalLM and again.lm_head.format == "Q8_0"
+    assert type(again) is transformers.Qwen3_5ForCausalLM and again.lm_head.format == "R8"
     assert_same_bits(small_models.logits(again, TOKENS), small_models.logits(model, TOKENS))
 
 
