@@ -36,10 +36,10 @@ def packed_and_dense(layer, format="R8", activations="float"):
 
 CONVOLUTIONS = {
     "1x1": (lambda: nn.Conv2d(70, 130, 1), (2, 70, 27, 25)),
-    "strided": (lambda: nn.Conv2d(64, 128, 1, (2, 3), dilation=2, bias=False), (2, 64, 9, 11)),
-    "one position": (lambda: nn.Conv2d(64, 128, 1, padding="same"), (3, 64, 1, 1)),
+    "strided": (lambda: nn.Conv2d(64, 144, 1, (2, 3), dilation=2, bias=False), (2, 64, 9, 11)),
+    "one position": (lambda: nn.Conv2d(64, 144, 1, padding="same"), (3, 64, 1, 1)),
     "patches": (lambda: nn.Conv2d(3, 128, (4, 7), (4, 7)), (2, 3, 18, 30)),
-    "frames": (lambda: nn.Conv1d(32, 128, 2, 2, padding="valid"), (2, 32, 39)),
+    "frames": (lambda: nn.Conv1d(32, 144, 2, 2, padding="valid"), (2, 32, 39)),
     "tubes": (lambda: nn.Conv3d(8, 128, (1, 3, 3), (2, 3, 3)), (2, 8, 3, 10, 9)),
 }
 
@@ -83,6 +83,11 @@ def test_a_small_convolution_runs_on_its_expanded_weight():
         packed_and_dense(nn.Conv2d(16, 96, 1), activations="int8"),
         torch.randn(2, 16, 5, 5),
     )
+    with torch.inference_mode():
+        assert torch.equal(layer(x), dense(x))
+    layer(x.requires_grad_()).sum().backward()
+    other, dense = packed_and_dense(nn.Conv2d(16, 96, 1))
+    layer.load_state_dict(other.state_dict())
     assert torch.equal(layer(x), dense(x))
 
 
@@ -171,7 +176,7 @@ class Mixed(transformers.PreTrainedModel):
     def __init__(self, config):
         super().__init__(config)
         self.table, self.bag = Scaled(50, 64), nn.EmbeddingBag(50, 64, padding_idx=3)
-        self.point, self.patch = nn.Conv1d(64, 64, 1), nn.Conv2d(32, 64, 2, 2)
+        self.point, self.patch = nn.Conv1d(64, 64, 1), nn.Conv2d(32, 96, 2, 2)
         self.post_init()
 
     def forward(self, ids):

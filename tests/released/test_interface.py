@@ -56,7 +56,9 @@ def test_signatures(release):
         if name.endswith(".weight"):  # a property then, and now each layer's own parameter
             continue
         found, function = interface.resolve(name), name.partition(":")[2]
-        old = old and [[n, kind, was and NEW_DEFAULTS.get((function, n), was)] for n, kind, was in old]
+        old = old and [
+            [n, kind, was and NEW_DEFAULTS.get((function, n), was)] for n, kind, was in old
+        ]
         assert old is None or accepts_the_same_calls(old, interface.parameters_of(found)), name
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._core.checks import has_values
 from . import functions
 from .matrix import (
     PackedMatrix,
@@ -83,8 +84,17 @@ class Contents:
             ]
         )
 
+    def kept_dense(self) -> Tensor:
+        """One small matrix in float32, expanded once. Any change makes new `Contents`."""
+        if (dense := vars(self).get("_dense")) is None:
+            with torch.inference_mode(False):
+                dense = self.expand(0, self.out_features, torch.float32).view(self.shape)
+            if has_values(dense):
+                vars(self)["_dense"] = dense
+        return dense
+
     def rewritten(self, values: Tensor) -> "Contents":
-        """With these dense values, in Q8_0. Itself, if they are its own in their dtype."""
+        """With these dense values, in 8 bits. Itself, if they are its own in their dtype."""
         values = values.flatten(self.data.dim())
         if self.data.is_meta or not (sign := self._sign_of_change(values)):
             return self

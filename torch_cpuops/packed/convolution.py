@@ -17,8 +17,8 @@ from .weight import PackedTensor
 
 _by_channel = ops._packed_linear_by_channel.default
 
-# Below either, rounding each position's inputs costs more than it saves, and expanding little.
-_FEWEST_OUTPUTS, _FEWEST_WEIGHTS = 64, 1 << 13
+# Up to either, rounding each position's inputs costs more than it saves.
+_FEW_OUTPUTS, _FEW_WEIGHTS = 64, 1 << 13
 _FEWEST_POSITIONS = 16  # of an image, for a product of its own
 
 
@@ -45,9 +45,8 @@ class PackedConv(WeightedModule):
         weight, bias, rank = self.weight, self.bias, len(self.kernel_size)
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             return self._conv_forward(input, weight, bias)
-        if self.out_channels < _FEWEST_OUTPUTS or weight.numel() < _FEWEST_WEIGHTS:
-            rows = self._look_up(torch.arange(self.out_channels, device=weight.device))
-            return self._conv_forward(input, rows.view(weight.shape), bias)
+        if self.out_channels <= _FEW_OUTPUTS or weight.numel() <= _FEW_WEIGHTS:
+            return self._conv_forward(input, self._expanded(weight), bias)
         self._check(input)
         if input.dim() == rank + 1:
             return self.forward_cpu(input[None])[0].contiguous()
@@ -59,11 +58,18 @@ class PackedConv(WeightedModule):
         result = functions.linear(windows.contiguous(), weight.matrix, *options).movedim(-1, 1)
         return result if stays_channels_last else result.contiguous()
 
+    def _expanded(self, weight: PackedTensor) -> Tensor:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not uses_kernel(weight):
+            rows = self._look_up(torch.arange(self.out_channels, device=weight.device))
+            return rows.view(weight.shape)
+        return weight.contents.kept_dense().to(weight.dtype)
+
     def _windows(self, input: Tensor) -> Tensor:
         """`[batch, *positions, inputs]`. A view, if they are 1x1."""
         rank = len(self.kernel_size)
         if max(self.kernel_size) == 1:
-            return input[(..., *(slice(None, None, step) for step in self.stride))].movedim(1, -1)
+            steps: Any = (..., *(slice(None, None, step) for step in self.stride))
+            return input[steps].movedim(1, -1)
         for axis, (size, step) in enumerate(zip(self.kernel_size, self.stride, strict=True), 2):
             input = input.unfold(axis, size, step)
         return input.movedim(1, rank + 1).flatten(rank + 1)

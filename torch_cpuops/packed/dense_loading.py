@@ -33,7 +33,7 @@ def expand_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, *rest: An
     views: dict[str, Any] = kind.matrices(recast(layer, type(layer), weights))
     for name, view in views.items():
         entries = {key: state_dict.pop(starts[name] + key, None) for key in STATE_KEYS}
-        like = Contents(*zero_matrix(*view.shape, R8, "meta"))
+        like = Contents(*zero_matrix(view.shape[0], view.shape[1], R8, "meta"))
         try:
             contents = stored_contents(like, entries, assign=True)
         except (TypeError, ValueError) as error:

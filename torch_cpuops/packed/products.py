@@ -24,6 +24,7 @@ PRODUCTS = frozenset((aten.mm.default, aten.mv.default, aten.bmm.default, *_WITH
 def product(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], packed: type) -> Tensor | None:
     """None unless one factor is a whole `packed` weight or its transpose, and all else fits."""
     *addends, a, b = args
+    weight: Any
     weight, x = (b, a) if isinstance(b, packed) else (a, b)
     tensors = (*addends, x)
     if any(isinstance(each, packed) or each.dtype != weight.dtype for each in tensors):
