@@ -77,19 +77,17 @@ def speed(models: list[str]) -> Iterator[Row]:
 
 
 def error(models: list[str]) -> Iterator[Row]:
-    """The relative L2 error of the last hidden states."""
+    """The relative L2 error of the last hidden states, over each model's largest batch."""
     for name in models:
-        dense = load(name)
-        contenders = {format: quantized(dense, format) for format in ("R8", "Q8_0", DYNAMIC)}
-        for work in workloads(name, dense):
-            exact = work.states(dense)
-            errors = {
-                format: float((work.states(model) - exact).norm() / exact.norm())
-                for format, model in contenders.items()
-            }
-            cells = {format: f"{value:.1%}" for format, value in errors.items()}
-            ratio = Ratio(errors["R8"] / errors["Q8_0"])
-            yield {"model": name, "inputs": work.inputs, **cells, "R8 over Q8_0": ratio}
+        *_, work = workloads(name, dense := load(name))
+        exact = work.states(dense)
+        errors = {
+            format: float((work.states(quantized(dense, format)) - exact).norm() / exact.norm())
+            for format in ("R8", "Q8_0", DYNAMIC)
+        }
+        cells = {format: f"{value:.1%}" for format, value in errors.items()}
+        ratio = Ratio(errors["R8"] / errors["Q8_0"])
+        yield {"model": name, "inputs": work.inputs, **cells, "R8 over Q8_0": ratio}
 
 
 def divergence(_: list[str]) -> Iterator[Row]:

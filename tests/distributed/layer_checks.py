@@ -107,7 +107,7 @@ def assert_loads(mesh, old, new):
         layer.load_state_dict(state | {"bias": spread(mesh, new.bias.data, layer.bias.placements)})
         assert_computes(layer, new, 192)
         with pytest.raises(RuntimeError, match=r"shape \[5, 192\]"):
-            layer.load_state_dict(layer.state_dict() | {"blocks": old.blocks[:3]})
+            layer.load_state_dict(layer.state_dict() | {"blocks": new.blocks[:3]})
         assert_computes(layer, new, 192)
 
 

@@ -48,7 +48,7 @@ def _r8_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, activation
         shifted = (x / torch.where(step > 0, step, 1)).round() + 128
         sums = torch.onnx.ops.symbolic(
             "MatMulInteger",
-            [shifted.to(torch.uint8), codes, torch.tensor(128, dtype=torch.uint8)],
+            [shifted.to(torch.uint8), codes, codes.new_full((), 128, dtype=torch.uint8)],
             dtype=torch.int32,
             shape=(*x.shape[:-1], matrix.out_features),
         )
