@@ -12,7 +12,7 @@ RELEASES = sorted(Path(__file__).with_name("recordings").iterdir())
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 # What CHANGELOG.md lists as broken: a parameter's new default, and flags that only abbreviated.
-NEW_DEFAULTS = {("load_gguf", "packed"): "True"}
+NEW_DEFAULTS = {("load_gguf", "packed"): "True", ("quantize", "format"): "'R8'"}
 DROPPED_FLAGS = {"--te", "--tem", "--temp", "--p", "--pr", "--n", "--no", "--no-"}
 
 
@@ -56,7 +56,7 @@ def test_signatures(release):
         if name.endswith(".weight"):  # a property then, and now each layer's own parameter
             continue
         found, function = interface.resolve(name), name.partition(":")[2]
-        old = old and [[n, kind, NEW_DEFAULTS.get((function, n), was)] for n, kind, was in old]
+        old = old and [[n, kind, was and NEW_DEFAULTS.get((function, n), was)] for n, kind, was in old]
         assert old is None or accepts_the_same_calls(old, interface.parameters_of(found)), name
 
 

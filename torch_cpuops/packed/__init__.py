@@ -1,5 +1,6 @@
 """Matrices that stay in GGUF's quantized formats."""
 
+from . import convolution, embedding_bag  # noqa: F401 (they register their kinds)
 from .embedding import PackedEmbedding
 from .experts import PackedExperts, packed_experts
 from .formats import FORMATS, describe
@@ -34,13 +35,25 @@ from .composite import check_activations as check_activations
 from .composite import round_to_int8 as round_to_int8
 from .contents import Contents as Contents
 from .contents import transpose_runs as transpose_runs
+from .conversion import Packer as Packer
+from .conversion import check_is_container as check_is_container
+from .conversion import put_layer as put_layer
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
+from .dense_loading import accept_blocks as accept_blocks
+from .embedding import EmbeddingKind as EmbeddingKind
 from .experts_composite import activate as activate
 from .finite import is_finite as is_finite
 from .formats import R8 as R8
 from .formats import TERNARY as TERNARY
 from .formats import format_numbered as format_numbered
+from .kinds import Blocks as Blocks
+from .kinds import Kind as Kind
+from .kinds import kind_of_dense as kind_of_dense
+from .kinds import kind_of_packed as kind_of_packed
+from .kinds import kinds_for as kinds_for
+from .kinds import register as register
+from .linear import LinearKind as LinearKind
 from .linear import check_is_linear as check_is_linear
 from .matrix import blocks_shape as blocks_shape
 from .matrix import check_blocks as check_blocks
@@ -51,6 +64,8 @@ from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
 from .module import PackedModule as PackedModule
 from .module import WeightedModule as WeightedModule
+from .planning import TOO_NARROW as TOO_NARROW
+from .planning import plan_matrix as plan_matrix
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
@@ -59,8 +74,6 @@ from .r8 import rotate as rotate
 from .r8 import rotate_transposed as rotate_transposed
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
-from .rounding import is_slightly_changed as is_slightly_changed
-from .rounding import rounded as rounded
 from .state_dicts import STATE_KEYS as STATE_KEYS
 from .state_dicts import stored_contents as stored_contents
 from .ties import are_equal as are_equal
