@@ -32,7 +32,8 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
   std::vector<double> expected(rows * value_size);
   for (int64_t r = 0; r < rows; ++r) {
     double total = 0, *const sums = &expected[r * value_size];
-    for (int64_t j = start; j <= (is_causal ? positions - tokens + r % tokens : positions - 1); ++j) {
+    for (int64_t j = start; j <= (is_causal ? positions - tokens + r % tokens : positions - 1);
+         ++j) {
       if (!mask[r * positions + j]) continue;
       double score = 0;
       for (int64_t d = 0; d < key_size; ++d) score += q(r, d) * k(j, d);
@@ -55,7 +56,10 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
                           by_head(gate.only_if(gated), tokens),
                           by_head(k, positions),
                           by_head(v, positions),
-                          is_causal ? &start : nullptr, is_causal, is_causal ? nullptr : mask.data(), {0, tokens * positions, positions}};
+                          is_causal ? &start : nullptr,
+                          is_causal,
+                          is_causal ? nullptr : mask.data(),
+                          {0, tokens * positions, positions}};
   const auto run = [&] { call.run(isa, by_head(out, tokens)); };
   in_team ? void(Team::run(run)) : run();
   expect_close("out", out, [&](int64_t r, int64_t c) { return expected[r * value_size + c]; },

@@ -1,4 +1,4 @@
-"""A fused encoder's attention. Its weights stay dense, so that the stock model is a close oracle."""
+"""A fused encoder's attention. Its weights stay dense, so the stock model is a close oracle."""
 
 import copy
 

@@ -54,7 +54,13 @@ def layers():
         (model.conv, x.mT),
         (model.rule, *rule),
         (cpuops.DecodeAttention(), torch.randn(2, 4, 1, 8), cache, cache, torch.tensor([0, 3])),
-        (cpuops.EncoderAttention(), torch.randn(2, 4, 3, 8), cache, cache, cache[:, :1, None, :, 0] > 0),
+        (
+            cpuops.EncoderAttention(),
+            torch.randn(2, 4, 3, 8),
+            cache,
+            cache,
+            cache[:, :1, None, :, 0] > 0,
+        ),
     ]
     keywords = {model.rule: {"initial_state": delta_state(rule), "output_final_state": True}}
     return {type(layer): (layer, args, keywords.get(layer, {})) for layer, *args in calls}

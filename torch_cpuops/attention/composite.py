@@ -83,7 +83,9 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"q must have K of at least 1, got {list(q.shape)}")
 
 
-def _check_decode(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, gate: Tensor | None) -> None:
+def _check_decode(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, gate: Tensor | None
+) -> None:
     _check_heads(q, k, v)
     (batch, heads, tokens, _), positions = q.shape, k.size(2)
     if positions < tokens:

@@ -21,7 +21,9 @@ _FEWEST_INPUTS = 1 << 18  # Fewer are prepared again in less time than the check
 
 # The `data` of each is a new tensor with a version of its own, even in inference mode.
 with torch.inference_mode(False):
-    _ORDINARY = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in KERNEL_DTYPES}
+    _ORDINARY: dict[torch.dtype, Any] = {
+        dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in KERNEL_DTYPES
+    }
 
 
 class SharedInputs(Replacement):
@@ -131,7 +133,8 @@ class _Call:
         for tensor, copy, names in self.groups:
             # Values also show the writes that no version counts, as through `.data` or NumPy.
             if tensor is x and torch.equal(x, copy):
-                return names.append(name)
+                names.append(name)
+                return
         self.groups.append((x, x.clone(), [name]))
 
     def _project(
