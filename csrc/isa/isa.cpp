@@ -12,6 +12,7 @@
 #define CPUOPS_DECLARE(isa)                                                  \
   namespace isa {                                                            \
   extern const TileKernels tile_kernels;                                     \
+  extern const RecurrentKernels recurrent_kernels;                           \
   extern const ActivationKernels activation_kernels;                         \
   extern const DeltaRuleKernels delta_rule_kernels;                          \
   extern const DeltaRuleBackwardKernels delta_rule_backward_kernels;         \
@@ -28,10 +29,10 @@
   extern const linear::PackedProduct<linear::QuantizedBlock> lookup_product; \
   }
 
-#define CPUOPS_FLOAT_KERNELS(isa)                                                        \
-  isa::tile_kernels, isa::activation_kernels, isa::delta_rule_kernels,                   \
-      isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels,            \
-      isa::attention_kernels, isa::widened_kernels, isa::dot_kernels, isa::format_table, \
+#define CPUOPS_FLOAT_KERNELS(isa)                                                              \
+  isa::tile_kernels, isa::recurrent_kernels, isa::activation_kernels, isa::delta_rule_kernels, \
+      isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels,                  \
+      isa::attention_kernels, isa::widened_kernels, isa::dot_kernels, isa::format_table,       \
       isa::rotation_kernels, isa::float_kernels
 
 namespace cpuops {

@@ -10,6 +10,7 @@
 #include "kernels/dots.h"
 #include "kernels/linear/linear.h"
 #include "kernels/norm.h"
+#include "kernels/recurrent.h"
 #include "kernels/tile.h"
 #include "kernels/widened.h"
 
@@ -19,6 +20,7 @@ struct Isa {
   const char* name;
   bool (*supported)();
   const TileKernels& tile;
+  const RecurrentKernels& recurrent;
   const ActivationKernels& activation;
   const DeltaRuleKernels& delta_rule;
   const DeltaRuleBackwardKernels& delta_rule_backward;

@@ -187,10 +187,11 @@ constexpr const char* kDifferentiable[] = {
 constexpr const char* kInPlace[] = {
     "silu_and_mul_out",        "situ_glu_out",         "gelu_and_mul_out", "gelu_out",
     "gated_delta_rule_update", "causal_conv1d_update", "delta_net_step"};
-constexpr const char* kWithoutGradient[] = {"packed_pack", "packed_unpack", "packed_project",
+constexpr const char* kWithoutGradient[] = {"packed_pack",      "packed_unpack",
+                                            "packed_project",   "packed_outputs",
                                             "packed_embedding", "decode_attention"};
-constexpr const char* kLinear[] = {"packed_linear", "packed_project", "packed_mlp",
-                                   "packed_experts"};
+constexpr const char* kLinear[] = {"packed_linear", "packed_project", "packed_outputs",
+                                   "packed_mlp", "packed_experts"};
 
 }  // namespace
 

@@ -53,6 +53,12 @@ TORCH_LIBRARY(cpuops, m) {
       "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor");
   def("packed_project(Tensor x, Tensor[] data, str[] formats, int[] out_features, Tensor?[] bias, "
       "str activations='int8', Tensor? signs=None, int block_size=0) -> Tensor[]");
+  def("packed_outputs(Tensor x, Tensor data, str format, int out_features, int first, int last, "
+      "Tensor? bias=None, str activations='int8') -> Tensor");
+  def("packed_recurrence(Tensor x, Tensor hidden, Tensor? cell, Tensor data, str format, "
+      "Tensor? bias=None, Tensor? projection_data=None, str projection_format='', "
+      "int[]? batch_sizes=None, bool reverse=False, str activations='int8') "
+      "-> (Tensor, Tensor, Tensor)");
   def("packed_embedding(Tensor indices, Tensor data, str format, int num_embeddings, "
       "ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor");
   def("packed_mlp(" CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS ") -> Tensor");

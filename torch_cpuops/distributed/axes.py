@@ -66,6 +66,7 @@ AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{"gated_delta_rule" + form: _delta_rule for form in ("", "_update", "_backward")},
     **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
     "packed_project": _by_row,
+    "packed_outputs": _by_row,
     "decode_attention": _attention,
     # For a packed layer whose buffers `distribute_module` has replicated.
     **dict.fromkeys(("packed_embedding", "packed_unpack"), lambda _: {}),

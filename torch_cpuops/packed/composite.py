@@ -146,6 +146,18 @@ def _fake_project(
     return [_fake(x, *matrix) for matrix in zip(data, formats, out_features, strict=True)]
 
 
+@register_fake("cpuops::packed_outputs")
+def _fake_outputs(
+    x: Tensor, data: Tensor, format: str, out_features: int, first: int, last: int, *options: Any
+) -> Tensor:
+    _fake(x, data, format, out_features, *options)
+    if not 0 <= first <= last <= out_features:
+        raise ValueError(
+            f"first and last must be in order between 0 and {out_features}, got {first} and {last}"
+        )
+    return x.new_empty(*x.shape[:-1], last - first)
+
+
 @register_fake("cpuops::packed_embedding")
 def _fake_embedding(
     indices: Tensor, data: Tensor, format: str, num_embeddings: int, dtype: torch.dtype, *_: object

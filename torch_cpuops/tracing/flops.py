@@ -53,6 +53,19 @@ def _project(x: Size, out_features: list[int], **_: Any) -> int:
     return _linear(x, sum(out_features))
 
 
+@_counts("packed_outputs")
+def _outputs(x: Size, first: int, last: int, **_: Any) -> int:
+    return _linear(x, last - first)
+
+
+@_counts("packed_recurrence")
+def _recurrence(
+    x: Size, hidden: Size, cell: Size | None, projection_data: Size | None = None, **_: Any
+) -> int:
+    narrowed = 0 if projection_data is None or cell is None else cell[1]
+    return 2 * prod(x[:-1]) * hidden[1] * (x[-1] + narrowed)
+
+
 @_counts("packed_mlp", "packed_mlp_backward")
 def _mlp(x: Size, hidden_features: int, out_features: int, **_: Any) -> int:
     return 2 * prod(x[:-1]) * hidden_features * (2 * x[-1] + out_features)

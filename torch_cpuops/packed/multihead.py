@@ -1,0 +1,200 @@
+"""`nn.MultiheadAttention` with packed weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._core.checks import check_float, check_shape, check_tensor
+from .kinds import Kind, register
+from .nested import is_ragged, lengths_of, nested_like, rows_of
+from .products import ProductsModule, packed_outputs
+
+_SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+Attended = tuple[Tensor, Tensor | None]  # the result, and the weights if they were asked for
+
+
+class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
+    """It calls its `out_proj`, which is packed or left as a layer of its own."""
+
+    def forward_cpu(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> Attended:
+        if is_causal and attn_mask is None:
+            raise ValueError("is_causal only says that attn_mask is causal, so it needs that mask")
+        if is_ragged(query):
+            is_masked = attn_mask is not None or key_padding_mask is not None
+            if is_masked or key is not query or value is not query:
+                raise ValueError("a nested query must also be the key and value, and have no mask")
+            out, weights = self._attend_nested(query, need_weights)
+        else:
+            masks = key_padding_mask, attn_mask
+            out, weights = self._attend_padded(query, key, value, *masks, need_weights, is_causal)
+        if weights is not None and average_attn_weights:
+            weights = weights.mean(-3)
+        return out, weights
+
+    def _attend_padded(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        padding: Tensor | None,
+        mask: Tensor | None,
+        need_weights: bool,
+        is_causal: bool,
+    ) -> Attended:
+        self._check_inputs(query, key, value)
+        is_batched = query.dim() == 3
+        is_time_major = is_batched and not self.batch_first
+        q, k, v = self._project([query, key, value], is_time_major)
+        mask = _joined_masks(q, k, padding, mask, is_batched)
+        is_causal = is_causal and padding is None and not need_weights
+        out, weights = self._attend(q, k, v, None if is_causal else mask, need_weights, is_causal)
+        out = out.permute(2, 0, 1, 3) if is_time_major else out.transpose(1, 2)
+        out = self._modules["out_proj"](out.reshape(query.shape))  # type: ignore[misc]
+        return out, weights if is_batched or weights is None else weights[0]
+
+    def _attend_nested(self, x: Tensor, need_weights: bool) -> Attended:
+        """Only the attention itself sees any padding."""
+        lengths = lengths_of(x)
+        is_token = (torch.arange(int(lengths.max())) < lengths[:, None]).to(x.device)
+        qkv = self._in_projection(rows_of(x), 0, 3)
+        q, k, v = self._heads(nested_like(x, qkv).to_padded_tensor(0.0), 3, False)
+        mask = _additive("mask", ~is_token, q.dtype)[:, None, None]
+        out, weights = self._attend(q, k, v, mask, need_weights, False)
+        places = is_token.flatten().nonzero()[:, 0]
+        rows = out.transpose(1, 2).reshape(-1, self.embed_dim).index_select(0, places)
+        if weights is not None:
+            weights = weights.where(is_token[:, None, :, None], 0)
+        return nested_like(x, self.out_proj(rows)), weights
+
+    def _project(self, inputs: list[Tensor], is_time_major: bool) -> list[Tensor]:
+        """The heads of q, k and v. Neighbours with one input and one matrix take one product."""
+        heads: list[Tensor] = []
+        first = 0
+        for last in (1, 2, 3):
+            if last == 3 or inputs[last] is not inputs[first] or not self._qkv_same_embed_dim:
+                projected = self._in_projection(inputs[first], first, last)
+                heads += self._heads(projected, last - first, is_time_major)
+                first = last
+        return heads
+
+    def _in_projection(self, x: Tensor, first: int, last: int) -> Tensor:
+        """Those of q, k and v from `first` up to `last`, side by side."""
+        bias, start, stop = self._tensor("in_proj_bias"), first * self.embed_dim, last * self.embed_dim
+        if not self._qkv_same_embed_dim:
+            return self._product(_SEPARATE[first], x, None if bias is None else bias[start:stop])
+        if last - first == 3:
+            return self._product("in_proj_weight", x, bias)
+        if (matrix := self._plain_matrix("in_proj_weight")) is None:
+            return self._product("in_proj_weight", x, bias)[..., start:stop]
+        return packed_outputs(x, matrix, start, stop, bias, self.activations)
+
+    def _heads(self, x: Tensor, count: int, is_time_major: bool) -> Sequence[Tensor]:
+        """`count` views, each `[B, heads, tokens, head_dim]`."""
+        axes = x.shape[:-1] if x.dim() == 3 else (1, x.size(0))
+        x = x.view(*axes, count, self.num_heads, self.head_dim)
+        return x.permute((2, 1, 3, 0, 4) if is_time_major else (2, 0, 3, 1, 4)).unbind()
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        need_weights: bool,
+        is_causal: bool,
+    ) -> Attended:
+        if self.bias_k is not None and self.bias_v is not None:
+            k, v, mask = _with_one_more(k, v, mask, self.bias_k, self.bias_v)
+        if self.add_zero_attn:
+            zeros = k.new_zeros(self.embed_dim)
+            k, v, mask = _with_one_more(k, v, mask, zeros, zeros)
+        dropout = self.dropout if self.training else 0.0
+        if not need_weights:
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal), None
+        scores = (q * self.head_dim**-0.5) @ k.mT
+        weights = (scores if mask is None else scores + mask).softmax(-1)
+        weights = F.dropout(weights, dropout) if dropout else weights
+        return weights @ v, weights
+
+    def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        check_float("query", query)
+        if query.dim() not in (2, 3) or query.size(-1) != self.embed_dim:
+            raise ValueError(
+                f"query must have 2 or 3 axes, and embed_dim = {self.embed_dim} features in the "
+                f"last, got {list(query.shape)}"
+            )
+        if key is query and value is query and self._qkv_same_embed_dim:
+            return
+        check_float("key", key)
+        check_float("value", value)
+        axes, time = list(query.shape[:-1]), int(query.dim() == 3 and self.batch_first)
+        axes[time] = key.size(time) if key.dim() == query.dim() else axes[time]
+        layout = "S" if query.dim() == 2 else "B, S" if time else "S, B"
+        check_shape("key", key, [*axes, self.kdim], f"[{layout}, kdim]")
+        check_shape("value", value, [*axes, self.vdim], f"[{layout}, vdim]")
+
+    def _reset_parameters(self) -> None:
+        """Does nothing: the matrices are trained ones, and the biases belong with them."""
+
+
+def _joined_masks(
+    q: Tensor, k: Tensor, padding: Tensor | None, mask: Tensor | None, is_batched: bool
+) -> Tensor | None:
+    """What to add to the scores, which are `[B, heads, L, S]`."""
+    if mask is not None:
+        mask, sizes = _additive("attn_mask", mask, q.dtype), (q.size(2), k.size(2))
+        if mask.dim() == 3:
+            check_shape("attn_mask", mask, (q.size(0) * q.size(1), *sizes), "[B * heads, L, S]")
+            mask = mask.unflatten(0, q.shape[:2])
+        else:
+            check_shape("attn_mask", mask, sizes, "[L, S]")
+    if padding is None:
+        return mask
+    padding, sizes = _additive("key_padding_mask", padding, q.dtype), (q.size(0), k.size(2))
+    expected = (sizes, "[B, S]") if is_batched else (sizes[1:], "[S]")
+    check_shape("key_padding_mask", padding, *expected)
+    padding = padding.view(sizes[0], 1, 1, sizes[1])
+    return padding if mask is None else mask + padding
+
+
+def _additive(name: str, mask: Tensor, dtype: torch.dtype) -> Tensor:
+    check_tensor(name, mask)
+    if mask.dtype is torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
+    if not mask.is_floating_point():
+        raise TypeError(f"{name} must be bool or floating-point, got {mask.dtype}")
+    return mask.to(dtype)
+
+
+def _with_one_more(
+    k: Tensor, v: Tensor, mask: Tensor | None, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Appends a key and a value that every query of the batch may see."""
+
+    def appended(heads: Tensor, token: Tensor) -> Tensor:
+        token = token.to(heads.dtype).view(heads.size(1), 1, -1)
+        return torch.cat([heads, token.expand(heads.size(0), -1, -1, -1)], 2)
+
+    return appended(k, key), appended(v, value), None if mask is None else F.pad(mask, (0, 1))
+
+
+@register
+class AttentionKind(Kind):
+    dense, packed = nn.MultiheadAttention, PackedMultiheadAttention
+
+    def weight_names(self, layer: Any) -> Sequence[str]:
+        return ("in_proj_weight",) if layer._qkv_same_embed_dim else _SEPARATE
