@@ -11,6 +11,7 @@ void check_activation(const Isa& isa);
 void check_delta_rule(const Isa& isa);
 void check_conv(const Isa& isa);
 void check_norm(const Isa& isa);
+void check_recurrent(const Isa& isa);
 void check_attention(const Isa& isa);
 void check_products(const Isa& isa);
 void check_linear(const Isa& isa);

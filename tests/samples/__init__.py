@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from tests.samples import activations, delta_rule, dense, packed
+from tests.samples import activations, composite_layers, delta_rule, dense, packed
 from tests.samples.block import Block as Block  # recorded pickles name it here
 from tests.samples.entry import Sample
 from tests.samples.raw import as_tuple, written_names
 
-OPS = {op.name: op for family in (activations, delta_rule, dense, packed) for op in family.OPS}
+_FAMILIES = activations, delta_rule, dense, packed, composite_layers
+OPS = {op.name: op for family in _FAMILIES for op in family.OPS}
 
 ALL = {name: Sample(op, chosen) for op in OPS.values() for name, chosen in op.samples.items()}
 IN_PLACE = {name: sample for name, sample in ALL.items() if written_names(sample.op)}
