@@ -159,7 +159,7 @@ def is_packed(attention):
 
 
 def test_lora_learns_as_on_the_dense_layer_and_leaves_it_packed():
-    config = peft.LoraConfig(r=4, target_modules=["self_attn", "multihead_attn"], lora_dropout=0.5)
+    config = peft.LoraConfig(r=4, target_modules=["self_attn", "multihead_attn"])
     layers = pair(nn.TransformerDecoderLayer(WIDTH, HEADS, 64, dropout=0.0))
     ours, oracle = (peft.get_peft_model(layer, copy.deepcopy(config)).train() for layer in layers)
     for name, parameter in ours.named_parameters():

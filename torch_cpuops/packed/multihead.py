@@ -1,6 +1,6 @@
 """`nn.MultiheadAttention` with packed weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from .products import ProductsModule, packed_outputs
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 Attended = tuple[Tensor, Tensor | None]  # the result, and the weights if they were asked for
+# From an input, its projection, and the rows of `in_proj_weight` that gave it, to a changed one.
+Adapter = Callable[[Tensor, Tensor, slice], Tensor]
 
 
 class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
@@ -30,6 +32,8 @@ class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
+        *,
+        adapter: Adapter | None = None,
     ) -> Attended:
         if is_causal and attn_mask is None:
             raise ValueError("is_causal only says that attn_mask is causal, so it needs that mask")
@@ -37,70 +41,61 @@ class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
             is_masked = attn_mask is not None or key_padding_mask is not None
             if is_masked or key is not query or value is not query:
                 raise ValueError("a nested query must also be the key and value, and have no mask")
-            out, weights = self._attend_nested(query, need_weights)
+            out, weights = self._attend_nested(query, need_weights, adapter)
         else:
-            masks = key_padding_mask, attn_mask
-            out, weights = self._attend_padded(query, key, value, *masks, need_weights, is_causal)
+            self._check_inputs(query, key, value)
+            is_batched = query.dim() == 3
+            is_time_major = is_batched and not self.batch_first
+            q, k, v = self._project((query, key, value), is_time_major, adapter)
+            mask = _joined_masks(q, k, key_padding_mask, attn_mask, is_batched)
+            is_causal = is_causal and key_padding_mask is None and not need_weights
+            out, weights = self._attend(q, k, v, None if is_causal else mask, need_weights, is_causal)
+            out = out.permute(2, 0, 1, 3) if is_time_major else out.transpose(1, 2)
+            out = out.reshape(query.shape)
+            weights = weights if is_batched or weights is None else weights[0]
         if weights is not None and average_attn_weights:
             weights = weights.mean(-3)
-        return out, weights
+        return self.out_proj(out), weights
 
-    def _attend_padded(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        padding: Tensor | None,
-        mask: Tensor | None,
-        need_weights: bool,
-        is_causal: bool,
-    ) -> Attended:
-        self._check_inputs(query, key, value)
-        is_batched = query.dim() == 3
-        is_time_major = is_batched and not self.batch_first
-        q, k, v = self._project([query, key, value], is_time_major)
-        mask = _joined_masks(q, k, padding, mask, is_batched)
-        is_causal = is_causal and padding is None and not need_weights
-        out, weights = self._attend(q, k, v, None if is_causal else mask, need_weights, is_causal)
-        out = out.permute(2, 0, 1, 3) if is_time_major else out.transpose(1, 2)
-        out = self._modules["out_proj"](out.reshape(query.shape))  # type: ignore[misc]
-        return out, weights if is_batched or weights is None else weights[0]
-
-    def _attend_nested(self, x: Tensor, need_weights: bool) -> Attended:
+    def _attend_nested(self, x: Tensor, need_weights: bool, adapter: Adapter | None) -> Attended:
         """Only the attention itself sees any padding."""
         lengths = lengths_of(x)
         is_token = (torch.arange(int(lengths.max())) < lengths[:, None]).to(x.device)
-        qkv = self._in_projection(rows_of(x), 0, 3)
-        q, k, v = self._heads(nested_like(x, qkv).to_padded_tensor(0.0), 3, False)
+        qkv = nested_like(x, self._in_projection(rows_of(x), 0, 3, adapter))
+        q, k, v = self._heads(qkv.to_padded_tensor(0.0), 3, False)
         mask = _additive("mask", ~is_token, q.dtype)[:, None, None]
         out, weights = self._attend(q, k, v, mask, need_weights, False)
         places = is_token.flatten().nonzero()[:, 0]
         rows = out.transpose(1, 2).reshape(-1, self.embed_dim).index_select(0, places)
         if weights is not None:
             weights = weights.where(is_token[:, None, :, None], 0)
-        return nested_like(x, self.out_proj(rows)), weights
+        return nested_like(x, rows), weights
 
-    def _project(self, inputs: list[Tensor], is_time_major: bool) -> list[Tensor]:
+    def _project(
+        self, inputs: Sequence[Tensor], is_time_major: bool, adapter: Adapter | None
+    ) -> list[Tensor]:
         """The heads of q, k and v. Neighbours with one input and one matrix take one product."""
         heads: list[Tensor] = []
         first = 0
         for last in (1, 2, 3):
             if last == 3 or inputs[last] is not inputs[first] or not self._qkv_same_embed_dim:
-                projected = self._in_projection(inputs[first], first, last)
+                projected = self._in_projection(inputs[first], first, last, adapter)
                 heads += self._heads(projected, last - first, is_time_major)
                 first = last
         return heads
 
-    def _in_projection(self, x: Tensor, first: int, last: int) -> Tensor:
+    def _in_projection(self, x: Tensor, first: int, last: int, adapter: Adapter | None) -> Tensor:
         """Those of q, k and v from `first` up to `last`, side by side."""
-        bias, start, stop = self._tensor("in_proj_bias"), first * self.embed_dim, last * self.embed_dim
+        bias, part = self._tensor("in_proj_bias"), slice(first * self.embed_dim, last * self.embed_dim)
         if not self._qkv_same_embed_dim:
-            return self._product(_SEPARATE[first], x, None if bias is None else bias[start:stop])
-        if last - first == 3:
-            return self._product("in_proj_weight", x, bias)
-        if (matrix := self._plain_matrix("in_proj_weight")) is None:
-            return self._product("in_proj_weight", x, bias)[..., start:stop]
-        return packed_outputs(x, matrix, start, stop, bias, self.activations)
+            out = self._product(_SEPARATE[first], x, None if bias is None else bias[part])
+        elif last - first == 3:
+            out = self._product("in_proj_weight", x, bias)
+        elif (matrix := self._plain_matrix("in_proj_weight")) is None:
+            out = self._product("in_proj_weight", x, bias)[..., part]
+        else:
+            out = packed_outputs(x, matrix, part.start, part.stop, bias, self.activations)
+        return out if adapter is None else adapter(x, out, part)
 
     def _heads(self, x: Tensor, count: int, is_time_major: bool) -> Sequence[Tensor]:
         """`count` views, each `[B, heads, tokens, head_dim]`."""
