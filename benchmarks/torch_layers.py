@@ -38,15 +38,29 @@ def cells() -> Iterator[Case]:
 
 
 def transformers() -> Iterator[Case]:
-    for width, batch, tokens in ((64, 1, 16), (64, 32, 64), (256, 1, 16), (256, 8, 128), (768, 1, 128)):
+    for width, batch, tokens in (
+        (64, 1, 16),
+        (64, 32, 64),
+        (256, 1, 16),
+        (256, 8, 128),
+        (768, 1, 128),
+    ):
         x, memory = torch.randn(2, batch, tokens, width)
         sizes, shape = (width, max(width // 64, 2), 4 * width), f"({width}), {batch} × {tokens}"
         encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(*sizes, batch_first=True), 2)
         yield f"encoder{shape}", encoder, (x,)
         if batch > 1:
             lengths = torch.linspace(tokens, tokens // 8, batch)
-            yield f"encoder{shape}, padded", encoder, (x, None, torch.arange(tokens) >= lengths[:, None])
-        yield f"decoder layer{shape}", nn.TransformerDecoderLayer(*sizes, batch_first=True), (x, memory)
+            yield (
+                f"encoder{shape}, padded",
+                encoder,
+                (x, None, torch.arange(tokens) >= lengths[:, None]),
+            )
+        yield (
+            f"decoder layer{shape}",
+            nn.TransformerDecoderLayer(*sizes, batch_first=True),
+            (x, memory),
+        )
         yield f"attention{shape}", nn.MultiheadAttention(*sizes[:2], batch_first=True), (x, x, x)
 
 
@@ -62,7 +76,9 @@ def first_tensor(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def compare(label: str, layer: nn.Module, inputs: tuple[Any, ...], args: argparse.Namespace) -> None:
+def compare(
+    label: str, layer: nn.Module, inputs: tuple[Any, ...], args: argparse.Namespace
+) -> None:
     dense = nn.Sequential(layer).eval()
     cpuops.quantize(packed := copy.deepcopy(dense), args.format)
     models = {"packed": packed, "float32": dense}

@@ -33,8 +33,10 @@ cpuops::packed_linear(Tensor x, Tensor data, str format, int out_features, Tenso
 cpuops::packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)
 cpuops::packed_mlp(Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, str gate_format, str up_format, str down_format, int hidden_features, int out_features, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float beta=4., float? linear_beta=25., str activations="int8", Tensor? signs=None, int block_size=0, Tensor? down_signs=None, int down_block_size=0) -> Tensor
 cpuops::packed_mlp_backward(Tensor grad, Tensor x, Tensor gate_data, Tensor up_data, Tensor down_data, str gate_format, str up_format, str down_format, int hidden_features, int out_features, Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float beta=4., float? linear_beta=25., str activations="int8", Tensor? signs=None, int block_size=0, Tensor? down_signs=None, int down_block_size=0) -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)
+cpuops::packed_outputs(Tensor x, Tensor data, str format, int out_features, int first, int last, Tensor? bias=None, str activations="int8") -> Tensor
 cpuops::packed_pack(Tensor blocks, str format) -> Tensor
 cpuops::packed_project(Tensor x, Tensor[] data, str[] formats, int[] out_features, Tensor?[] bias, str activations="int8", Tensor? signs=None, int block_size=0) -> Tensor[]
+cpuops::packed_recurrence(Tensor x, Tensor hidden, Tensor? cell, Tensor data, str format, Tensor? bias=None, Tensor? projection_data=None, str projection_format="", int[]? batch_sizes=None, bool reverse=False, str activations="int8") -> (Tensor, Tensor, Tensor)
 cpuops::packed_unpack(Tensor data, str format, int out_features) -> Tensor
 cpuops::pq2_embedding(Tensor indices, Tensor data, int num_embeddings, ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor
 cpuops::pq2_gemm(Tensor x, Tensor data, int out_features, Tensor? bias=None, str activations="int8", Tensor? signs=None, int block_size=0) -> Tensor

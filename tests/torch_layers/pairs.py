@@ -1,4 +1,4 @@
-"""A packed layer beside its oracle: torch's own, in float64, on the weights that the format kept."""
+"""A packed layer beside its oracle: torch's own, in float64, on the dequantized weights."""
 
 import copy
 from contextlib import contextmanager

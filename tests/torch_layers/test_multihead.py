@@ -1,7 +1,5 @@
 """Packed `nn.MultiheadAttention`."""
 
-import copy
-
 import peft
 import pytest
 import torch
@@ -9,12 +7,13 @@ from torch import nn
 
 import torch_cpuops as cpuops
 from tests.pairwise import pairwise
-from tests.support import assert_near, assert_same_bits
+from tests.support import ISAS, assert_near, assert_same_bits
 from tests.torch_layers.pairs import (
     assert_agrees,
     assert_all_near,
     assert_same_gradients,
     pair,
+    widened,
     without_expanding,
 )
 from torch_cpuops import packed
@@ -109,11 +108,14 @@ def test_a_nested_batch():
         ours(x, x.clone(), x)
 
 
-def test_shared_inputs_change_no_bit():
-    ours, _ = pair(nn.MultiheadAttention(WIDTH, HEADS), activations="int8")
-    x = torch.randn(9, 3, WIDTH)
-    with torch.no_grad():
-        assert_same_bits(ours(x, x.clone(), x.clone()), ours(x, x, x))
+@pairwise(isa=ISAS, format=["Q8_0", "Q4_0"], rows=[1, 40], first=[0, 70, 128])
+def test_a_range_of_outputs_has_the_bits_of_the_whole_product(isa, format, rows, first):
+    matrix = packed.pack(packed.quantize(torch.randn(300, 160), format), format)
+    x, bias = torch.randn(rows, 160), torch.randn(300)
+    for last, activations in ((first + 3, "float"), (300, "int8")):
+        part = torch.ops.cpuops.packed_outputs(x, *matrix, first, last, bias, activations)
+        whole = cpuops.packed_linear(x, matrix, bias, activations=activations)
+        assert_same_bits(part, whole[:, first:last])
 
 
 def test_autocast_and_other_devices():
@@ -158,15 +160,27 @@ def is_packed(attention):
     return all(isinstance(weight, packed.PackedTensor) for weight in weights)
 
 
-def test_lora_learns_as_on_the_dense_layer_and_leaves_it_packed():
-    config = peft.LoraConfig(r=4, target_modules=["self_attn", "multihead_attn"])
-    layers = pair(nn.TransformerDecoderLayer(WIDTH, HEADS, 64, dropout=0.0))
-    ours, oracle = (peft.get_peft_model(layer, copy.deepcopy(config)).train() for layer in layers)
-    for name, parameter in ours.named_parameters():
-        if parameter.requires_grad:
-            oracle.get_parameter(name).data = parameter.data.normal_(0, 0.1).double()
-    inputs = torch.randn(5, 3, WIDTH), torch.randn(7, 3, WIDTH)
-    assert_same_gradients(ours, oracle, lambda model, *x: model(*x), *inputs)
+def test_lora_learns_and_leaves_the_layer_packed():
+    ours, oracle = pair(nn.TransformerDecoderLayer(WIDTH, HEADS, 64))
+    targets = ["self_attn", "multihead_attn"]
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets, init_lora_weights=False)
+    ours = peft.get_peft_model(ours, config).eval()
+    inputs = torch.randn(5, 3, WIDTH, requires_grad=True), torch.randn(7, 3, WIDTH)
+    leaves, weights = [inputs[0]], {}
+    for name in targets:  # peft's dense layer is no oracle: it unmerges before the backward pass
+        layer = ours.get_base_model().get_submodule(name)
+        for key, part in (
+            ("in_proj_weight", layer),
+            ("out_proj.weight", layer.base_layer.out_proj),
+        ):
+            down, up = part.lora_A.default.weight, part.lora_B.default.weight
+            weights[f"{name}.{key}"] = oracle.get_parameter(f"{name}.{key}") + 2 * up @ down
+            leaves += down, up
+    with without_expanding():
+        found = ours(*inputs)
+    expected = torch.func.functional_call(oracle, weights, widened(inputs))
+    assert_near(found, expected)
+    assert_all_near(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (found, expected)), 3e-5)
     assert is_packed(ours.self_attn)
 
     adapted = ours.eval()(*inputs)

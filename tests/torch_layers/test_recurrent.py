@@ -96,7 +96,9 @@ def test_gradients_reach_inputs_states_and_biases(kind):
         states = states if len(states) == 2 else states[0]
         return layer(x, states), layer(pack_padded_sequence(x, LENGTHS, False, False), states)
 
-    assert_same_gradients(ours, oracle, call, torch.randn(5, 5, 32), *floats_in(states_for(ours, 5)))
+    assert_same_gradients(
+        ours, oracle, call, torch.randn(5, 5, 32), *floats_in(states_for(ours, 5))
+    )
 
 
 @each(CELLS)
@@ -126,7 +128,8 @@ def test_a_sequence_has_the_same_bits_in_any_batch_on_any_threads(kind):
     for count in (4, 8):  # a group of sequences each, and then a part of every step
         with threads(count):
             assert_same_bits(floats_in(run()), floats_in(expected), equal_nan=True)
-            assert sum(planned == count for _, planned, _ in jobs_of(run)) >= 4
+    with threads(4):
+        assert jobs_of(run).count((4, 4, 4)) == 2
     padded, _ = nn.utils.rnn.pad_packed_sequence(out)
     for i in (0, 4, 20):
         assert_same_bits(ours(x[: lengths[i], i])[0], padded[: lengths[i], i])

@@ -82,7 +82,11 @@ def test_attention_that_is_left_keeps_its_output_dense():
 def test_a_whole_transformer(batch_first):
     ours, oracle = pair(nn.Transformer(64, 4, 2, 1, 96, dropout=0.0, batch_first=batch_first))
     inputs = torch.randn(2, 3, 6, 64).transpose(1, 1 if batch_first else 2)
-    masks = {"tgt_mask": CAUSAL, "src_key_padding_mask": PADDING, "memory_key_padding_mask": PADDING}
+    masks = {
+        "tgt_mask": CAUSAL,
+        "src_key_padding_mask": PADDING,
+        "memory_key_padding_mask": PADDING,
+    }
     calls = assert_agrees(ours, oracle, *inputs, **masks)
     assert calls == {"packed_linear": 2 * 4 + 5, "packed_outputs": 2}
     assert_same_gradients(ours.train(), oracle.train(), lambda m, *x: m(*x, **masks), *inputs)

@@ -1,5 +1,6 @@
 """Matrices that stay in GGUF's quantized formats."""
 
+from . import encoder_layers  # noqa: F401
 from .embedding import PackedEmbedding
 from .experts import PackedExperts, packed_experts
 from .formats import FORMATS, describe
@@ -7,16 +8,23 @@ from .functions import dequantize, packed_linear
 from .linear import PackedLinear, project
 from .matrix import PackedMatrix, pack, pack_stack, unpack
 from .mlp import PackedMLP
+from .multihead import PackedMultiheadAttention
 from .quantizers import quantize
+from .recurrent import PackedGRU, PackedGRUCell, PackedLSTM, PackedLSTMCell
 from .rotation import Rotation
 
 __all__ = [
     "FORMATS",
     "PackedEmbedding",
     "PackedExperts",
+    "PackedGRU",
+    "PackedGRUCell",
+    "PackedLSTM",
+    "PackedLSTMCell",
     "PackedLinear",
     "PackedMLP",
     "PackedMatrix",
+    "PackedMultiheadAttention",
     "Rotation",
     "dequantize",
     "describe",
@@ -63,6 +71,7 @@ from .planning import plan_matrix as plan_matrix
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
+from .recurrence_composite import recurrence as recurrence_from_ops  # noqa: F401
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .state_dicts import STATE_KEYS as STATE_KEYS

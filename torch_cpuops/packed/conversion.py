@@ -105,6 +105,7 @@ def _examine(
                         _repack if isinstance(matrix, Blocks) else plan(matrix, place in tables)
                     )
 
+    _leave_read_children(jobs)
     accepted = [job for job in jobs if job.refusal is None]
     left = {name: job.refusal for job in jobs if job.refusal is not None for name in job.names}
     return [name for job in accepted for name in job.names], left, _tied_groups(accepted), packers
@@ -118,6 +119,14 @@ def _find_jobs(model: nn.Module, kinds: Sequence[Kind]) -> list[_Job]:
     if model in jobs:
         check_is_container(model)
     return list(jobs.values())
+
+
+def _leave_read_children(jobs: list[_Job]) -> None:
+    left = (job for job in jobs if job.refusal is not None)
+    read = {getattr(job.layer, name, None) for job in left for name in job.kind.read_children}
+    for job in jobs:
+        if job.refusal is None and job.layer in read:
+            job.refusal = "its parent is left, and reads its weight directly"
 
 
 @contextmanager

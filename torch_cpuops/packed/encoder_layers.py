@@ -18,7 +18,9 @@ def _on_new_part(layer: nn.Module, name: str, new: nn.Module | None) -> None:
     if not isinstance(layer, nn.TransformerEncoderLayer):
         return
     parts, own = (layer._modules | {name: new}).values(), vars(layer)
-    if any(isinstance(m, PackedModule) for part in parts if part is not None for m in part.modules()):
+    if any(
+        isinstance(m, PackedModule) for part in parts if part is not None for m in part.modules()
+    ):
         own.setdefault(_FUSED_WHEN_DENSE, own.get(_FUSED, 0))
         own[_FUSED] = 0
     elif _FUSED_WHEN_DENSE in own:

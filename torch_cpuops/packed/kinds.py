@@ -29,6 +29,7 @@ class Kind:
     packed: Any  # the `PackedModule`
     is_table = False  # its rows are looked up
     format: str | None = None  # if it is only for matrices in this one
+    read_children: tuple[str, ...] = ()  # the dense layer uses their weights, and never calls them
 
     def recognises(self, layer: nn.Module) -> bool:
         return self.dense_class(layer) is not None

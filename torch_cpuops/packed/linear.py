@@ -18,6 +18,7 @@ from .functions import KernelCall
 from .kinds import Kind, register
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
+from .nested import is_ragged, nested_like, rows_of
 from .quantizers import check_quantizable
 from .rotation import Rotation
 from .rounding import is_slightly_changed, rounded
@@ -115,6 +116,8 @@ class PackedLinear(WeightedModule, nn.Linear):
         return layer.train(linear.training)
 
     def forward_cpu(self, x: Tensor) -> Tensor:
+        if is_ragged(x):
+            return nested_like(x, PackedLinear.forward_cpu(self, rows_of(x)))
         weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":

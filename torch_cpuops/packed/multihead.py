@@ -49,7 +49,9 @@ class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
             q, k, v = self._project((query, key, value), is_time_major, adapter)
             mask = _joined_masks(q, k, key_padding_mask, attn_mask, is_batched)
             is_causal = is_causal and key_padding_mask is None and not need_weights
-            out, weights = self._attend(q, k, v, None if is_causal else mask, need_weights, is_causal)
+            out, weights = self._attend(
+                q, k, v, None if is_causal else mask, need_weights, is_causal
+            )
             out = out.permute(2, 0, 1, 3) if is_time_major else out.transpose(1, 2)
             out = out.reshape(query.shape)
             weights = weights if is_batched or weights is None else weights[0]
@@ -86,7 +88,10 @@ class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
 
     def _in_projection(self, x: Tensor, first: int, last: int, adapter: Adapter | None) -> Tensor:
         """Those of q, k and v from `first` up to `last`, side by side."""
-        bias, part = self._tensor("in_proj_bias"), slice(first * self.embed_dim, last * self.embed_dim)
+        bias, part = (
+            self._tensor("in_proj_bias"),
+            slice(first * self.embed_dim, last * self.embed_dim),
+        )
         if not self._qkv_same_embed_dim:
             out = self._product(_SEPARATE[first], x, None if bias is None else bias[part])
         elif last - first == 3:
@@ -190,6 +195,7 @@ def _with_one_more(
 @register
 class AttentionKind(Kind):
     dense, packed = nn.MultiheadAttention, PackedMultiheadAttention
+    read_children = ("out_proj",)
 
     def weight_names(self, layer: Any) -> Sequence[str]:
         return ("in_proj_weight",) if layer._qkv_same_embed_dim else _SEPARATE

@@ -105,8 +105,14 @@ class RecurrentLayers(RecurrentModule, nn.RNNBase):
                 x = F.dropout(x, self.dropout)
             for direction in ("", "_reverse")[: 1 + self.bidirectional]:
                 own = [state[len(results)] for state in states]
-                results.append(self._run(f"_l{layer}{direction}", x, own, batch_sizes, bool(direction)))
-            x = torch.cat([results[-2][0], results[-1][0]], -1) if self.bidirectional else results[-1][0]
+                results.append(
+                    self._run(f"_l{layer}{direction}", x, own, batch_sizes, bool(direction))
+                )
+            x = (
+                torch.cat([results[-2][0], results[-1][0]], -1)
+                if self.bidirectional
+                else results[-1][0]
+            )
         return x, [torch.stack([each[1 + i] for each in results]) for i in range(len(states))]
 
     # torch keeps a second list of the weights, which every change to them would leave stale.

@@ -6,7 +6,10 @@ the `Replacement` that then stands in for one of its methods. `patch` walks the 
 `generation`.
 """
 
-from . import quantizing_experts  # noqa: F401
+from . import (
+    attention_adapters,  # noqa: F401
+    quantizing_experts,  # noqa: F401
+)
 from .dequantizing import dequantize
 from .fusion import fuse
 from .generation.caches import growing_cache
