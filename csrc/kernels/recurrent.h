@@ -12,12 +12,26 @@ struct Gates {
   int64_t width;
 };
 
+// `carried` passes from step to step beside the product: all of an LSTM's cell's gradient, and a
+// part of a GRU's hidden state's.
+struct GateGradients {
+  const float* hidden;          // given
+  float* carried;               // updated
+  float *of_input, *of_hidden;  // written, with the gates `stride` apart
+  int64_t stride;
+};
+
 // Rough nanoseconds for one gate of one cell.
 constexpr double kGateTime = 0.6;
 
+struct CellKernels {
+  // Updates `state`, which is an LSTM's cell and a GRU's `hidden` itself.
+  void (*forward)(Gates, float* state, float* hidden);
+  void (*backward)(Gates, const float* state_before, const GateGradients&);
+};
+
 struct RecurrentKernels {
-  void (*lstm)(Gates, float* cell, float* hidden);  // updates `cell`, and writes `hidden`
-  void (*gru)(Gates, float* hidden);                // updates `hidden`
+  CellKernels lstm, gru;
 };
 
 }  // namespace cpuops

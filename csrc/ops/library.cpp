@@ -89,6 +89,13 @@ TORCH_LIBRARY(cpuops, m) {
       "grad_gate)");
   def("packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, "
       "Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)");
+  def("packed_outputs_backward(Tensor grad, Tensor data, str format, int out_features, int first, "
+      "int last, Tensor? bias) -> (Tensor grad_x, Tensor grad_bias)");
+  def("packed_recurrence_backward(Tensor grad, Tensor grad_final_state, Tensor grad_final_cell, "
+      "Tensor x, Tensor hidden, Tensor? cell, Tensor data, str format, Tensor? bias, "
+      "Tensor? projection_data, str projection_format, int[]? batch_sizes, bool reverse, "
+      "str activations) -> (Tensor grad_x, Tensor grad_hidden, Tensor grad_cell, Tensor "
+      "grad_bias)");
   def("packed_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS
       ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
   def("packed_experts_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_ROUTING

@@ -4,40 +4,73 @@
 #include "ops/active_isa.h"
 #include "ops/packed_matrix.h"
 #include "ops/tensors.h"
-#include "plans/projection.h"
+#include "plans/product.h"
+#include "plans/rows.h"
 
 namespace cpuops::linear {
 namespace {
 
-// `first` starts a strip.
-Layer part_of(Layer layer, int64_t first, int64_t last) {
-  layer.weights.codes += first / kTile * layer.weights.tile_code_bytes;
-  layer.weights.scales += first / kTile * layer.weights.tile_scale_bytes;
-  layer.bias = layer.bias.from(0, first);
-  layer.outputs = last - first;
-  return layer;
-}
+// The outputs from `first` to `last`, after the `spare` ones that lie before them in their strip.
+struct Part : Layer {
+  Part(const Layer& whole, int64_t first, int64_t last) : Layer(whole), spare(first % kStrip) {
+    TORCH_CHECK_VALUE(0 <= first && first <= last && last <= whole.outputs,
+                      "first and last must be in order between 0 and ", whole.outputs, ", got ",
+                      first, " and ", last);
+    const int64_t start = first - spare;
+    weights.codes += start / kTile * weights.tile_code_bytes;
+    weights.scales += start / kTile * weights.tile_scale_bytes;
+    bias = bias.from(0, start);
+    outputs = last - start;
+  }
+
+  const int64_t spare;
+};
 
 Tensor packed_outputs(Required x, Required data, Name format, int64_t out_features, int64_t first,
                       int64_t last, Optional bias, Name activations) {
   const CheckedLayer layer(data, format, out_features, bias);
+  const Part part(layer, first, last);
   check_inputs(x, layer.inputs());
-  TORCH_CHECK_VALUE(0 <= first && first <= last && last <= out_features,
-                    "first and last must be in order between 0 and ", out_features, ", got ", first,
-                    " and ", last);
-  const int64_t start = first / kStrip * kStrip;
-  const Projection part = {part_of(layer, start, last), checked_precision(activations)};
+  const Precision precision = checked_precision(activations);
 
-  const Tensor out = new_tensor(with_last_axis(x, last - start), x.scalar_type());
+  const Tensor out = new_tensor(with_last_axis(x, part.outputs), x.scalar_type());
   const RowMajor input(x);
-  project(active_isa(), input.matrix, input.rows, {{&part, RowMajor(out).matrix}});
-  if (start == first) return out;
-  return new_tensor(with_last_axis(x, last - first), x.scalar_type())
-      .copy_(out.narrow(-1, first - start, last - first));
+  const Result result = {&part, RowMajor(out).matrix};
+  multiply(active_isa(), input.matrix, input.rows, precision, {}, {&result, 1});
+  if (part.spare == 0) return out;
+  return out.narrow(-1, part.spare, last - first).clone(at::MemoryFormat::Contiguous);
+}
+
+std::tuple<Tensor, Tensor> packed_outputs_backward(Required grad, Required data, Name format,
+                                                   int64_t out_features, int64_t first,
+                                                   int64_t last, Optional bias) {
+  const CheckedLayer layer(data, format, out_features, bias);
+  const Part part(layer, first, last);
+  check_float("grad", grad);
+  check_has_last_axis("grad", grad);
+  check_shape("grad", grad, with_last_axis(grad, last - first), "[..., last - first]");
+
+  const Isa& isa = active_isa();
+  const Tensor padded = new_tensor(with_last_axis(grad, part.outputs), grad.scalar_type()).zero_();
+  padded.narrow(-1, part.spare, last - first).copy_(grad);
+  const Tensor grad_x = new_tensor(with_last_axis(grad, layer.inputs()), grad.scalar_type());
+  const Tensor grad_bias = new_gradient(or_undefined(bias)).zero_();
+  const RowMajor given(padded);
+  for_each_slab(given.rows, [&](int64_t row, int64_t rows) {
+    const Destination source = {&part, {0, rows}, given.matrix.from(row)};
+    multiply_transposed(isa, {&source, 1}, {}, RowMajor(grad_x).matrix.from(row));
+  });
+  if (bias)
+    sum_rows(isa, given.matrix, given.rows, part.outputs,
+             row_of(grad_bias).from(0, first - part.spare));
+  return {grad_x, grad_bias};
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(cpuops, CPU, m) { m.impl("packed_outputs", TORCH_FN(packed_outputs)); }
+TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
+  m.impl("packed_outputs", TORCH_FN(packed_outputs));
+  m.impl("packed_outputs_backward", TORCH_FN(packed_outputs_backward));
+}
 
 }  // namespace cpuops::linear

@@ -52,7 +52,11 @@ def _forward(name, arguments):
 
 
 def _gradients(name, arguments):
-    upstream = [arguments.pop(key) for key in ("grad", "grad_final_state") if key in arguments]
+    upstream = [
+        arguments.pop(key)
+        for key in ("grad", "grad_final_state", "grad_final_cell")
+        if key in arguments
+    ]
     if "x" not in arguments and "data" in arguments:  # a linear op's backward is not given x
         format = arguments["format"]
         inputs = PackedMatrix(arguments["data"], format, arguments["out_features"]).in_features

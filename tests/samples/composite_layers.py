@@ -44,7 +44,7 @@ def _recurrence(draw):
     width = _width(draw, format)
     cells = _width(draw, other) if kind == "projected" else width
     gates = cells * (3 if kind == "gru" else 4)
-    steps, batch, sizes = draw.tokens(1, 2, 3), draw.size(1, 3, 9, large=2), None
+    steps, batch, sizes = draw.tokens(1, 2, 3), draw.size(1, 3, 9, large=16), None
     if draw.switch("batch_sizes"):
         sizes = sorted((draw.randrange(batch + 1) for _ in range(steps)), reverse=True)
     return {

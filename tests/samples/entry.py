@@ -34,7 +34,9 @@ class Op:
     def backward_arguments(self, draw):
         arguments = self.arguments(draw)
         results = as_list(getattr(ops, self.name)(**arguments))
-        for key, result in zip(["grad", "grad_final_state"], results, strict=False):
+        for key, result in zip(
+            ["grad", "grad_final_state", "grad_final_cell"], results, strict=False
+        ):
             arguments[key] = draw.floats(*result.shape, dtype=result.dtype)
         return arguments_for(self.backward, arguments)
 

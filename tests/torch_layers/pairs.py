@@ -13,7 +13,7 @@ from tests.models.small_models import native_calls
 from tests.support import assert_near
 from torch_cpuops import packed
 
-FORMAT = "Q8_0"
+FORMAT = "R8"
 
 
 def pair(layer, format=FORMAT, activations="float", skip=()):

@@ -108,7 +108,7 @@ def test_a_nested_batch():
         ours(x, x.clone(), x)
 
 
-@pairwise(isa=ISAS, format=["Q8_0", "Q4_0"], rows=[1, 40], first=[0, 70, 128])
+@pairwise(isa=ISAS, format=["R8", "Q8_0", "Q4_0"], rows=[1, 40], first=[0, 70, 128])
 def test_a_range_of_outputs_has_the_bits_of_the_whole_product(isa, format, rows, first):
     matrix = packed.pack(packed.quantize(torch.randn(300, 160), format), format)
     x, bias = torch.randn(rows, 160), torch.randn(300)
@@ -183,7 +183,7 @@ def test_lora_learns_and_leaves_the_layer_packed():
     assert_all_near(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (found, expected)), 3e-5)
     assert is_packed(ours.self_attn)
 
-    adapted = ours.eval()(*inputs)
+    adapted = ours(*inputs)
     with ours.disable_adapter(), without_expanding():
         plain = ours(*inputs)
     assert (adapted - plain).norm() > 0.1 * plain.norm()

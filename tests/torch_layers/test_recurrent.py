@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import torch_cpuops as cpuops
 from tests.pairwise import pairwise
-from tests.support import ISAS, assert_near, assert_same_bits, jobs_of, threads
+from tests.support import ISAS, assert_same_bits, jobs_of, threads
 from tests.torch_layers.pairs import (
     assert_agrees,
     assert_all_near,
@@ -18,7 +18,6 @@ from tests.torch_layers.pairs import (
     floats_in,
     pair,
 )
-from torch_cpuops import packed
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -70,6 +69,14 @@ def test_cells(kind, batch, bias, has_state):
     states = states_for(ours, *batch) if has_state else None
     calls = assert_agrees(ours, oracle, torch.randn(*batch, 32), states)
     assert calls == {"packed_linear": 1, "packed_recurrence": 1}
+
+
+@pairwise(isa=ISAS, kind=KINDS, packing=[("R8", 19, 45), ("R8", 300, 130), ("Q4_0", 96, 160)])
+def test_any_size_and_format(isa, kind, packing):
+    format, inputs, cells = packing
+    ours, oracle = pair(kind(inputs, cells, bidirectional=True), format)
+    assert_same_gradients(ours, oracle, lambda layer, x: layer(x), torch.randn(3, 9, inputs))
+    assert_agrees(ours, oracle, torch.randn(3, 9, inputs))
 
 
 @each(KINDS)
@@ -177,15 +184,6 @@ def test_an_exported_program_takes_any_length_and_gives_gradients(mode):
     outs = [module(x)[0] for module in (program.module(), model)]
     assert_same_bits(*outs)
     assert_same_bits(*(torch.autograd.grad(out.sum(), x) for out in outs))
-
-
-def test_the_gradient_passes_opcheck():
-    matrix = packed.pack(packed.quantize(torch.randn(96, 32) / 8, "Q8_0"), "Q8_0")
-    x, hidden, bias = (torch.randn(s, requires_grad=True) for s in ((2, 3, 96), (3, 32), (96,)))
-    arguments = x, hidden, None, matrix.data, matrix.format, bias
-    torch.library.opcheck(torch.ops.cpuops.packed_recurrence, arguments)
-    empty = torch.ops.cpuops.packed_recurrence(x[:0], *arguments[1:])
-    assert_near(torch.autograd.grad(empty[1].sum(), hidden)[0], torch.ones(3, 32))
 
 
 def test_bad_input_is_named():

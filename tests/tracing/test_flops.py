@@ -83,17 +83,15 @@ def test_outputs():
         lambda x: ops.packed_outputs(x, *weight, 8, 15),
         lambda x: F.linear(x, torch.ones(7, 128)),
         torch.randn(2, 5, 128),
-        passes=[False],
     )
 
 
 def test_recurrence():
     layer = matrix(256, 32).data, "Q4_0", None, matrix(32, 64).data, "Q4_0"
     assert_counted_alike(
-        lambda x: ops.packed_recurrence(x, torch.ones(2, 32), torch.ones(2, 64), *layer),
-        lambda x: [torch.ones(10, k) @ torch.ones(k, n) for n, k in ((256, 32), (32, 64))],
+        lambda x: ops.packed_recurrence(x, torch.ones(2, 32), torch.ones(2, 64), *layer)[0],
+        lambda x: (x[..., :32] @ torch.ones(32, 256))[..., :64] @ torch.ones(64, 32),
         torch.randn(5, 2, 256),
-        passes=[False],
     )
 
 

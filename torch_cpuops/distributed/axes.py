@@ -52,12 +52,18 @@ def _convolution(arguments: Arguments) -> Axes:
     return {**dict.fromkeys(names, f"{_batch(arguments)}c"), "weight": "c", "bias": "c"}
 
 
+def _recurrence(arguments: Arguments) -> Axes:
+    b = "b" if arguments["batch_sizes"] is None else WHOLE
+    states = ("hidden", "cell", "final_state", "final_cell")
+    return {"x": f".{b}", "out": f".{b}", **dict.fromkeys(states, b)}
+
+
 def _attention(_: Arguments) -> Axes:
     return {**dict.fromkeys(("q", "k", "v", "gate", "out"), "bh"), "starts": "b"}
 
 
 _GATED = ("silu_and_mul", "situ_glu", "gelu_and_mul")
-_PACKED = ("packed_linear", "packed_mlp", "packed_experts")
+_PACKED = ("packed_linear", "packed_mlp", "packed_experts", "packed_outputs")
 
 AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{name + form: _gated for name in _GATED for form in ("", "_out", "_backward")},
@@ -66,7 +72,7 @@ AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{"gated_delta_rule" + form: _delta_rule for form in ("", "_update", "_backward")},
     **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
     "packed_project": _by_row,
-    "packed_outputs": _by_row,
+    **{"packed_recurrence" + form: _recurrence for form in ("", "_backward")},
     "decode_attention": _attention,
     # For a packed layer whose buffers `distribute_module` has replicated.
     **dict.fromkeys(("packed_embedding", "packed_unpack"), lambda _: {}),

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from .._core.library import ops
 from .axes import AXES, HEADS, WHOLE, Arguments, Axes
 
-_RESULTS = ("out", "final_state")
-_GRADIENTS = ("grad", "grad_final_state")
+_RESULTS = ("out", "final_state", "final_cell")
+_GRADIENTS = ("grad", "grad_final_state", "grad_final_cell")
 
 
 def register() -> None:

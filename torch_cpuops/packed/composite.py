@@ -169,6 +169,12 @@ def _fake_outputs(
     return x.new_empty(*x.shape[:-1], last - first)
 
 
+@register_fake("cpuops::packed_outputs_backward")
+def _fake_outputs_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    data, format, out_features, _, _, bias = arguments
+    return _fake_backward(grad, data, format, out_features, bias)
+
+
 @register_fake("cpuops::packed_embedding")
 def _fake_embedding(
     indices: Tensor, data: Tensor, format: str, num_embeddings: int, dtype: torch.dtype, *_: object

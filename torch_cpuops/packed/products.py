@@ -1,6 +1,5 @@
 """What the packed forms of torch's layers with several matrices share."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,11 +18,8 @@ def packed_outputs(
     x: Tensor, matrix: PackedMatrix, first: int, last: int, bias: Tensor | None, activations: str
 ) -> Tensor:
     """`packed_linear(x, matrix, bias)[..., first:last]`, without the other outputs' work."""
-    # The op gives no gradients, and an exported program may be asked for them later.
-    if uses_kernel(x, bias) and matrix.data.is_cpu and not torch.compiler.is_exporting():
-        is_learning = x.requires_grad or (bias is not None and bias.requires_grad)
-        if not (is_learning and torch.is_grad_enabled()):
-            return call(_outputs, x, *matrix, first, last, bias, activations)
+    if uses_kernel(x, bias) and matrix.data.is_cpu:
+        return call(_outputs, x, *matrix, first, last, bias, activations)
     if is_traced(x, bias):
         return record(packed_outputs, x, matrix, first, last, bias, activations)
     return functions.linear(x, matrix, bias, activations, None, 0)[..., first:last].contiguous()

@@ -1,9 +1,7 @@
-"""The steps of an LSTM or a GRU as a function, and its gradients."""
+"""The steps of an LSTM or a GRU as a function."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._core.dispatch import call, uses_kernel
@@ -13,7 +11,6 @@ from . import recurrence_composite
 from .recurrence_composite import Results
 
 _recurrence = ops.packed_recurrence.default
-_TENSORS = {"x": 0, "hidden": 1, "cell": 2, "data": 3, "bias": 5, "projection_data": 6}
 
 
 def packed_recurrence(
@@ -45,27 +42,3 @@ def packed_recurrence(
     if is_traced(x, hidden, cell, bias):
         return record(packed_recurrence, *arguments)
     return recurrence_composite.recurrence(*arguments)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    ctx.save_for_backward(*(inputs[place] for place in _TENSORS.values()))
-    ctx.options = [None if isinstance(value, Tensor) else value for value in inputs]
-
-
-@torch.autograd.function.once_differentiable
-def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    """Runs the composite now, so that a call whose gradients nobody asks for has cost nothing."""
-    arguments, needs = list(ctx.options), ctx.needs_input_grad
-    wanted = [place for place, is_needed in enumerate(needs) if is_needed]
-    for place, tensor in zip(_TENSORS.values(), ctx.saved_tensors, strict=True):
-        arguments[place] = tensor.detach().requires_grad_() if place in wanted else tensor
-    with torch.enable_grad():
-        results = recurrence_composite.recurrence(*arguments)
-    pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
-    outputs, upstream = [result for result, _ in pairs], [grad for _, grad in pairs]
-    leaves = [arguments[place] for place in wanted]
-    found = iter(torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True))
-    return tuple(next(found) if is_needed else None for is_needed in needs)
-
-
-torch.library.register_autograd("cpuops::packed_recurrence", _backward, setup_context=_save)

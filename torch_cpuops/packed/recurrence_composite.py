@@ -1,13 +1,14 @@
-"""The steps of an LSTM or a GRU as a loop of PyTorch calls, and the op's fake."""
+"""The steps of an LSTM or a GRU as a loop of PyTorch calls, and the op's fakes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_float, check_rank, check_shape
-from .._core.composite import register_fake, widen, without_autocast
+from .._core.composite import fake_gradients, register_fake, widen, without_autocast
 from . import functions
 from .composite import check_activations
 from .matrix import PackedMatrix, check_size
@@ -53,12 +54,12 @@ def run_steps(
 ) -> Results:
     """`recurrence` with any functions for its products."""
     if cell is None:
-        cell, update = hidden.new_zeros(hidden.size(0), 0), _gru
+        cell, update = hidden[:, :0], _gru
     else:
         update = partial(_lstm, narrowing=narrowing)
     if x.size(0) == 0:
-        empty = x.new_empty(*x.shape[:-1], hidden.size(1))
-        return empty, *(s.clone(memory_format=torch.contiguous_format) for s in (hidden, cell))  # type: ignore[return-value]
+        out = x.new_empty(*x.shape[:-1], hidden.size(1))
+        return out, hidden.contiguous().clone(), cell.contiguous().clone()
 
     steps = x.unbind() if batch_sizes is None else x.split(list(batch_sizes))
     h, c, outs = widen(hidden), widen(cell), []
@@ -143,3 +144,9 @@ def _fake(
     check_activations(activations)
     last_cell = hidden.new_empty(hidden.size(0), 0) if cell is None else cell.new_empty(cell.shape)
     return x.new_empty(*x.shape[:-1], hidden.size(1)), hidden.new_empty(hidden.shape), last_cell
+
+
+@register_fake("cpuops::packed_recurrence_backward")
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, hidden, cell, _, _, bias = arguments[3:9]
+    return fake_gradients(x, hidden, cell, bias)

@@ -58,7 +58,12 @@ def _outputs(x: Size, first: int, last: int, **_: Any) -> int:
     return _linear(x, last - first)
 
 
-@_counts("packed_recurrence")
+@_counts("packed_outputs_backward")
+def _outputs_backward(out_shape: tuple[Size, Size], first: int, last: int, **_: Any) -> int:
+    return _linear(out_shape[0], last - first)
+
+
+@_counts("packed_recurrence", "packed_recurrence_backward")
 def _recurrence(
     x: Size, hidden: Size, cell: Size | None, projection_data: Size | None = None, **_: Any
 ) -> int:
