@@ -4,7 +4,7 @@ from tests.blocks import FORMATS, block_size
 from tests.samples.entry import Op
 from tests.samples.packed import blocks_of
 from torch_cpuops import packed
-from torch_cpuops.packed.products import packed_outputs
+from torch_cpuops.packed.matrices_module import packed_outputs
 from torch_cpuops.packed.recurrence import packed_recurrence
 
 _FORMATS = FORMATS[::-1]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .._core.checks import check_float, check_shape, check_tensor
 from .kinds import Kind, register
+from .matrices_module import MatricesModule, packed_outputs
 from .nested import is_ragged, lengths_of, nested_like, rows_of
-from .products import ProductsModule, packed_outputs
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -19,7 +19,7 @@ Attended = tuple[Tensor, Tensor | None]  # the result, and the weights if they w
 Adapter = Callable[[Tensor, Tensor, slice], Tensor]
 
 
-class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
+class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
     """It calls its `out_proj`, which is packed or left as a layer of its own."""
 
     def forward_cpu(
@@ -125,10 +125,12 @@ class PackedMultiheadAttention(ProductsModule, nn.MultiheadAttention):
         dropout = self.dropout if self.training else 0.0
         if not need_weights:
             return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal), None
-        scores = (q * self.head_dim**-0.5) @ k.mT
+        axes, (q, k, v) = q.shape[:2], (x.flatten(0, 1) for x in (q, k, v))
+        scale, shape = self.head_dim**-0.5, (*axes, q.size(1), k.size(1))
+        scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale).view(shape)
         weights = (scores if mask is None else scores + mask).softmax(-1)
         weights = F.dropout(weights, dropout) if dropout else weights
-        return weights @ v, weights
+        return torch.bmm(weights.flatten(0, 1), v).unflatten(0, axes), weights
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         check_float("query", query)

@@ -11,13 +11,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._core.checks import check_float, check_shape
 from .kinds import Kind, register
-from .products import ProductsModule
+from .matrices_module import MatricesModule
 from .recurrence import packed_recurrence
 from .recurrence_composite import Results, run_steps
 from .weight import PackedTensor
 
 
-class RecurrentModule(ProductsModule):
+class RecurrentModule(MatricesModule):
     """A GRU's state is `[hidden]` here, and an LSTM's `[hidden, cell]`."""
 
     input_size: int
