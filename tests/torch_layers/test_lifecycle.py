@@ -26,7 +26,7 @@ class EveryKind(transformers.PreTrainedModel):
         self.gru = nn.GRU(64, 32, bias=False, batch_first=True)
         self.encoder = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
         self.attention = nn.MultiheadAttention(32, 2, add_bias_kv=True, kdim=64, batch_first=True)
-        self.lstm_cell, self.gru_cell = nn.LSTMCell(32, 32), nn.GRUCell(32, 32)
+        self.lstm_cell, self.gru_cell = nn.LSTMCell(32, 32), nn.GRUCell(3, 32)
         self.post_init()
         self.eval()
 
@@ -35,7 +35,7 @@ class EveryKind(transformers.PreTrainedModel):
         keys = self.lstm(x)[0]
         x = self.encoder(self.gru(keys)[0])
         x = self.attention(x, keys, x)[0][:, 0]
-        return self.gru_cell(x, self.lstm_cell(x)[0])
+        return self.gru_cell(x[:, :3], self.lstm_cell(x)[0])
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -55,16 +55,20 @@ def assert_same_model(again, model):
         assert_same_bits(again(X), model(X))
 
 
+def wide_matrices(model):
+    return [weight for weight in model.parameters() if weight.dim() == 2 and weight.size(1) > 3]
+
+
 def test_classes_and_names_stay_and_dense_weights_go():
     model = EveryKind()
     kinds = {name: type(module) for name, module in model.named_children()}
     names = [name for name, _ in model.named_parameters()]
-    matrices = [weakref.ref(weight) for weight in model.parameters() if weight.dim() == 2]
+    matrices = list(map(weakref.ref, wide_matrices(model)))
     cpuops.quantize(model, FORMAT)
     gc.collect()
     assert all(isinstance(model.get_submodule(name), kind) for name, kind in kinds.items())
     assert [name for name, _ in model.named_parameters()] == names
-    assert all(isinstance(w, packed.PackedTensor) for w in model.parameters() if w.dim() == 2)
+    assert all(isinstance(w, packed.PackedTensor) for w in wide_matrices(model))
     assert not any(matrix() is not None for matrix in matrices)
     assert model.lstm.all_weights[1][0] is model.lstm.weight_ih_l0_reverse
 

@@ -160,6 +160,7 @@ def is_packed(attention):
     return all(isinstance(weight, packed.PackedTensor) for weight in weights)
 
 
+@pytest.mark.filterwarnings("ignore:All adapters are already", "ignore:Already unmerged")
 def test_lora_learns_and_leaves_the_layer_packed():
     ours, oracle = pair(nn.TransformerDecoderLayer(WIDTH, HEADS, 64))
     targets = ["self_attn", "multihead_attn"]

@@ -79,6 +79,12 @@ def test_any_size_and_format(isa, kind, packing):
     assert_agrees(ours, oracle, torch.randn(3, 9, inputs))
 
 
+def test_a_few_inputs_keep_their_dense_matrix():
+    ours, oracle = pair(nn.LSTM(3, 32, 2, bidirectional=True))
+    calls = assert_agrees(ours, oracle, torch.randn(4, 2, 3))
+    assert calls == {"packed_linear": 2, "packed_recurrence": 4}
+
+
 @each(KINDS)
 def test_int8_stays_near_over_many_steps(kind):
     ours, oracle = pair(kind(32, 64, 2), activations="int8")

@@ -1,4 +1,4 @@
-"""`nn.Transformer` and its parts, which keep their classes and call their packed layers."""
+"""`nn.Transformer` and its parts, which call their packed layers."""
 
 import pytest
 import torch
@@ -54,6 +54,17 @@ def test_padding_is_not_multiplied_and_comes_out_as_zeros(mode):
     assert torch.equal(out.eq(0).all(-1), PADDING)
 
 
+def test_a_hook_or_a_dropout_that_is_switched_on_takes_effect():
+    ours, oracle = pair(encoder())
+    for model in (ours, oracle):
+        model.layers[0].linear1.register_forward_hook(lambda _, __, out: out * 2)
+        model.layers[1].dropout2.register_forward_hook(lambda _, __, out: out * 0)
+    x = torch.randn(3, 6, 64)
+    assert_agrees(ours, oracle, x, src_key_padding_mask=PADDING)
+    ours.layers[1].dropout2 = nn.Dropout(1.0)
+    assert_agrees(ours, oracle, x)
+
+
 def test_a_sequence_that_is_all_padding():
     padding = PADDING | torch.tensor([[False], [True], [False]])
     assert_agrees(*pair(encoder()), torch.randn(3, 6, 64), src_key_padding_mask=padding)
@@ -105,4 +116,4 @@ def test_torchs_fused_op_serves_exactly_the_dense_layers():
     cpuops.quantize(layer, "Q8_0")
     dequantize(layer)
     assert uses_fused_op(layer)
-    assert layer.activation_relu_or_gelu == 2
+    assert (type(layer), layer.activation_relu_or_gelu) == (nn.TransformerEncoderLayer, 2)

@@ -41,7 +41,10 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
             is_masked = attn_mask is not None or key_padding_mask is not None
             if is_masked or key is not query or value is not query:
                 raise ValueError("a nested query must also be the key and value, and have no mask")
-            out, weights = self._attend_nested(query, need_weights, adapter)
+            out, weights = self._attend_rows(
+                rows_of(query), lengths_of(query), need_weights, adapter
+            )
+            out = nested_like(query, out)
         else:
             self._check_inputs(query, key, value)
             is_batched = query.dim() == 3
@@ -59,19 +62,30 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
             weights = weights.mean(-3)
         return self.out_proj(out), weights
 
-    def _attend_nested(self, x: Tensor, need_weights: bool, adapter: Adapter | None) -> Attended:
+    def attend_rows(self, rows: Tensor, lengths: Tensor) -> Tensor:
+        """Self-attention within sequences of these lengths, whose tokens follow one another."""
+        return self.out_proj(self._attend_rows(rows, lengths, False, None)[0])
+
+    def _attend_rows(
+        self, rows: Tensor, lengths: Tensor, need_weights: bool, adapter: Adapter | None
+    ) -> Attended:
         """Only the attention itself sees any padding."""
-        lengths = lengths_of(x)
-        is_token = (torch.arange(int(lengths.max())) < lengths[:, None]).to(x.device)
-        qkv = nested_like(x, self._in_projection(rows_of(x), 0, 3, adapter))
-        q, k, v = self._heads(qkv.to_padded_tensor(0.0), 3, False)
-        mask = _additive("mask", ~is_token, q.dtype)[:, None, None]
+        qkv = self._in_projection(rows, 0, 3, adapter)
+        axes = len(lengths), max(lengths.tolist(), default=0)
+        is_token = mask = None
+        if len(rows) < axes[0] * axes[1]:
+            is_token = (torch.arange(axes[1]) < lengths[:, None]).to(rows.device)
+            mask = _additive("mask", ~is_token, qkv.dtype)[:, None, None]
+            places = is_token.flatten().nonzero()[:, 0]
+            qkv = qkv.new_zeros(is_token.numel(), qkv.size(1)).index_copy_(0, places, qkv)
+        q, k, v = self._heads(qkv.unflatten(0, axes), 3, False)
         out, weights = self._attend(q, k, v, mask, need_weights, False)
-        places = is_token.flatten().nonzero()[:, 0]
-        rows = out.transpose(1, 2).reshape(-1, self.embed_dim).index_select(0, places)
+        out = out.transpose(1, 2).reshape(-1, self.embed_dim)
+        if is_token is None:
+            return out, weights
         if weights is not None:
             weights = weights.where(is_token[:, None, :, None], 0)
-        return nested_like(x, rows), weights
+        return out.index_select(0, places), weights
 
     def _project(
         self, inputs: Sequence[Tensor], is_time_major: bool, adapter: Adapter | None

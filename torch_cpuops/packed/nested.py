@@ -19,7 +19,9 @@ def lengths_of(x: Tensor) -> Tensor:
 
 def nested_like(x: Tensor, rows: Tensor) -> Tensor:
     """A view of `rows`, which has one for each token of `x`."""
-    sizes = x._nested_tensor_size().clone()
-    sizes[:, -1] = rows.size(-1)
+    sizes = x._nested_tensor_size()
+    if rows.size(-1) != x.size(-1):
+        sizes = sizes.clone()
+        sizes[:, -1] = rows.size(-1)
     layout = torch._nested_compute_contiguous_strides_offsets(sizes)
     return torch._nested_view_from_buffer(rows.flatten(), sizes, *layout)

@@ -16,6 +16,9 @@ from .recurrence import packed_recurrence
 from .recurrence_composite import Results, run_steps
 from .weight import PackedTensor
 
+_OF_INPUTS = ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse")
+_LEAST_INPUTS = 16  # Saved folders rely on it to say which matrices they hold.
+
 
 class RecurrentModule(MatricesModule):
     """A GRU's state is `[hidden]` here, and an LSTM's `[hidden, cell]`."""
@@ -162,9 +165,14 @@ class PackedGRUCell(RecurrentCell, nn.GRUCell):
     _has_cell = False
 
 
+def _worth_packing(layer: Any, names: Sequence[str]) -> list[str]:
+    """A few inputs, as a time series has, keep their dense matrix without holding up the rest."""
+    return [n for n in names if layer.input_size >= _LEAST_INPUTS or n not in _OF_INPUTS]
+
+
 class LayersKind(Kind):
     def weight_names(self, layer: Any) -> Sequence[str]:
-        return [name for name in layer._flat_weights_names if name.startswith("weight")]
+        return _worth_packing(layer, [n for n in layer._flat_weights_names if "weight" in n])
 
     def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
         packed = super().build(layer, weights, **settings)
@@ -180,7 +188,7 @@ class LayersKind(Kind):
 
 class CellKind(Kind):
     def weight_names(self, layer: Any) -> Sequence[str]:
-        return "weight_ih", "weight_hh"
+        return _worth_packing(layer, ("weight_ih", "weight_hh"))
 
 
 @register
