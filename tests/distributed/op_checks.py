@@ -19,6 +19,7 @@ from tests import oracles
 from tests.models.small_models import native_calls
 from tests.support import assert_near, delta_inputs, delta_state, ternary
 from torch_cpuops import pq2
+from torch_cpuops.packed.recurrence import packed_recurrence
 
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
 
@@ -198,6 +199,16 @@ def check_packed_products_split_by_row(mesh):
     for out in cpuops.packed.project(spread(mesh, inputs[0], S1), layers):
         assert out.placements == (S1,)
         assert_near(out.full_tensor(), inputs[0].double() @ weight.T)
+
+
+def check_the_recurrence_splits_by_sequence(mesh):
+    matrix = pq2.pack(ternary(512, 128)[0])
+
+    def steps(x, hidden, cell, bias):  # in float64 it is the composite
+        return packed_recurrence(x, hidden, cell, matrix.data, "PQ2_0", bias, activations="float")
+
+    inputs = [torch.randn(3, 4, 512), *torch.randn(2, 4, 128), torch.randn(512)]
+    compare(mesh, steps, steps, inputs, [S1, S0, S0, R], [S1, S0, S0])
 
 
 def check_the_kernels_run(mesh):

@@ -104,6 +104,18 @@ def test_casts_and_dequantize():
     EveryKind().load_state_dict(model.state_dict())
 
 
+class SizedLSTM(nn.LSTM):
+    def __init__(self):
+        super().__init__(32, 32)
+
+
+def test_a_subclass_that_only_sets_sizes_is_packed():
+    model = nn.Sequential(SizedLSTM())
+    assert cpuops.quantize(model).replaced
+    assert isinstance(model[0], SizedLSTM)
+    assert_same_model(pickle.loads(pickle.dumps(model)), model)
+
+
 def test_save_pretrained(tmp_path):
     model = quantized(activations="float")
     model.save_pretrained(tmp_path)

@@ -41,10 +41,10 @@ class RecurrentModule(MatricesModule):
         hh, hr, bias = f"weight_hh{suffix}", f"weight_hr{suffix}", self._tensor(f"bias_hh{suffix}")
         first = x, states[0], states[1] if self._has_cell else None
         matrix = self._plain_matrix(hh)
-        narrowing = self._plain_matrix(hr) if self.proj_size else (None, "")
+        narrowing: Any = self._plain_matrix(hr) if self.proj_size else (None, "")
         if matrix is not None and narrowing is not None:
-            layer = matrix.data, matrix.format, bias, narrowing[0], narrowing[1]
-            return packed_recurrence(*first, *layer, batch_sizes, reverse, self.activations)
+            rest = *narrowing[:2], batch_sizes, reverse, self.activations
+            return packed_recurrence(*first, matrix.data, matrix.format, bias, *rest)
 
         def product(name: str, bias: Tensor | None, wide: Tensor) -> Tensor:
             return self._product(name, wide.to(getattr(self, name).dtype), bias)
@@ -149,11 +149,11 @@ class RecurrentCell(RecurrentModule):
         return (hidden, cell) if self._has_cell else hidden
 
 
-class PackedLSTM(RecurrentLayers, nn.LSTM):  # type: ignore[misc]
+class PackedLSTM(RecurrentLayers, nn.LSTM):
     _has_cell = True
 
 
-class PackedGRU(RecurrentLayers, nn.GRU):  # type: ignore[misc]
+class PackedGRU(RecurrentLayers, nn.GRU):
     _has_cell = False
 
 

@@ -40,7 +40,7 @@ def check_may_derive(layer: nn.Module, dense: type, packed: type, *, may_overrid
     overrides = any(callable(getattr(dense, name, None)) for name in own)
     held = {*vars(layer), *layer._parameters, *layer._buffers, *layer._modules}
     ours = {*dir(packed), "activations"} - {*dir(dense), *getattr(dense, "__constants__", ())}
-    clashes = (own | held) & ours - {"_is_hf_initialized"}
+    clashes = (own | held) & ours - {"_is_hf_initialized", "_flat_weights"}
     if (overrides and not may_override) or any(not name.startswith("__") for name in clashes):
         raise ValueError(f"it is a {subclass.__name__}, which may compute something else")
     derived_class(subclass, packed)
