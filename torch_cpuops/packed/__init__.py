@@ -62,8 +62,10 @@ from .kinds import kinds_for as kinds_for
 from .kinds import register as register
 from .linear import LinearKind as LinearKind
 from .linear import check_is_linear as check_is_linear
+from .matrix import blocks_shape as blocks_shape
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header
+from .matrix import factors_of as factors_of
 from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
@@ -74,6 +76,9 @@ from .planning import plan_matrix as plan_matrix
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales
+from .r8 import R8_RUN as R8_RUN
+from .r8 import rotate as rotate
+from .r8 import rotate_transposed as rotate_transposed
 from .recurrence_composite import recurrence as recurrence_from_ops  # noqa: F401
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
