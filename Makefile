@@ -10,6 +10,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 demo: build
 	$(BIN)/python -m torch_cpuops bench
 	$(BIN)/python examples/quantize_model.py --optional
+	$(BIN)/python examples/embed_sentences.py --optional
 
 test: build
 	$(BIN)/python -m pytest -m "not slow"

@@ -13,7 +13,7 @@ import torch_cpuops as cpuops
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
-    parser.add_argument("--format", choices=["Q8_0", "Q4_0"], default="Q8_0")
+    parser.add_argument("--format", choices=["R8", "Q8_0", "Q4_0"], default="R8")
     parser.add_argument("--optional", action="store_true", help="succeed if there is no download")
     args = parser.parse_args()
     print(f"\nLoading {args.model}", flush=True)

@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from tests.models.pretrained import load
+from tests.models.pretrained import download, load
 from tests.support import ROOT, run_python
 from torch_cpuops.commands.cli import main
 
@@ -32,6 +32,16 @@ def test_lora_on_a_real_model_in_4_bits_lowers_the_held_out_loss(monkeypatch, ca
     assert after < before and before - merged > 0.5 * (before - after)
 
 
+@pytest.mark.slow
+def test_a_real_embedding_model_keeps_its_embeddings(monkeypatch, capsys):
+    download("sentence-transformers/all-MiniLM-L6-v2")
+    monkeypatch.setattr("sys.argv", ["embed_sentences.py"])
+    runpy.run_path(str(ROOT / "examples/embed_sentences.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert re.search(r"replaced +37 +Linear +R8", output) and output.count("sentences/s") == 2
+    assert 0.999 < float(output.split()[-1]) <= 1
+
+
 def test_bad_flags_give_one_line(capsys):
     assert main(["bench", "--threads", "0"]) == 1
     assert capsys.readouterr().err == "torch-cpuops: --threads must be between 1 and 1024, got 0\n"
@@ -45,8 +55,9 @@ def test_the_demo_checks_and_times_every_core_op(capsys):
 
 
 @pytest.mark.slow
-def test_the_demo_succeeds_offline(tmp_path):
+@pytest.mark.parametrize("example", ["quantize_model.py", "embed_sentences.py"])
+def test_the_demo_succeeds_offline(tmp_path, example):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    result = run_python(ROOT / "examples/quantize_model.py", "--optional", **offline)
+    result = run_python(ROOT / "examples" / example, "--optional", **offline)
     assert result.returncode == 0
     assert "cannot be downloaded" in result.stderr
