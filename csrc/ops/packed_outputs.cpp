@@ -1,6 +1,8 @@
 // A range of a packed layer's outputs, for a matrix that holds several layers' rows.
 #include <torch/library.h>
 
+#include <cstring>
+
 #include "ops/active_isa.h"
 #include "ops/packed_matrix.h"
 #include "ops/tensors.h"
@@ -26,6 +28,23 @@ struct Part : Layer {
   const int64_t spare;
 };
 
+// torch's own copies and fills would hang in a forked child, which has lost its threads.
+void copy_rows(Matrix from, int64_t rows, int64_t columns, Matrix to) {
+  const Isa& isa = active_isa();
+  parallel(columns ? rows : 0, 0.2 * columns, [&](Work& work) {
+    float* const row = thread_scratch(round_up(columns, kLineFloats));
+    work.for_each([&](int64_t r) {
+      isa.tile.load(from.from(r), 1, columns, row, 0);
+      isa.tile.store(row, 0, 1, columns, to.from(r));
+    });
+  });
+}
+
+Tensor zeroed(Tensor fresh) {
+  if (fresh.numel()) std::memset(fresh.mutable_data_ptr(), 0, fresh.nbytes());
+  return fresh;
+}
+
 Tensor packed_outputs(Required x, Required data, Name format, int64_t out_features, int64_t first,
                       int64_t last, Optional bias, Name activations) {
   const CheckedLayer layer(data, format, out_features, bias);
@@ -38,7 +57,9 @@ Tensor packed_outputs(Required x, Required data, Name format, int64_t out_featur
   const Result result = {&part, RowMajor(out).matrix};
   multiply(active_isa(), input.matrix, input.rows, precision, {}, {&result, 1});
   if (part.spare == 0) return out;
-  return out.narrow(-1, part.spare, last - first).clone(at::MemoryFormat::Contiguous);
+  const Tensor wanted = new_tensor(with_last_axis(x, last - first), x.scalar_type());
+  copy_rows(result.out.from(0, part.spare), input.rows, last - first, RowMajor(wanted).matrix);
+  return wanted;
 }
 
 std::tuple<Tensor, Tensor> packed_outputs_backward(Required grad, Required data, Name format,
@@ -51,11 +72,11 @@ std::tuple<Tensor, Tensor> packed_outputs_backward(Required grad, Required data,
   check_shape("grad", grad, with_last_axis(grad, last - first), "[..., last - first]");
 
   const Isa& isa = active_isa();
-  const Tensor padded = new_tensor(with_last_axis(grad, part.outputs), grad.scalar_type()).zero_();
-  padded.narrow(-1, part.spare, last - first).copy_(grad);
-  const Tensor grad_x = new_tensor(with_last_axis(grad, layer.inputs()), grad.scalar_type());
-  const Tensor grad_bias = new_gradient(or_undefined(bias)).zero_();
+  const Tensor padded = zeroed(new_tensor(with_last_axis(grad, part.outputs), grad.scalar_type()));
   const RowMajor given(padded);
+  copy_rows(RowMajor(grad).matrix, given.rows, last - first, given.matrix.from(0, part.spare));
+  const Tensor grad_x = new_tensor(with_last_axis(grad, layer.inputs()), grad.scalar_type());
+  const Tensor grad_bias = zeroed(new_gradient(or_undefined(bias)));
   for_each_slab(given.rows, [&](int64_t row, int64_t rows) {
     const Destination source = {&part, {0, rows}, given.matrix.from(row)};
     multiply_transposed(isa, {&source, 1}, {}, RowMajor(grad_x).matrix.from(row));

@@ -7,12 +7,13 @@ from torch_cpuops import packed
 from torch_cpuops.packed.matrices_module import packed_outputs
 from torch_cpuops.packed.recurrence import packed_recurrence
 
-_FORMATS = FORMATS[::-1]
+_FORMATS = ["R8", *FORMATS]
 
 
 def _width(draw, format):
     step = block_size(format)[0]
-    return draw.size(step, 96 if 96 % step == 0 else step, large=256, may_be_zero=False)
+    small = {1: (1, 19, 150), 32: (32, 96)}.get(step, (step,))
+    return draw.size(*small, large=max(step, 64), may_be_zero=False)
 
 
 def _data(draw, format, outputs, inputs):
@@ -44,7 +45,7 @@ def _recurrence(draw):
     width = _width(draw, format)
     cells = _width(draw, other) if kind == "projected" else width
     gates = cells * (3 if kind == "gru" else 4)
-    steps, batch, sizes = draw.tokens(1, 2, 3), draw.size(1, 3, 9, large=16), None
+    steps, batch, sizes = draw.tokens(1, 2, 3), draw.size(1, 3, 9, large=32), None
     if draw.switch("batch_sizes"):
         sizes = sorted((draw.randrange(batch + 1) for _ in range(steps)), reverse=True)
     return {
@@ -62,12 +63,9 @@ def _recurrence(draw):
     }
 
 
-_RECURRENCES = {
-    "lstm": {"kind": "projected", "format": "Q8_0", "projection_format": "Q4_K", "bias": True},
-    "gru": {"kind": "gru", "format": "Q4_0", "reverse": True},
-}
+_CHOSEN = {"format": "Q8_0", "bias": True}
 
 OPS = [
-    Op("packed_outputs", _outputs, _outputs_of, {"outputs": {"format": "Q5_0", "bias": True}}),
-    Op("packed_recurrence", _recurrence, packed_recurrence, _RECURRENCES),
+    Op("packed_outputs", _outputs, _outputs_of, {"outputs": _CHOSEN}),
+    Op("packed_recurrence", _recurrence, packed_recurrence, {"lstm": _CHOSEN | {"reverse": True}}),
 ]

@@ -39,18 +39,20 @@ class RecurrentModule(MatricesModule):
         """One layer and direction, whose parameters' names end in `suffix`."""
         x = self._product(f"weight_ih{suffix}", x, self._tensor(f"bias_ih{suffix}"))
         hh, hr, bias = f"weight_hh{suffix}", f"weight_hr{suffix}", self._tensor(f"bias_hh{suffix}")
-        first = x, states[0], states[1] if self._has_cell else None
+        hidden, cell = states[0], states[1] if self._has_cell else None
         matrix = self._plain_matrix(hh)
-        narrowing: Any = self._plain_matrix(hr) if self.proj_size else (None, "")
+        narrowing = self._plain_matrix(hr) if self.proj_size else (None, "")
         if matrix is not None and narrowing is not None:
-            rest = *narrowing[:2], batch_sizes, reverse, self.activations
-            return packed_recurrence(*first, matrix.data, matrix.format, bias, *rest)
+            layer = matrix.data, matrix.format, bias, narrowing[0], narrowing[1]
+            return packed_recurrence(
+                x, hidden, cell, *layer, batch_sizes, reverse, self.activations
+            )
 
         def product(name: str, bias: Tensor | None, wide: Tensor) -> Tensor:
             return self._product(name, wide.to(getattr(self, name).dtype), bias)
 
         narrow = partial(product, hr, None) if self.proj_size else None
-        return run_steps(*first, partial(product, hh, bias), narrow, batch_sizes, reverse)
+        return run_steps(x, hidden, cell, partial(product, hh, bias), narrow, batch_sizes, reverse)
 
     def _check_input(self, x: Tensor, *ranks: int) -> None:
         check_float("input", x)
