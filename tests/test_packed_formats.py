@@ -83,7 +83,10 @@ def test_quantize_refuses_what_no_scale_can_hold(format, bad):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: packed.quantize(torch.ones(2, 256), "Q4_K"), "one of 'R8', 'Q8_0', 'Q4_0', got 'Q4_K'"),
+        (
+            lambda: packed.quantize(torch.ones(2, 256), "Q4_K"),
+            "one of 'R8', 'Q8_0', 'Q4_0', got 'Q4_K'",
+        ),
         (lambda: packed.quantize(torch.ones(2, 48), "Q8_0"), "K a multiple of 32"),
         (lambda: packed.pack(random_blocks("Q8_0", 2, 32), "q8_0"), "got 'q8_0'"),
         (lambda: packed.pack(random_blocks("Q8_0", 2, 32), "Q4_K"), r"\[N, K / 256 \* 144\]"),

@@ -124,7 +124,7 @@ def test_adapted_layers_leave_the_plan_and_return_to_it():
 def test_a_tied_head_learns_with_its_embedding(options, skip):
     dense = tied_dense()
     packed = copy.deepcopy(dense)
-    cpuops.quantize(packed, skip=skip)
+    cpuops.quantize(packed, "Q8_0", skip=skip)
     expected, found = (gradients(with_lora(model, **options)) for model in (dense, packed))
     assert found.keys() == expected.keys() and 200 not in TOKENS
     for key, gradient in expected.items():
