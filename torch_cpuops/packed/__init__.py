@@ -1,6 +1,6 @@
 """Matrices that stay in GGUF's quantized formats."""
 
-from . import convolution, embedding_bag  # noqa: F401 (they register their kinds)
+from . import convolution, embedding_bag, encoder_layers  # noqa: F401 (they register themselves)
 from .embedding import PackedEmbedding
 from .experts import PackedExperts, packed_experts
 from .formats import FORMATS, describe
@@ -8,16 +8,23 @@ from .functions import dequantize, packed_linear
 from .linear import PackedLinear, project
 from .matrix import PackedMatrix, pack, pack_stack, unpack
 from .mlp import PackedMLP
+from .multihead import PackedMultiheadAttention
 from .quantizers import quantize
+from .recurrent import PackedGRU, PackedGRUCell, PackedLSTM, PackedLSTMCell
 from .rotation import Rotation
 
 __all__ = [
     "FORMATS",
     "PackedEmbedding",
     "PackedExperts",
+    "PackedGRU",
+    "PackedGRUCell",
+    "PackedLSTM",
+    "PackedLSTMCell",
     "PackedLinear",
     "PackedMLP",
     "PackedMatrix",
+    "PackedMultiheadAttention",
     "Rotation",
     "dequantize",
     "describe",
@@ -72,6 +79,7 @@ from .quantizers import stored_scales as stored_scales
 from .r8 import R8_RUN as R8_RUN
 from .r8 import rotate as rotate
 from .r8 import rotate_transposed as rotate_transposed
+from .recurrence_composite import recurrence as recurrence_from_ops  # noqa: F401
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .state_dicts import STATE_KEYS as STATE_KEYS
