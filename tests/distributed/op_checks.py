@@ -181,6 +181,13 @@ def check_attention_splits_by_head(mesh):
     attend = torch.nn.functional.scaled_dot_product_attention
     assert_near(out.full_tensor(), attend(*(x.double() for x in inputs), enable_gqa=True))
 
+    mask = torch.rand(2, 1, 1, 5) < 0.7
+    for split, result in ((S0, S0), (S1, Shard(2))):
+        parts = [spread(mesh, x, split) for x in inputs]
+        out = cpuops.encoder_attention(*parts, spread(mesh, mask, Replicate()))
+        assert out.placements == (result,)
+        assert_near(out.full_tensor(), oracles.encoder_attention(*inputs, mask))
+
 
 def check_packed_products_split_by_row(mesh):
     blocks, weight = ternary(5, 128)

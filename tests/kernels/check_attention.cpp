@@ -15,8 +15,11 @@ Strided by_head(Matrix tensor, int64_t rows_of_a_head) {
 }
 
 void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int64_t positions,
-                int64_t key_size, int64_t value_size) {
+                int64_t key_size, int64_t value_size, bool is_causal = true) {
   const int64_t start = random_below(2) * random_below(positions), rows = heads * tokens;
+  std::vector<uint8_t> mask(rows * positions);
+  for (int64_t i = 0; i < rows * positions; ++i)
+    mask[i] = i % positions >= start && (is_causal || random_below(4));
   const bool gated = random_below(2), in_team = random_below(2);
   start_case("attention of %ld x %ld to %ld from %ld, sizes %ld and %ld, dtype %d", heads, tokens,
              positions, start, key_size, value_size, int(cache.dtype));
@@ -29,7 +32,9 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
   std::vector<double> expected(rows * value_size);
   for (int64_t r = 0; r < rows; ++r) {
     double total = 0, *const sums = &expected[r * value_size];
-    for (int64_t j = start; j <= positions - tokens + r % tokens; ++j) {
+    for (int64_t j = start; j <= (is_causal ? positions - tokens + r % tokens : positions - 1);
+         ++j) {
+      if (!mask[r * positions + j]) continue;
       double score = 0;
       for (int64_t d = 0; d < key_size; ++d) score += q(r, d) * k(j, d);
       total += std::exp(score / 4);
@@ -51,7 +56,10 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
                           by_head(gate.only_if(gated), tokens),
                           by_head(k, positions),
                           by_head(v, positions),
-                          &start};
+                          is_causal ? &start : nullptr,
+                          is_causal,
+                          is_causal ? nullptr : mask.data(),
+                          {0, tokens * positions, positions}};
   const auto run = [&] { call.run(isa, by_head(out, tokens)); };
   in_team ? void(Team::run(run)) : run();
   expect_close("out", out, [&](int64_t r, int64_t c) { return expected[r * value_size + c]; },
@@ -66,6 +74,7 @@ void check_attention(const Isa& isa) {
       check_call(isa, {dtype, layout}, 3, 1, 1, 16, 16);
       check_call(isa, {dtype, layout}, 7, 1, 261, 32, 80);
       check_call(isa, {dtype, layout}, 2, 7, 70, 67, 5);
+      check_call(isa, {dtype, layout}, 2, 7, 261, 16, 5, /*is_causal=*/false);
     }
   }
 }

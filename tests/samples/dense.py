@@ -48,6 +48,13 @@ def _attention(draw):
     }
 
 
+def _encoder_attention(draw):
+    arguments = _attention(draw)
+    (batch, _, tokens, _), positions = arguments["q"].shape, arguments["k"].size(2)
+    rows = draw.option("mask_rows", tokens, 1)
+    return arguments | {"mask": draw.maybe("mask", draw.below(3, batch, 1, rows, positions) > 0)}
+
+
 def _widened(draw):
     outputs, inputs = draw.size(1, 17, 70, large=200), draw.size(3, 32, 131, large=300)
     return {
@@ -77,5 +84,6 @@ OPS = [
         cpuops.decode_attention,
         {"attention": {"gate": True, "starts": True}},
     ),
+    Op("encoder_attention", _encoder_attention, cpuops.encoder_attention, {"encoder": {}}),
     Op("widened_linear", _widened, widened_linear, {"widened": {"bias": True}}, own_backward=True),
 ]

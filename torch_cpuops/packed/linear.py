@@ -1,6 +1,7 @@
 """A drop-in `nn.Linear` with packed weights, and several of them on one input."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -27,6 +28,15 @@ from .weight import PackedTensor
 _linear, _project = ops.packed_linear.default, ops.packed_project.default
 
 Self = TypeVar("Self", bound="PackedLinear")
+
+
+class _RunningParent(threading.local):
+    """Through which the module that calls a layer may give it a result that it has already."""
+
+    answer: Callable[["PackedLinear", Tensor], Tensor | None] | None = None
+
+
+running_parent = _RunningParent()
 
 
 class PackedLinear(WeightedModule, nn.Linear):
@@ -118,6 +128,9 @@ class PackedLinear(WeightedModule, nn.Linear):
     def forward_cpu(self, x: Tensor) -> Tensor:
         if is_ragged(x):
             return nested_like(x, PackedLinear.forward_cpu(self, rows_of(x)))
+        answer = None if torch.compiler.is_compiling() else running_parent.answer
+        if answer is not None and (out := answer(self, x)) is not None:
+            return out
         parameters = self._parameters  # Each attribute would take a microsecond more.
         weight = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
@@ -207,14 +220,18 @@ def can_share_input(x: Tensor, layers: Sequence[PackedLinear]) -> bool:
     """Whether one kernel call, with one quantization of `x`, can stand for calling each layer."""
     first = layers[0]
     for layer in layers:
-        if not (
-            is_plain(layer)
-            and layer.activations == first.activations
-            and uses_kernel(x, layer.bias)
-            and (layer is first or _rotate_alike(layer.packed_weight(), first.packed_weight()))
-        ):
+        if not is_plain(layer) or layer.activations != first.activations:
             return False
-    return first.packed_weight().is_cpu
+    weight = first.packed_weight()
+    for layer in layers[1:]:
+        if not _rotate_alike(layer.packed_weight(), weight):
+            return False
+    return uses_kernel(x, *map(_bias_of, layers)) and weight.is_cpu
+
+
+def _bias_of(layer: PackedLinear) -> Tensor | None:
+    parameters = layer._parameters  # `layer.bias` takes a microsecond more.
+    return parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
 
 
 def _rotate_alike(a: PackedTensor, b: PackedTensor) -> bool:
@@ -231,7 +248,7 @@ def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None
     # The shared call gives no gradients, and an exported program may be asked for them later.
     if not layers or torch.compiler.is_exporting() or not can_share_input(x, layers):
         return None
-    biases = [layer.bias for layer in layers]
+    biases = [_bias_of(layer) for layer in layers]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases)):
         return None
     first = layers[0]

@@ -36,8 +36,7 @@ def _check_holds(matrix: Tensor, format: str) -> None:
     if matrix.numel():
         sizes = matrix.amax(-1).maximum(-matrix.amin(-1))
         row = matrix[torch.unravel_index(sizes.argmax(), sizes.shape)]
-        # R8 sums the squares down each column.
-        quantize(row[None].double() * (len(matrix) ** 0.5 if format == R8 else 1), format)
+        quantize(row[None], format)
 
 
 def _packed(matrix: Tensor, format: str) -> PackedMatrix:

@@ -9,6 +9,7 @@ the `Replacement` that then stands in for one of its methods. `patch` walks the 
 from . import (
     attention_adapters,  # noqa: F401
     quantizing_experts,  # noqa: F401
+    quantizing_gguf,  # noqa: F401
 )
 from .dequantizing import dequantize
 from .fusion import fuse

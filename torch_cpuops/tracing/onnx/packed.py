@@ -1,4 +1,4 @@
-"""The packed ops in ONNX, with `MatMulInteger` for R8, and ONNX Runtime's `MatMulNBits` otherwise."""
+"""The packed ops in ONNX: `MatMulInteger` for R8, else ONNX Runtime's `MatMulNBits`."""
 
 from collections.abc import Iterable
 from typing import Any
