@@ -152,6 +152,49 @@ def test_raw_features_and_outliers_cost_about_a_percent(column, sizes):
     assert error(layer_of(weight)(x), x.double() @ weight.double().T) < 0.016
 
 
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_raw_features_in_a_narrow_tall_layer(size):
+    sizes = torch.ones(32).index_put([torch.tensor([0, 9, 20])], torch.tensor([size, 300, 1e-3]))
+    x, weight = torch.randn(64, 32) / sizes, torch.randn(4096, 32) * sizes
+    assert error(layer_of(weight)(x), x.double() @ weight.double().T) < 0.016
+
+
+def with_dead_rows_and_columns(weight, columns=20):
+    """As weight decay leaves them before a batch norm, which then magnifies the dead rows."""
+    weight[:50] *= 1e-12
+    weight[50:, :columns] *= 1e-12
+
+
+def with_one_huge_weight(weight):
+    weight[3, 5] = 1e5
+
+
+def with_a_column_for_one_row(weight):
+    weight[1:, 5] *= 1e-6
+
+
+def with_blocks_of_two_sizes(weight):
+    weight[:100, 40:], weight[100:, :40] = 0, 0
+    weight[100:] *= 1e4
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        with_dead_rows_and_columns,
+        partial(with_dead_rows_and_columns, columns=45),
+        with_one_huge_weight,
+        with_a_column_for_one_row,
+        with_blocks_of_two_sizes,
+    ],
+)
+def test_no_output_pays_for_anothers_weights(shape):
+    x, weight = torch.randn(200, 64), torch.randn(1000, 64)
+    shape(weight)
+    expected = x.double() @ weight.double().T
+    assert ((layer_of(weight)(x) - expected).norm(dim=0) / expected.norm(dim=0)).max() < 0.025
+
+
 def test_rows_and_columns_of_zeros_stay_zero():
     weight = torch.randn(9, 300)
     weight[3], weight[:, :200] = 0, 0
@@ -242,7 +285,7 @@ def test_a_write_keeps_the_other_rows_and_follows_new_columns():
 
 
 def test_what_r8_cannot_hold_is_refused():
-    for bad in (float("nan"), float("inf"), 1e30):
+    for bad in (float("nan"), float("inf"), 1e31):
         with pytest.raises(ValueError, match="must be finite"):
             packed.quantize(torch.ones(3, 5).index_fill(0, torch.tensor(1), bad), "R8")
     for pair in ([127, 2], [-128, -1]):

@@ -157,6 +157,24 @@ def _fake_project(
     return [_fake(x, *matrix) for matrix in zip(data, formats, out_features, strict=True)]
 
 
+@register_fake("cpuops::packed_outputs")
+def _fake_outputs(
+    x: Tensor, data: Tensor, format: str, out_features: int, first: int, last: int, *options: Any
+) -> Tensor:
+    _fake(x, data, format, out_features, *options)
+    if not 0 <= first <= last <= out_features:
+        raise ValueError(
+            f"first and last must be in order between 0 and {out_features}, got {first} and {last}"
+        )
+    return x.new_empty(*x.shape[:-1], last - first)
+
+
+@register_fake("cpuops::packed_outputs_backward")
+def _fake_outputs_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    data, format, out_features, _, _, bias = arguments
+    return _fake_backward(grad, data, format, out_features, bias)
+
+
 @register_fake("cpuops::packed_embedding")
 def _fake_embedding(
     indices: Tensor, data: Tensor, format: str, num_embeddings: int, dtype: torch.dtype, *_: object

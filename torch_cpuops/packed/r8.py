@@ -15,6 +15,7 @@ SCALE_BYTES = 4
 LARGEST_CODE, LARGEST_PAIR = 127, 128
 _EXPONENT_BIAS = 64
 _ODD_RATIO = 8  # to the median column. Evening out every column makes language models worse.
+_LARGEST_WEIGHT = 1e30
 _SLICE_WEIGHTS = 1 << 17
 _SIGNS = 0x243F6A88_85A308D3_13198A2E_03707344  # any random bits, the same in every layer
 
@@ -66,17 +67,32 @@ def slices(weight: Tensor) -> tuple[Tensor, ...]:
 
 
 def column_ratios(weight: Tensor) -> Tensor:
-    """Each column's norm over the median one. Columns of zeros do not count."""
-    squares = torch.zeros(weight.shape[1], device="cpu")
+    """Each column's size over the median one's."""
+    ratios = _ratios(weight, torch.ones(weight.shape[1], device="cpu", dtype=torch.float32))
+    if not (ratios > _ODD_RATIO).any():
+        return ratios
+    guess = ratios.where(ratios > _ODD_RATIO, 1)  # too low, since these have set the rows' sizes
+    return guess * _ratios(weight, guess)
+
+
+def _ratios(weight: Tensor, divisors: Tensor) -> Tensor:
+    """Each row has a scale of its own, so it counts by its own largest weight.
+
+    A column is small only if it is so in every row. Any other row would lose its precision to it.
+    """
+    squares, peaks = torch.zeros_like(divisors), torch.zeros_like(divisors)
     for rows in slices(weight):
-        squares += rows.float().square().sum(0).cpu()
-    if not squares.isfinite().all():
-        raise ValueError(
-            "weight must be finite, with squares that sum in float32, "
-            f"got a value of {weight.abs().max().item():g}"
-        )
-    norms = squares.sqrt()
-    return norms / norms[norms > 0].median() if norms.any() else norms
+        sizes = rows.cpu().float().abs()
+        if not (largest := sizes.max()) <= _LARGEST_WEIGHT:
+            raise ValueError(
+                f"weight must be finite and at most {_LARGEST_WEIGHT:g}, got a value of {largest:g}"
+            )
+        sizes /= divisors
+        sizes /= sizes.amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        peaks = peaks.maximum(sizes.amax(0))
+        squares += sizes.square_().sum(0)
+    norms, peaks = (x / x[x > 0].median() if x.any() else x for x in (squares.sqrt(), peaks))
+    return norms.maximum(peaks.clamp(max=1))
 
 
 def factors_for(ratios: Tensor) -> Tensor:
