@@ -69,7 +69,7 @@ def test_a_language_model(model_type, format):
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
     with native_calls() as calls:
         model(TOKENS[:, :1], cache=found.cache)
-    projections = {"mistral": 0, "qwen3_5_text": 3}.get(model_type, 2)
+    projections = 3 if model_type == "qwen3_5_text" else 2  # Mistral's are gate and up
     assert calls["packed_project"] == projections
     assert calls["packed_mlp"] == (0 if model_type == "mistral" else 2)
     assert calls["delta_net_step"] == (model_type == "qwen3_5_text")

@@ -1,6 +1,7 @@
 """RMSNorm modules: plain, zero-centred, and gated after the norm."""
 
 import itertools
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -109,7 +110,10 @@ def _recognise_rms(module: nn.Module) -> Replacement:
         if not keeps(torch.bfloat16, torch.bfloat16):
             raise NotEquivalent("it widens its result")
         # With a weight of another dtype, Gemma's norm returns the input's and Llama's promotes.
-        mixes_dtypes = keeps(torch.bfloat16, torch.float32) and keeps(torch.float32, torch.bfloat16)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # `nn.RMSNorm` warns that this is slow
+            pairs = itertools.permutations([torch.bfloat16, torch.float32])
+            mixes_dtypes = all(keeps(*pair) for pair in pairs)
     return KernelNorm(module, form, mixes_dtypes)
 
 
