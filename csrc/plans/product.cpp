@@ -102,7 +102,8 @@ void look_up_rows(const Isa& isa, const Layer& table, std::span<const int64_t> i
   parallel(indices.size(), table.inputs(), [&](Work& work) {
     float* const row = thread_scratch(round_up(table.inputs(), kGroup));
     work.for_each([&](int64_t i) {
-      isa.linear_float.dequantize_row(table.weights, indices[i], row);
+      const int64_t upcoming = indices[std::min(i + kRowsAhead, std::ssize(indices) - 1)];
+      isa.linear_float.dequantize_row(table.weights, indices[i], upcoming, row);
       table.rotate_transposed(isa, row);
       rotation.apply_transposed(isa, row);
       isa.tile.store(row, 0, 1, table.inputs(), out.from(i));

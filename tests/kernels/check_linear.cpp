@@ -183,7 +183,7 @@ void check_transposed(const Isa& isa, const Packed& weights, DType dtype, int64_
 void check_dequantize(const Isa& isa, const Packed& weights, int64_t output) {
   start_case("%s row %ld", weights.name, output);
   const Tensor row({}, 1, weights.inputs);
-  isa.linear_float.dequantize_row(weights, output, row.floats());
+  isa.linear_float.dequantize_row(weights, output, 0, row.floats());
   expect_close("row", row, [&](int64_t, int64_t k) { return weights(output, k); });
 }
 

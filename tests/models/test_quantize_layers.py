@@ -104,25 +104,34 @@ def test_other_convolutions_are_left_and_named():
     assert [entry.name for entry in report.others] == ["3", "4"]
 
 
-@pytest.mark.parametrize("count", [12, 120])  # fewer indices than rows, and more
-@pytest.mark.parametrize("padding_idx", [None, 3])
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_a_bag_of_embeddings(mode, padding_idx, count):
+@pairwise(
+    mode=["sum", "mean", "max"],
+    padding_idx=[None, 3],
+    count=[12, 120],  # fewer indices than rows, and more
+    width=[40, 64],
+    backend=BACKENDS,
+)
+def test_a_bag_of_embeddings(mode, padding_idx, count, width, backend):
     has_last = padding_idx is None
     layer, dense = packed_and_dense(
-        nn.EmbeddingBag(20, 40, mode=mode, padding_idx=padding_idx, include_last_offset=has_last)
+        nn.EmbeddingBag(20, width, mode=mode, padding_idx=padding_idx, include_last_offset=has_last)
     )
     ids, offsets = torch.randint(20, (count,)), torch.tensor([0, 2, 2, 7, count])
     ids[:3] = 3
     nested = torch.nested.nested_tensor_from_jagged(ids, offsets)
     for inputs in ((ids, offsets), (ids.int(), offsets.int()), (ids.view(-1, 4),), (nested,)):
         torch.testing.assert_close(layer(*inputs), dense(*inputs))
-    with pytest.raises((IndexError, RuntimeError)):
-        layer(ids + 20, offsets)
+    with OpsCalled() as recorder:
+        layer(ids, offsets)
+    assert recorder.names == ([] if backend == "composite" else ["_packed_bags"])
+    for inputs in ((ids + 20, offsets), (ids, offsets + 1), (ids,), (ids.view(-1, 4), offsets)):
+        with pytest.raises((IndexError, RuntimeError, ValueError)):
+            layer(*inputs)
     if mode == "sum":
         scales = torch.randn(count, requires_grad=True)
         results = [each(ids, offsets, per_sample_weights=scales) for each in (layer, dense)]
         torch.testing.assert_close(*results)
+        torch.testing.assert_close(layer(ids, offsets, scales.detach()), results[1])
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), scales) for y in results))
 
 

@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.checks import check_tensor
+from .._core.checks import check_tensor, has_values
+from .._core.dispatch import call, uses_kernel
+from .._core.library import ops
 from .embedding import EmbeddingKind
 from .kinds import register
 from .module import WeightedModule
 from .weight import PackedTensor
 
+_bags = ops._packed_bags.default
+
 
 class PackedEmbeddingBag(WeightedModule, nn.EmbeddingBag):
-    """What `quantize` makes of an `nn.EmbeddingBag`. It expands the rows that a call names."""
+    """What `quantize` makes of an `nn.EmbeddingBag`."""
 
     def forward_cpu(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -26,6 +30,9 @@ class PackedEmbeddingBag(WeightedModule, nn.EmbeddingBag):
                 input, offsets, has_last = input.values(), input.offsets(), True  # type: ignore[attr-defined]
                 if per_sample_weights is not None:
                     per_sample_weights = per_sample_weights.values()
+            if _may_reduce_natively(input, table, per_sample_weights):
+                options = table.dtype, self.mode, -1 if padding is None else padding, has_last
+                return call(_bags, input, offsets, per_sample_weights, *table.matrix, *options)
             input, table, padding = self._with_own_rows(input)
         return F.embedding_bag(
             input,
@@ -51,6 +58,14 @@ class PackedEmbeddingBag(WeightedModule, nn.EmbeddingBag):
 
     def extra_repr(self) -> str:
         return nn.EmbeddingBag.extra_repr(self) + self._packing_repr()
+
+
+def _may_reduce_natively(indices: Tensor, table: PackedTensor, weights: Tensor | None) -> bool:
+    """That op gives no gradient and is not for graphs, which expand the rows that a call names."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not has_values(indices):
+        return False
+    learns = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+    return uses_kernel(table, weights) and table.signs is None and not learns
 
 
 @register

@@ -39,9 +39,12 @@ void decode_as(const Weights& weights, int64_t output, int64_t block, Decoded& t
   to.spans = groups * kGroup / kLeastSpan;
 }
 
+CPUOPS_INLINE const uint8_t* r8_scale_of(const Weights& weights, int64_t output) {
+  return weights.scales + output / kTile * kR8TileScaleBytes + output % kTile * 4;
+}
+
 void decode_r8(const Weights& weights, int64_t output, int64_t block, Decoded& to) {
-  const Vec scale =
-      load_as<Vec>(weights.scales + output / kTile * kR8TileScaleBytes + output % kTile * 4);
+  const Vec scale = load_as<Vec>(r8_scale_of(weights, output));
   const uint8_t* const lines = weights.codes_of(output) + block * kBlock * kTile;
   to.spans = lesser(kBlock, round_up(weights.inputs, kGroup) - block * kBlock) / kLeastSpan;
   for (int span = 0; span < to.spans; ++span) to.scales[span] = {scale};
@@ -105,7 +108,36 @@ void add_transposed(Matrix grad, int64_t rows, int64_t outputs, const Weights& w
   }
 }
 
-void dequantize_row(const Weights& weights, int64_t output, float* to) {
+// R8 and Q8_0, which tables are packed in. Their codes are gathered without their neighbours'.
+void dequantize_bytes(const Weights& weights, int64_t output, int64_t upcoming, float* to) {
+  const int64_t groups = ceil_div(weights.inputs, kGroup), lane = output % kLanes;
+  const uint8_t *codes = weights.codes_of(output), *const later = weights.codes_of(upcoming);
+  for (int64_t step = 0; step < groups * kGroupSteps; ++step) {
+    prefetch(later, step * kLineBytes);
+    std::memcpy(to + groups * (kGroup - kGroupSteps) + step, codes + step * kLineBytes, 4);
+  }
+  // The bytes wait in the last quarter of `to`, which the floats reach only as they read them.
+  codes = reinterpret_cast<const uint8_t*>(to + groups * (kGroup - kGroupSteps));
+  for (int64_t group = 0; group < groups; ++group, codes += kGroup, to += kGroup) {
+    float scale;
+    if (weights.format == kR8) {
+      scale = load_as<float>(r8_scale_of(weights, output));
+    } else {
+      prefetch(fields_of<Q8_0>(weights, upcoming, group).halves, 0);
+      scale = fields_of<Q8_0>(weights, output - lane, group).half(0)[lane];
+    }
+    VecI levels[kGroup / kLanes];
+    CPUOPS_UNROLL
+    for (int v = 0; v < kGroup / kLanes; ++v) levels[v] = load_bytes(codes + v * kLanes);
+    CPUOPS_UNROLL
+    for (int v = 0; v < kGroup / kLanes; ++v)
+      store(to + v * kLanes, to_float((levels[v] ^ 128) - 128) * scale);
+  }
+}
+
+void dequantize_row(const Weights& weights, int64_t output, int64_t upcoming, float* to) {
+  if (weights.format == kR8 || weights.format == kQ8)
+    return dequantize_bytes(weights, output, upcoming, to);
   const int lane = output % kLanes;
   Decoded decoded;
   for (int64_t block = 0; block < weights.blocks(); ++block) {

@@ -36,8 +36,8 @@ constexpr int64_t kLineBytes = 64;
 constexpr int64_t kRun = 128;  // of R8's rotation
 constexpr int64_t kR8TileScaleBytes = 2 * kTile * sizeof(float);
 
-constexpr int kTernary = 0;  // PQ2_0's row in each table of formats
-constexpr int kR8 = -1;      // which has no row, since it has no blocks
+constexpr int kTernary = 0, kQ8 = 1;  // the rows of PQ2_0 and Q8_0 in each table of formats
+constexpr int kR8 = -1;               // which has no row, since it has no blocks
 
 struct Weights {
   int format;
@@ -127,6 +127,8 @@ struct R8Kernels {
   void (*quantize)(const float* from, int64_t count, R8Rows to);  // one row, of whole groups
 };
 
+constexpr int64_t kRowsAhead = 3;  // how far off an upcoming row should be
+
 // These take R8's matrix as it is stored, still rotated, and padded to whole groups.
 struct FloatKernels {
   PackedProduct<FloatBlock> product;
@@ -134,7 +136,8 @@ struct FloatKernels {
   // and needs twice its scratch and rows·kStrip more.
   void (*add_transposed)(Matrix grad, int64_t rows, int64_t outputs, const Weights&, int64_t block,
                          float* sums, float* scratch);
-  void (*dequantize_row)(const Weights&, int64_t output, float* to);
+  // A row has a line of memory for every few weights, so this also prefetches an `upcoming` one.
+  void (*dequantize_row)(const Weights&, int64_t output, int64_t upcoming, float* to);
   void (*add_bias)(Matrix bias, int64_t rows, int64_t outputs, float* sums);
 };
 
