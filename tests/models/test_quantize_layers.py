@@ -13,7 +13,8 @@ from torch import nn
 
 import torch_cpuops as cpuops
 from tests.models.small_models import native_calls
-from tests.support import assert_same_bits
+from tests.pairwise import pairwise
+from tests.support import BACKENDS, OpsCalled, assert_same_bits
 from torch_cpuops.packed import PackedModule, PackedTensor
 from torch_cpuops.transformers import dequantize
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import torch_cpuops as cpuops
@@ -24,6 +25,13 @@ class Three(nn.Module):
             between(self, x)
         x = x if other is None else other
         return torch.cat([q, self.k(x), self.v(x)], dim=-1)
+
+    forward.__module__ = "transformers.models.made_up"
+
+
+class UsersThree(Three):
+    def forward(self, *args):
+        return super().forward(*args)
 
 
 def tokens():
@@ -92,6 +100,31 @@ def test_a_module_that_writes_without_a_version_shares_nothing_across_that(write
     first = model(x.clone(), write)
     assert products(model, x.clone(), write) == ["packed_linear", "packed_project"]
     assert_same_bits(model(x.clone(), write), first)
+
+
+@torch.no_grad()
+def test_other_peoples_code_may_write_in_any_way_at_any_call():
+    model, x = UsersThree(), tokens()
+    cpuops.quantize(model)
+    model(x)
+    out = model(x.clone(), lambda _, x: x.data.neg_())
+    assert_same_bits(out[:, 16:], model(-x)[:, 16:])
+
+
+@torch.inference_mode()
+def test_bert_projects_q_k_and_v_at_once():
+    config = transformers.BertConfig(
+        vocab_size=50,
+        hidden_size=64,
+        intermediate_size=32,
+        num_attention_heads=2,
+        num_hidden_layers=1,
+    )
+    model, ids = transformers.BertModel(config).eval(), torch.randint(50, (128, 32))
+    cpuops.quantize(model)
+    first = model(ids).last_hidden_state
+    assert products(model, ids).count("packed_project") == 1
+    assert_same_bits(model(ids).last_hidden_state, first)
 
 
 @torch.inference_mode()

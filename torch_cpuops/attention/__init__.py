@@ -4,3 +4,6 @@ from .functions import decode_attention, encoder_attention
 from .layers import DecodeAttention, EncoderAttention
 
 __all__ = ["DecodeAttention", "EncoderAttention", "decode_attention", "encoder_attention"]
+
+# For the packages above this one.
+from .functions import may_replace_sdpa as may_replace_sdpa

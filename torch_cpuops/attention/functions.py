@@ -1,5 +1,6 @@
 """Attention as functions."""
 
+import torch
 from torch import Tensor
 
 from .._core.checks import check_number
@@ -10,6 +11,8 @@ from . import composite
 
 _decode_attention = ops.decode_attention.default
 _encoder_attention = ops.encoder_attention.default
+
+_LARGEST_HEAD = 256  # beyond which PyTorch is faster
 
 
 def decode_attention(
@@ -61,3 +64,18 @@ def encoder_attention(
     if has_kernel:
         return call(_encoder_attention, q, k, v, mask, scale)
     return composite.encoder_attention(q, k, v, mask, scale)
+
+
+def may_replace_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a layer loses nothing by calling `encoder_attention` in place of PyTorch's."""
+    # The kernel gives no gradients, and a stored program may be asked for them later.
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        return False
+    return (
+        uses_kernel(q, k, v)
+        and q.dtype is k.dtype is v.dtype
+        and not torch.is_autocast_enabled("cpu")
+        and q.size(-1) <= _LARGEST_HEAD
+    )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_float, check_shape, check_tensor
+from ..attention import encoder_attention, may_replace_sdpa
 from .kinds import Kind, register
 from .matrices_module import MatricesModule, packed_outputs
 from .nested import is_ragged, lengths_of, nested_like, rows_of
@@ -75,7 +76,9 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
         is_token = mask = None
         if len(rows) < axes[0] * axes[1]:
             is_token = (torch.arange(axes[1]) < lengths[:, None]).to(rows.device)
-            mask = _additive("mask", ~is_token, qkv.dtype)[:, None, None]
+            mask = is_token[:, None, None]
+            if need_weights:
+                mask = _additive("mask", ~mask, qkv.dtype)
             places = is_token.flatten().nonzero()[:, 0]
             qkv = qkv.new_zeros(is_token.numel(), qkv.size(1)).index_copy_(0, places, qkv)
         q, k, v = self._heads(qkv.unflatten(0, axes), 3, False)
@@ -131,6 +134,7 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
         need_weights: bool,
         is_causal: bool,
     ) -> Attended:
+        """`mask` is added to the scores, or without `need_weights` may say which keys are seen."""
         if self.bias_k is not None and self.bias_v is not None:
             k, v, mask = _with_one_more(k, v, mask, self.bias_k, self.bias_v)
         if self.add_zero_attn:
@@ -138,6 +142,9 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
             k, v, mask = _with_one_more(k, v, mask, zeros, zeros)
         dropout = self.dropout if self.training else 0.0
         if not need_weights:
+            is_plain = not (dropout or is_causal) and (mask is None or mask.dtype is torch.bool)
+            if is_plain and q.dtype is torch.float32 and may_replace_sdpa(q, k, v):
+                return encoder_attention(q, k, v, mask).transpose(1, 2), None
             return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal), None
         axes, (q, k, v) = q.shape[:2], (x.flatten(0, 1) for x in (q, k, v))
         scale, shape = self.head_dim**-0.5, (*axes, q.size(1), k.size(1))
@@ -205,7 +212,9 @@ def _with_one_more(
         token = token.to(heads.dtype).view(heads.size(1), 1, -1)
         return torch.cat([heads, token.expand(heads.size(0), -1, -1, -1)], 2)
 
-    return appended(k, key), appended(v, value), None if mask is None else F.pad(mask, (0, 1))
+    if mask is not None:
+        mask = F.pad(mask, (0, 1), value=mask.dtype is torch.bool)
+    return appended(k, key), appended(v, value), mask
 
 
 @register

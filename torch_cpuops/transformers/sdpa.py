@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.dispatch import uses_kernel
-from ..attention import encoder_attention
+from ..attention import encoder_attention, may_replace_sdpa
 from .linear import is_slow_in_torch
 from .releases import is_tested_release, loaded_release
 
 _MARK = "cpuops_attention"
-_LARGEST_HEAD = 256  # beyond which PyTorch is faster
 
 
 class KernelAttention:
@@ -86,18 +84,7 @@ def _on_kernel(
 
 
 def _is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    # The kernel gives no gradients, and a stored program may be asked for them later.
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return False
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return False
-    return (
-        uses_kernel(q, k, v)
-        and q.dtype is k.dtype is v.dtype
-        and (q.dtype is torch.float32 or is_slow_in_torch(q.dtype))
-        and not torch.is_autocast_enabled("cpu")
-        and q.size(-1) <= _LARGEST_HEAD
-    )
+    return (q.dtype is torch.float32 or is_slow_in_torch(q.dtype)) and may_replace_sdpa(q, k, v)
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:

@@ -3,6 +3,9 @@
 The module runs its own code, and its first call shows which layers get the same tensor with the
 same values. From then on, the first of those also computes the others' results. Each of them takes
 its result only if it gets that tensor, unwritten, so a wrong guess costs some time, once.
+
+No version counts a write through `.data` or NumPy, and comparing the values on every call takes all
+the gain. So this is only for transformers' own modules, which do not write their inputs that way.
 """
 
 from collections import Counter
@@ -13,7 +16,6 @@ from torch import Tensor, nn
 
 from .._core import changes
 from .._core.dispatch import KERNEL_DTYPES, call, is_dense_on_cpu, uses_kernel
-from .._core.fusing import is_ours
 from ..packed import PackedLinear, project_call, running_parent
 from .replacement import Replacement, install, installed, is_overridden
 
@@ -65,8 +67,8 @@ def share_inputs(model: nn.Module) -> None:
         widths = Counter(c.in_features for c in module.children() if isinstance(c, PackedLinear))
         if (
             max(widths.values(), default=0) > 1
-            and not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-            and not (is_ours(type(module)) or installed(module) or is_overridden(module))
+            and type(module).forward.__module__.startswith("transformers.models.")
+            and not (installed(module) or is_overridden(module))
         ):
             install(SharedInputs(module))
 
