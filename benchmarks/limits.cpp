@@ -51,6 +51,13 @@ double int8_peak(int threads, int64_t rounds) {
   return 8.0 * kLanes * kChains * rounds * threads;
 }
 
+// With int32 sums, which full bytes need. Without a byte dot product, that takes a second multiply.
+double wide_int8_peak(int threads, int64_t rounds) {
+#pragma omp parallel num_threads(threads)
+  repeat(rounds, VecI{} + 1, [](VecI sum, VecI x) { return signed_dot4(sum, VecU(x), VecU(x)); });
+  return 8.0 * kLanes * kChains * rounds * threads;
+}
+
 double read_memory(int threads, const char* data, int64_t bytes) {
   constexpr int64_t kPiece = 1 << 20;
 #pragma omp parallel for num_threads(threads) schedule(static)

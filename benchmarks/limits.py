@@ -44,7 +44,12 @@ def _library() -> ctypes.CDLL:
         command += [*flags.split(), f"-I{CSRC}", f"-DCPUOPS_ISA={isa}"]
         subprocess.run([*command, Path(__file__).with_suffix(".cpp"), "-o", built], check=True)
         library = ctypes.CDLL(str(built))
-    for function in (library.fma_peak, library.int8_peak, library.read_memory):
+    for function in (
+        library.fma_peak,
+        library.int8_peak,
+        library.wide_int8_peak,
+        library.read_memory,
+    ):
         function.restype = ctypes.c_double
     return library
 
@@ -57,6 +62,12 @@ def fma() -> Limit:
 @cache
 def int8() -> Limit:
     return Limit(partial(_library().int8_peak, torch.get_num_threads(), ctypes.c_int64(2_000_000)))
+
+
+@cache
+def wide_int8() -> Limit:
+    rounds = ctypes.c_int64(2_000_000)
+    return Limit(partial(_library().wide_int8_peak, torch.get_num_threads(), rounds))
 
 
 @cache

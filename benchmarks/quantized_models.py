@@ -36,7 +36,7 @@ def quantized(dense: nn.Module, format: str) -> nn.Module:
 
 def product(_: list[str]) -> Iterator[Row]:
     """One layer with a bias, from float32 to float32."""
-    peak = limits.int8()
+    peak = limits.wide_int8()
     for outputs, inputs in SHAPES:
         dense = nn.Sequential(nn.Linear(inputs, outputs))
         layers = {format: quantized(dense, format)[0] for format in ("R8", "Q8_0", DYNAMIC)}

@@ -72,7 +72,9 @@ def test_every_argument(sharing, extras, layout, mask, padding, weights):
     if padding:
         options["key_padding_mask"] = mask_of(padding, *batch, keys)
     inputs = [given[name] for name in ("qkv" if sizes else sharing)]
-    assert assert_agrees(ours, oracle, *inputs, **options) == SHARING[sharing]
+    calls = assert_agrees(ours, oracle, *inputs, **options)
+    assert calls.pop("encoder_attention", 0) == (not (weights or mask or padding))
+    assert calls == SHARING[sharing]
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

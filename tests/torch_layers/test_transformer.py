@@ -41,7 +41,7 @@ def test_an_encoder_runs_its_packed_products(masks, skipped, norm_first, activat
     skip, products = skipped
     ours, oracle = pair(encoder(norm_first=norm_first, activation=activation), skip=skip)
     calls = assert_agrees(ours, oracle, torch.randn(3, 6, 64), **masks)
-    assert calls == {"packed_linear": 2 * products}
+    assert calls["packed_linear"] == 2 * products
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -78,7 +78,7 @@ class OwnForward(nn.TransformerEncoderLayer):
 def test_a_subclass_gets_nested_batches_as_before():
     ours, oracle = pair(encoder(OwnForward))
     calls = assert_agrees(ours, oracle, torch.randn(3, 6, 64), src_key_padding_mask=PADDING)
-    assert calls == {"packed_linear": 12}
+    assert calls == {"packed_linear": 12, "encoder_attention": 2}
 
 
 def test_attention_that_is_left_keeps_its_output_dense():
@@ -99,7 +99,8 @@ def test_a_whole_transformer(batch_first):
         "memory_key_padding_mask": PADDING,
     }
     calls = assert_agrees(ours, oracle, *inputs, **masks)
-    assert calls == {"packed_linear": 2 * 4 + 5, "packed_outputs": 2}
+    assert (calls["packed_linear"], calls["packed_outputs"]) == (2 * 4 + 5, 2)
+    assert calls["encoder_attention"] == 2 * batch_first  # which alone leaves the padding out
     assert_same_gradients(ours.train(), oracle.train(), lambda m, *x: m(*x, **masks), *inputs)
 
 
