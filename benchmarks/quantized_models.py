@@ -5,6 +5,7 @@ import copy
 import multiprocessing
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -115,8 +116,8 @@ def divergence(_: list[str]) -> Iterator[Row]:
 
 def memory(models: list[str]) -> Iterator[Row]:
     for name in models:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            yield pool.apply(_memory_row, (name,))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _hush) as pool:
+            yield pool.submit(_memory_row, name).result()
 
 
 def _memory_row(name: str) -> Row:
@@ -136,6 +137,11 @@ def _memory_row(name: str) -> Row:
     }
 
 
+def _hush() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
 TABLES = {table.__name__: table for table in (product, speed, error, divergence, memory)}
 
 
@@ -146,8 +152,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--models", nargs="+", choices=NAMES, default=list(NAMES))
     args = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    _hush()
     print(", ".join(f"{name}: {value}" for name, value in machine.describe().items()))
     with torch.no_grad():
         for table in args.tables:

@@ -313,3 +313,67 @@ def test_a_product_with_part_of_the_weight_or_a_wrong_factor():
     for bad in (x[:, 1:], x.bfloat16()):
         with pytest.raises(RuntimeError):
             bad @ layer.weight.T
+
+
+class ReadsTransposed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([transformers.Conv1D(64, 64)])
+
+    def forward(self, x):
+        return x @ self.layers[0].weight
+
+
+def test_a_transposed_weight_that_may_be_read_stays_as_it_is():
+    model, x = ReadsTransposed(), torch.randn(3, 64)
+    expected = model(x)
+    assert "transposed" in cpuops.quantize(model).left[0].detail
+    assert_same_bits(model(x), expected)
+    cpuops.quantize(packed := nn.Sequential(*copy.deepcopy(model.layers)), "Q8_0")
+    model.layers.load_state_dict(packed.state_dict())
+    torch.testing.assert_close(model(x), x @ packed[0].weight.T)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("format", "change"), [("Q8_0", 0), ("Q8_0", 0.02), ("Q4_0", 0)])
+def test_a_dense_table_that_was_saved_beside_a_packed_head_is_kept(format, change, order):
+    def tied():
+        layers = {"table": nn.Embedding(50, 64), "head": nn.Linear(64, 50, bias=False)}
+        layers["head"].weight = layers["table"].weight
+        return nn.ModuleDict(list(layers.items())[::order])
+
+    saved, model = tied(), tied()
+    cpuops.quantize(saved, format, skip=["table"])
+    saved.table.weight.data[5] += change
+    cpuops.quantize(model)
+    model.load_state_dict(saved.state_dict())
+    assert (model.head.weight is model.table.weight) == (format == "Q8_0" and not change)
+    assert_same_bits(model.head.blocks, saved.head.blocks)
+    errors = model.table.weight - saved.table.weight
+    assert errors.norm() < 0.01 * saved.table.weight.norm() and errors[5].mean().abs() < 0.005
+
+
+def test_layers_take_their_input_by_torchs_name():
+    model = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64))
+    cpuops.quantize(model)
+    assert_same_bits(model[1](input=model[0](input=IDS)), model(IDS))
+
+
+def test_float_activations_reach_layers_that_are_packed_already():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    cpuops.quantize(model)
+    cpuops.quantize(model, activations="float", skip=["1"])
+    cpuops.quantize(model)
+    assert [layer.activations for layer in model] == ["float", "int8"]
+
+
+def test_an_images_patches_are_not_rounded():
+    model = nn.Sequential(nn.Conv2d(3, 128, 8, 8), nn.Conv2d(128, 128, 2, 2))
+    cpuops.quantize(model)
+    assert [layer.activations for layer in model] == ["float", "int8"]
+
+
+def test_the_report_counts_a_small_convolutions_expanded_copy():
+    assert "0.524 MB before, 0.664 MB after" in repr(
+        cpuops.quantize(nn.Sequential(nn.Conv2d(2048, 64, 1, bias=False)))
+    )

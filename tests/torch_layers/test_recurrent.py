@@ -205,3 +205,22 @@ def test_bad_input_is_named():
         lstm(x, (state, state[:, 1:]))
     with pytest.raises(TypeError, match="input must have a floating-point dtype"):
         lstm(x.long())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.GRUCell])
+def test_a_layer_that_is_the_model_is_packed_in_place(kind):
+    layer, x = kind(32, 32), torch.randn(5, 32)
+    expected = layer(x)[0]
+    assert len(cpuops.quantize(layer).replaced) == 1
+    assert isinstance(layer, kind) and isinstance(layer, cpuops.packed.PackedModule)
+    assert 0 < (layer(x)[0] - expected).norm() < 0.03 * expected.norm()
+    cpuops.transformers.dequantize(layer)
+    assert type(layer) is kind
+
+
+def test_a_gru_has_torchs_dtypes_under_autocast():
+    ours, x = nn.GRU(32, 32), torch.randn(5, 2, 32)
+    with torch.autocast("cpu"):
+        expected = [each.dtype for each in ours(x)]
+        cpuops.quantize(ours)
+        assert [each.dtype for each in ours(x)] == expected

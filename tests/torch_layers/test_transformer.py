@@ -65,6 +65,22 @@ def test_a_hook_or_a_dropout_that_is_switched_on_takes_effect():
     assert_agrees(ours, oracle, x)
 
 
+@pytest.mark.parametrize("block", ["_sa_block", "_ff_block"])
+def test_a_replaced_block_takes_effect(block):
+    ours, oracle = pair(encoder(batch_first=False))
+    for model in (ours, oracle):
+        setattr(model.layers[0], block, lambda x, *_, **__: 2 * x)
+    assert_agrees(ours, oracle, torch.randn(3, 6, 64))
+
+
+def test_a_layer_that_is_the_model_exports_by_its_arguments_names():
+    layer, x = encoder().layers[0].eval(), torch.randn(3, 6, 64)
+    cpuops.quantize(layer, activations="float")
+    sizes = {"src": {1: torch.export.Dim.DYNAMIC}}
+    program = torch.export.export(layer, (x,), dynamic_shapes=sizes)
+    torch.testing.assert_close(program.module()(x[:, :4]), layer(x[:, :4]))
+
+
 def test_a_sequence_that_is_all_padding():
     padding = PADDING | torch.tensor([[False], [True], [False]])
     assert_agrees(*pair(encoder()), torch.randn(3, 6, 64), src_key_padding_mask=padding)

@@ -1,5 +1,6 @@
 """The base class of the layers."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,11 +18,15 @@ class CustomOp(nn.Module):
     this package's functions gets their composites as its `forward_native`.
     """
 
+    _takes_input_by_name = False  # as `input=`, like the layer of torch's that it stands for
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if type(args) is not tuple:  # torch.fx traces this layer alone
             has_kernel = type(self).forward_cpu is not CustomOp.forward_cpu
             method = self.forward_cpu if has_kernel else self.forward_native
             args, kwargs = fx.name_inputs(method, args, kwargs)
+        elif kwargs and not args and self._takes_input_by_name and "input" in kwargs:
+            args = (kwargs.pop("input"),)
         for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, Tensor):
                 if not (
@@ -47,6 +52,16 @@ class CustomOp(nn.Module):
     def traced_layer(self) -> "CustomOp":
         """How a `torch.fx` graph of this layer alone refers to it."""
         return self
+
+
+def forward_like(dense: Any) -> Any:
+    """`CustomOp.forward` with that class's signature, by which `torch.export` names the inputs."""
+
+    @functools.wraps(dense.forward)
+    def forward(self: CustomOp, *args: Any, **kwargs: Any) -> Any:
+        return CustomOp.forward(self, *args, **kwargs)
+
+    return forward
 
 
 def _record(layer: CustomOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -60,6 +60,7 @@ from .kinds import kind_of_dense as kind_of_dense
 from .kinds import kind_of_packed as kind_of_packed
 from .kinds import kinds_for as kinds_for
 from .kinds import register as register
+from .linear import TRANSPOSED as TRANSPOSED
 from .linear import LinearKind as LinearKind
 from .linear import check_is_linear as check_is_linear
 from .linear import project_call as project_call

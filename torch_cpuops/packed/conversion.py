@@ -68,7 +68,8 @@ def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_is_container(model: nn.Module) -> None:
-    if next(model.children(), None) is None:
+    is_recurrent = isinstance(model, nn.RNNBase | nn.RNNCellBase)  # these are models by themselves
+    if next(model.children(), None) is None and not is_recurrent:
         raise ValueError(
             "model is one layer, which cannot replace itself: put it in an nn.Sequential"
         )
@@ -89,10 +90,12 @@ def _examine(
     for job in jobs:
         with _noting_refusal(job):
             _check_replaceable(job, patterns)
+            for name in job.names:
+                job.kind.check_owner(_owner(model, name))
             job.settings = job.kind.examine(job.layer)
             job.places = {n: _place(job, m) for n, m in job.kind.matrices(job.layer).items()}
         if "activations" in job.kind.packed.settings:
-            job.settings["activations"] = activations
+            job.settings.setdefault("activations", activations)
 
     tables = {place for job in jobs if job.kind.is_table for place in job.places.values()}
     packers: dict[Hashable, Packer] = {}
@@ -124,6 +127,13 @@ def _find_jobs(model: nn.Module, kinds: Sequence[Kind]) -> list[_Job]:
     if model in jobs:
         check_is_container(model)
     return list(jobs.values())
+
+
+def _owner(model: nn.Module, name: str) -> nn.Module:
+    """The nearest module around a layer that is more than a container."""
+    owner = model.get_submodule(name := name.rpartition(".")[0])
+    is_container = type(owner) in (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+    return _owner(model, name) if is_container and name else owner
 
 
 def _leave_read_children(jobs: list[_Job]) -> None:

@@ -19,6 +19,7 @@ _by_channel = ops._packed_linear_by_channel.default
 
 # Up to either, rounding each position's inputs costs more than it saves.
 _FEW_OUTPUTS, _FEW_WEIGHTS = 64, 1 << 13
+_FEWEST_CHANNELS = 16  # of an input that is no raw signal
 _FEWEST_POSITIONS = 16  # of an image, for a product of its own
 
 
@@ -45,7 +46,7 @@ class PackedConv(WeightedModule):
         weight, bias, rank = self.weight, self.bias, len(self.kernel_size)
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             return self._conv_forward(input, weight, bias)
-        if self.out_channels <= _FEW_OUTPUTS or weight.numel() <= _FEW_WEIGHTS:
+        if self._is_small:
             return self._conv_forward(input, self._expanded(weight), bias)
         self._check(input)
         if input.dim() == rank + 1:
@@ -57,6 +58,13 @@ class PackedConv(WeightedModule):
             return result.unflatten(2, windows.shape[1:-1])
         result = functions.linear(windows.contiguous(), weight.matrix, *options).movedim(-1, 1)
         return result if stays_channels_last else result.contiguous()
+
+    @property
+    def _is_small(self) -> bool:
+        return self.out_channels <= _FEW_OUTPUTS or self.weight.numel() <= _FEW_WEIGHTS
+
+    def expanded_bytes(self) -> int:
+        return 4 * self.weight.numel() * self._is_small
 
     def _expanded(self, weight: PackedTensor) -> Tensor:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not uses_kernel(weight):
@@ -134,7 +142,9 @@ class ConvKind(Kind):
         is_tiled = all(size == 1 or (step, gap) == (size, 1) for size, step, gap in axes)
         if not is_tiled or any(layer._reversed_padding_repeated_twice):
             raise ValueError("only 1x1 and patch convolutions without padding are packed")
-        return super().examine(layer)
+        # Rounding gives an image's flat patches a texture, which doubles a ViT's error.
+        takes_pixels = layer.in_channels < _FEWEST_CHANNELS and max(layer.kernel_size) > 1
+        return super().examine(layer) | ({"activations": "float"} if takes_pixels else {})
 
     def matrices(self, layer: Any) -> dict[str, Any]:
         return {"weight": layer.weight.flatten(1)}

@@ -1,7 +1,8 @@
 """Makes an `nn.TransformerEncoderLayer` call its packed parts.
 
 In eval mode it would hand their weights to one fused op, which would expand them on every call.
-It does so only if `activation_relu_or_gelu` is set, and reads that for nothing else.
+It does so only if `activation_relu_or_gelu` is set. An encoder that is built later reads that too,
+and then computes its padding.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from .._core.custom_op import CustomOp
+from .._core.custom_op import CustomOp, forward_like
 from .._core.fusing import may_fuse
 from .module import PackedModule
 from .multihead import PackedMultiheadAttention
@@ -18,10 +19,13 @@ from .nested import is_ragged, lengths_of, nested_like, rows_of
 
 _FUSED = "activation_relu_or_gelu"
 _FUSED_WHEN_DENSE = "_activation_when_dense"
+_BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
 
 
 class PackedEncoderLayer(CustomOp, nn.TransformerEncoderLayer):
     """Stands in for that op, with fewer calls and copies than torch's other path makes."""
+
+    forward = forward_like(nn.TransformerEncoderLayer)
 
     def forward_cpu(
         self,
@@ -55,6 +59,9 @@ class PackedEncoderLayer(CustomOp, nn.TransformerEncoderLayer):
 
     def _may_take_short_cuts(self) -> bool:
         parts: dict[str, Any] = self._modules
+        for name, stock in _BLOCKS.items():
+            if name in self.__dict__ or getattr(type(self), name) is not stock:
+                return False
         for name in ("dropout", "dropout1", "dropout2"):
             if type(parts[name]) is not nn.Dropout or parts[name].training:
                 return False

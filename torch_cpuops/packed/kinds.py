@@ -38,6 +38,9 @@ class Kind:
         """The parameters that the packed weights replace."""
         return ("weight",)
 
+    def check_owner(self, owner: nn.Module) -> None:
+        """Raises a ValueError that says why, if a layer of this module is to be left."""
+
     def examine(self, layer: Any) -> dict[str, Any]:
         """Gives settings for `build`, or raises a ValueError that says why the layer is left."""
         if type(layer) is not (base := self.dense_class(layer)):

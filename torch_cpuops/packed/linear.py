@@ -27,6 +27,8 @@ from .weight import PackedTensor
 
 _linear, _project = ops.packed_linear.default, ops.packed_project.default
 
+TRANSPOSED = "its parent may read its weight, which a packed layer holds transposed"
+
 Self = TypeVar("Self", bound="PackedLinear")
 
 
@@ -188,6 +190,11 @@ class TransposedLinearKind(LinearKind):
     """GPT-2's `Conv1D`."""
 
     dense = "transformers.pytorch_utils.Conv1D"
+
+    def check_owner(self, owner: nn.Module) -> None:
+        """Its packed `weight` is `[N, K]`, as peft expects of an `nn.Linear`."""
+        if not type(owner).forward.__module__.startswith(("transformers.models.", "torch.nn.")):
+            raise ValueError(TRANSPOSED)
 
     def examine(self, layer: Any) -> dict[str, Any]:
         if type(layer) is not self.dense_class(layer):  # It would inherit the dense `forward`.

@@ -52,6 +52,10 @@ class PackedModule(CustomOp):
         parameters: dict[str, Any] = self._parameters
         return {n: w for n, w in parameters.items() if isinstance(w, PackedTensor)}
 
+    def expanded_bytes(self) -> int:
+        """Of any dense copy that it keeps once it has run."""
+        return 0
+
     @property
     def dense_weight_name(self) -> str | None:
         """A parameter of the layer that it stands for, which this one does not save."""
@@ -131,8 +135,9 @@ class PackedModule(CustomOp):
                 if entries["blocks"] is not None:
                     self._parameters[name] = state_dicts.adopt(weight, new, assign, load)
                 elif prefix + name in rest:
-                    key = prefix + name
-                    weight.hold(self._with_dense(new, rest.pop(key)))
+                    values = rest.pop(key := prefix + name)
+                    new = self._with_dense(new, values)
+                    self._parameters[name] = state_dicts.adopt_dense(weight, new, values, load)
                 else:
                     weight.hold(new)
                     if state_dicts.loaded_earlier(weight, load) is None:
@@ -185,6 +190,7 @@ class WeightedModule(PackedModule):
 
     weight: Any
     weight_prefixes = {"weight": ""}  # noqa: RUF012
+    _takes_input_by_name = True
 
     def _hold_matrix(
         self, matrix: PackedMatrix, rotation: Rotation | None, dtype: torch.dtype | None

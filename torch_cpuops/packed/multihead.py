@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_float, check_shape, check_tensor
+from .._core.custom_op import forward_like
 from ..attention import encoder_attention, may_replace_sdpa
 from .kinds import Kind, register
 from .matrices_module import MatricesModule, packed_outputs
@@ -22,6 +23,8 @@ Adapter = Callable[[Tensor, Tensor, slice], Tensor]
 
 class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
     """It calls its `out_proj`, which is packed or left as a layer of its own."""
+
+    forward = forward_like(nn.MultiheadAttention)
 
     def forward_cpu(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.checks import check_float, check_shape
+from .._core.custom_op import forward_like
 from .kinds import Kind, register
 from .matrices_module import MatricesModule
 from .recurrence import packed_recurrence
@@ -118,6 +119,8 @@ class RecurrentLayers(RecurrentModule, nn.RNNBase):
                 if self.bidirectional
                 else results[-1][0]
             )
+        if not self._has_cell:  # under autocast, torch's GRU keeps the dtype of its state
+            x = x.to(states[0].dtype)
         return x, [torch.stack([each[1 + i] for each in results]) for i in range(len(states))]
 
     # torch keeps a second list of the weights, which every change to them would leave stale.
@@ -152,18 +155,22 @@ class RecurrentCell(RecurrentModule):
 
 
 class PackedLSTM(RecurrentLayers, nn.LSTM):
+    forward = forward_like(nn.LSTM)
     _has_cell = True
 
 
 class PackedGRU(RecurrentLayers, nn.GRU):
+    forward = forward_like(nn.GRU)
     _has_cell = False
 
 
 class PackedLSTMCell(RecurrentCell, nn.LSTMCell):
+    forward = forward_like(nn.LSTMCell)
     _has_cell = True
 
 
 class PackedGRUCell(RecurrentCell, nn.GRUCell):
+    forward = forward_like(nn.GRUCell)
     _has_cell = False
 
 

@@ -12,14 +12,18 @@ from .._core.checks import has_values
 from .contents import Contents
 from .finite import is_finite
 from .formats import TERNARY, describe, format_numbered
-from .matrix import pack
+from .matrix import pack, unpack
+from .quantizers import quantize
 from .rotation import Rotation
+from .rounding import FINE
 from .weight import PackedTensor
 
 STATE_KEYS = ("blocks", "format", "rotation_signs", "rotation_block_size")
 
 # For a matrix's data, the last `load_state_dict` that met it, and what that put in its place.
 _loads = WeakIdKeyDictionary()
+# Likewise, the load that has made it of a dense weight, and that weight.
+_dense_loads = WeakIdKeyDictionary()
 
 
 def matrix_entries(blocks: Tensor, format: str) -> dict[str, Tensor]:
@@ -60,6 +64,27 @@ def stored_contents(old: Contents, entries: dict[str, Any], assign: bool) -> Con
     return new.rotated(Rotation(int(block_size), signs if assign else signs.clone()))
 
 
+def adopt_dense(weight: PackedTensor, new: Contents, values: Tensor, load: object) -> PackedTensor:
+    """The weight that holds `new`, which was made of these dense values."""
+    if loaded_earlier(weight, load) is not None:
+        return (
+            weight
+            if _is_rounding(weight.contents, values)
+            else PackedTensor.parameter(new, weight.dtype)
+        )
+    _dense_loads[new.data] = load, weakref.ref(values)
+    weight.hold(new)
+    return weight
+
+
+def _is_rounding(contents: Contents, values: Tensor | None) -> bool:
+    """Whether blocks can stand for the dense weight of a layer that is tied to theirs."""
+    is_plain = contents.format == FINE and contents.signs is None and has_values(contents.data)
+    if values is None or not is_plain or values.shape != contents.shape:
+        return False
+    return torch.equal(unpack(contents.matrix).to(values.device), quantize(values, FINE))
+
+
 def loaded_earlier(weight: PackedTensor, load: object) -> Tensor | None:
     """The data that this load has given to a layer that is tied to this weight."""
     earlier, data = _loads.get(weight.packed_data, (None, None))
@@ -69,6 +94,9 @@ def loaded_earlier(weight: PackedTensor, load: object) -> Tensor | None:
 def adopt(weight: PackedTensor, new: Contents, assign: bool, load: object) -> PackedTensor:
     """The weight that holds `new`. Tied layers stay tied, unless they were saved apart."""
     old, earlier = weight.contents, loaded_earlier(weight, load)
+    dense_load, values = _dense_loads.get(old.data, (None, None))
+    if dense_load is load and not _is_rounding(new, values()):
+        return PackedTensor.parameter(new, weight.dtype)
     if earlier is not None:
         if has_values(earlier) and not torch.equal(earlier, new.data):
             return PackedTensor.parameter(new, weight.dtype)

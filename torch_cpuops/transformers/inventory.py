@@ -79,6 +79,7 @@ def _size_of(model: nn.Module) -> _Size:
     dense = [weight for weight in weights if not isinstance(weight, PackedTensor)]
     count = sum(weight.numel() for weight in packed)
     size = sum(w.packed_data.nbytes for w in packed) + sum(w.numel() * w.itemsize for w in dense)
+    size += sum(each.expanded_bytes() for each in model.modules() if isinstance(each, PackedModule))
     return _Size(count + sum(weight.numel() for weight in dense), count, size)
 
 

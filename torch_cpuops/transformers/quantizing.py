@@ -8,6 +8,7 @@ from torch import nn
 
 from ..packed import (
     TOO_NARROW,
+    TRANSPOSED,
     Kind,
     PackedModule,
     accept_blocks,
@@ -50,10 +51,20 @@ def quantize(
     _check_each_matches(skip, model, kinds)
     before = Inventory(model)
     replaced, left = replace_layers(model, kinds, partial(plan_matrix, format), skip, activations)
-    for name in (name for name, reason in left.items() if reason == TOO_NARROW):
+    for name in (name for name, reason in left.items() if reason in (TOO_NARROW, TRANSPOSED)):
         accept_blocks(model.get_submodule(name))
+    if activations == "float":
+        _keep_floats(model, skip)
     fuse(model)
     return before.report(model, format, replaced, left)
+
+
+def _keep_floats(model: nn.Module, skip: Sequence[str]) -> None:
+    """In the layers that were packed before, too."""
+    for name, layer in model.named_modules():
+        has_setting = isinstance(layer, PackedModule) and "activations" in layer.settings
+        if has_setting and not any(fnmatchcase(name, pattern) for pattern in skip):
+            layer.activations = "float"
 
 
 def _check_each_matches(skip: Sequence[str], model: nn.Module, kinds: Sequence[Kind]) -> None:

@@ -68,6 +68,7 @@ def share_inputs(model: nn.Module) -> None:
         if (
             max(widths.values(), default=0) > 1
             and type(module).forward.__module__.startswith("transformers.models.")
+            and not hasattr(module, "base_model_prefix")  # a whole model, whose heads are apart
             and not (installed(module) or is_overridden(module))
         ):
             install(SharedInputs(module))
