@@ -4,6 +4,8 @@ Its blocks have a row for each output, with a float32 scale and the codes. The l
 zeros and a byte for each column's factor: a sign bit over `e`, for `2 ** (e - 64)`, or for 0.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,35 +24,46 @@ _SIGNS = 0x243F6A88_85A308D3_13198A2E_03707344  # any random bits, the same in e
 
 def rotate(x: Tensor, factors: Tensor) -> Tensor:
     """What the product does to its input."""
-    size, whole = _runs(x.shape[-1])
-    x = _transformed(x * factors, 0, whole, size)
-    if whole == x.shape[-1]:
+    return _rotated(x, factors, _run_matrix(_run_size(x.shape[-1]), x.dtype, x.device))
+
+
+def _rotated(x: Tensor, factors: Tensor, matrix: Tensor) -> Tensor:
+    count, size = x.shape[-1], len(matrix)
+    x = _transformed(x * factors, 0, count // size * size, matrix)
+    if count % size == 0:
         return x
-    return _transformed(x * _last_signs(factors, size), x.shape[-1] - size, x.shape[-1], size)
+    return _transformed(x * _last_signs(factors, size), count - size, count, matrix)
 
 
 def rotate_transposed(x: Tensor, factors: Tensor) -> Tensor:
     """From stored rows to the dense weight's."""
-    size, whole = _runs(x.shape[-1])
-    if whole < x.shape[-1]:
-        x = _transformed(x, x.shape[-1] - size, x.shape[-1], size) * _last_signs(factors, size)
-    return _transformed(x, 0, whole, size) * factors
+    count, size = x.shape[-1], _run_size(x.shape[-1])
+    matrix = _run_matrix(size, x.dtype, x.device)
+    if count % size:
+        x = _transformed(x, count - size, count, matrix) * _last_signs(factors, size)
+    return _transformed(x, 0, count // size * size, matrix) * factors
 
 
 def rotate_weights(rows: Tensor, factors: Tensor) -> Tensor:
     """From dense rows to those to store. In float64, which no autocast or setting makes coarser."""
     inverses = torch.where(factors == 0, factors, 1 / factors)
-    return rotate(rows.cpu().double(), inverses.double()).float()
+    matrix = _kept_run_matrix(_run_size(rows.shape[-1]), torch.float64, torch.device("cpu"))
+    return _rotated(rows.cpu().double(), inverses.double(), matrix).float()
 
 
-def _runs(count: int) -> tuple[int, int]:
-    """Their size, and the inputs in the whole ones."""
-    size = next((R8_RUN >> shift for shift in range(8) if R8_RUN >> shift <= count), 1)
-    return size, count // size * size
+def _run_size(count: int) -> int:
+    return next((R8_RUN >> shift for shift in range(8) if R8_RUN >> shift <= count), 1)
 
 
-def _transformed(x: Tensor, first: int, last: int, size: int) -> Tensor:
-    matrix = hadamard(torch.eye(size, dtype=x.dtype, device=x.device), size)
+def _run_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return hadamard(torch.eye(size, dtype=dtype, device=device), size)
+
+
+_kept_run_matrix = functools.cache(_run_matrix)  # only where no trace can make it a fake one
+
+
+def _transformed(x: Tensor, first: int, last: int, matrix: Tensor) -> Tensor:
+    size = len(matrix)
     runs = (x[..., first:last].unflatten(-1, ((last - first) // size, size)) @ matrix).flatten(-2)
     return runs if runs.shape == x.shape else torch.cat([x[..., :first], runs, x[..., last:]], -1)
 
