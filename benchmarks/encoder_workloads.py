@@ -7,8 +7,8 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import transformers
-from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch import Tensor
 
@@ -70,17 +70,31 @@ def _texts(name: str, batches: list[tuple[int, int, int]]) -> Iterator[Workload]
 
 
 def _images() -> Iterator[Workload]:
-    """Squares from scikit-learn's two photographs."""
-    photos = [Image.fromarray(photo) for photo in load_sample_images().images]
-    crops = [
-        p.crop((x, 0, x + 427, 427)).resize((224, 224)) for x in (0, 70, 140, 210) for p in photos
+    """Random squares of scikit-learn's two photographs.
+
+    A few of a ViT's tokens tip over under any rounding, so its error needs many images.
+    """
+    photos = [
+        torch.tensor(p).permute(2, 0, 1)[None] / 127.5 - 1 for p in load_sample_images().images
     ]
-    levels = torch.stack(
-        [torch.frombuffer(bytearray(c.tobytes()), dtype=torch.uint8) for c in crops]
-    )
-    pixels = (levels.view(-1, 224, 224, 3) / 127.5 - 1).permute(0, 3, 1, 2).contiguous()
-    yield _encoding("1 image", {"pixel_values": pixels[:1]})
-    yield _encoding("8 images", {"pixel_values": pixels})
+    generator, crops = torch.Generator().manual_seed(0), []
+
+    def between(low: int, high: int) -> int:
+        return int(torch.randint(low, high, (), generator=generator))
+
+    for index in range(48):
+        size = between(200, 427)
+        top, left = between(0, 427 - size + 1), between(0, 640 - size)
+        square = photos[index % 2][..., top : top + size, left : left + size]
+        crop = F.interpolate(square, 224, mode="bilinear", antialias=True)
+        crops.append(crop.flip(-1) if index % 4 > 1 else crop)
+    batches = torch.cat(crops).contiguous().split(8)
+
+    def states(model: Any) -> Tensor:
+        return torch.cat([model(batch).last_hidden_state for batch in batches])
+
+    yield Workload("1 image", lambda model: model(batches[0][:1]), states)
+    yield Workload("8 images", lambda model: model(batches[0]), states)
 
 
 def _speech(name: str, dense: Any) -> Iterator[Workload]:

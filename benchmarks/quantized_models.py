@@ -78,7 +78,7 @@ def speed(models: list[str]) -> Iterator[Row]:
 
 
 def error(models: list[str]) -> Iterator[Row]:
-    """The relative L2 error of the last hidden states, over each model's largest batch."""
+    """The relative L2 error of the last hidden states, over each model's largest batch, or 48 images."""
     for name in models:
         *_, work = workloads(name, dense := load(name))
         exact = work.states(dense)
@@ -88,7 +88,7 @@ def error(models: list[str]) -> Iterator[Row]:
         }
         cells = {format: f"{value:.1%}" for format, value in errors.items()}
         ratio = Ratio(errors["R8"] / errors["Q8_0"])
-        yield {"model": name, "inputs": work.inputs, **cells, "R8 over Q8_0": ratio}
+        yield {"model": name, **cells, "R8 over Q8_0": ratio}
 
 
 def divergence(_: list[str]) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import results
 from tests.gguf_files.tiny_models import Recipe, TinyModel
-from tests.models.pretrained import load
+from tests.models.pretrained import download, load
 from tests.models.small_models import native_calls
 from tests.support import ROOT
 
@@ -16,6 +16,7 @@ each_page = pytest.mark.parametrize(
     ids=lambda page: page.name,
 )
 DOWNLOAD = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def python_blocks(page):
@@ -39,7 +40,7 @@ def test_page(page, tmp_path, monkeypatch):
         TinyModel(Recipe()).contents.write(tmp_path / "model.gguf")
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
-        if DOWNLOAD not in block:
+        if DOWNLOAD not in block and EMBEDDER not in block:
             exec(compile(block, str(page), "exec"), namespace)
 
 
@@ -51,6 +52,18 @@ def test_the_readme_packs_a_real_model_that_answers(capsys):
         exec(block, {})
     assert calls["decoder"]
     assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_real_sentence_transformer_is_packed_and_saved(tmp_path):
+    download(EMBEDDER)
+    (block,), names = python_blocks(ROOT / "docs/quantize_dynamic.md"), {}
+    with native_calls() as calls:
+        exec(block, names)
+    assert (calls["packed_linear"], calls["encoder_attention"]) == (37, 6)
+    names["model"].save(str(tmp_path))
+    opened = names["SentenceTransformer"](str(tmp_path), device="cpu")
+    assert (opened.encode("A cat.") == names["model"].encode("A cat.")).all()
 
 
 def test_the_performance_table_is_that_of_the_result_files(tmp_path):

@@ -94,9 +94,9 @@ def unpack(matrix: PackedMatrix) -> Tensor:
     return call(ops.packed_unpack.default, source, format, outputs).to(data.device)
 
 
-def row_slices(rows: int, columns: int) -> Iterator[slice]:
+def row_slices(rows: int, columns: int, weights: int = _SLICE_WEIGHTS) -> Iterator[slice]:
     """Cut a matrix into slices that are small enough to expand. There is always at least one."""
-    step = max(_SLICE_WEIGHTS // max(columns, 1) // _STRIP, 1) * _STRIP
+    step = max(weights // max(columns, 1) // _STRIP, 1) * _STRIP
     for first in range(0, max(rows, 1), step):
         yield slice(first, min(first + step, rows))
 

@@ -8,6 +8,8 @@ from . import r8
 from .formats import R8, describe
 from .matrix import check_stackable, row_slices
 
+_SLICE_WEIGHTS = 1 << 18  # Rounding makes several copies of a slice.
+
 
 def _inverse(scales: Tensor) -> Tensor:
     """Zero where it would overflow. Such a scale is zero in fp16."""
@@ -62,7 +64,7 @@ def quantize(weight: Tensor, format: str) -> Tensor:
     if weight.is_meta or weight.numel() == 0:
         return blocks.flatten(1)
     scales_of, codes_of = _QUANTIZERS[format]
-    for part in row_slices(*weight.shape):
+    for part in row_slices(*weight.shape, _SLICE_WEIGHTS):
         values = weight.detach()[part].float().unflatten(1, (blocks.shape[1], -1))
         scales = scales_of(values)
         blocks[part, :, 2:] = codes_of(values * _inverse(scales))
