@@ -78,7 +78,7 @@ def speed(models: list[str]) -> Iterator[Row]:
 
 
 def error(models: list[str]) -> Iterator[Row]:
-    """The relative L2 error of the last hidden states, over each model's largest batch, or 48 images."""
+    """The relative L2 error of the last hidden states, on the largest batch or on 48 images."""
     for name in models:
         *_, work = workloads(name, dense := load(name))
         exact = work.states(dense)
