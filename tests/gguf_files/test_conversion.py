@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 
+from tests.support import OpsCalled
 from torch_cpuops import PQ2Linear
 from torch_cpuops.pq2.conversion import convert
 
@@ -67,7 +68,6 @@ def test_reports_what_it_leaves():
     )
     model["nearly"].weight.data[3, 5] = 0.01
     model["hooked"].register_forward_hook(lambda *_: None)
-    ternary(model["encoder"].linear1)
     before = list(model.modules())
     report = convert(model)
     assert list(model.modules()) == before
@@ -78,10 +78,24 @@ def test_reports_what_it_leaves():
         "scaled": "a Scaled",
         "hooked": "hooks",
         "empty": "meta",
-        "encoder.linear1": "reads its weight",
+        "encoder.linear1": "not ternary",
     }
     for name, reason in reasons.items():
         assert reason in report.left[name]
+
+
+@torch.no_grad()
+def test_an_encoder_layer_runs_its_ternary_part():
+    model, x = (
+        nn.TransformerEncoderLayer(128, 2, 128, batch_first=True).eval(),
+        torch.randn(2, 3, 128),
+    )
+    ternary(model.linear1)
+    expected = model(x)
+    assert convert(model, activations="float").converted == ("linear1",)
+    with OpsCalled() as called:
+        torch.testing.assert_close(model(x), expected)
+    assert called.names == ["packed_linear"]
 
 
 def test_bad_arguments():
@@ -93,7 +107,7 @@ def test_bad_arguments():
         convert(nn.Sequential(), activations="int4")
 
 
-def test_leaves_skipped_layers_and_those_whose_weight_is_read():
+def test_leaves_skipped_layers_and_converts_those_whose_weight_is_read():
     config = transformers.T5Config(vocab_size=8, d_model=128, d_ff=128, num_layers=1, num_heads=2)
     model = transformers.T5EncoderModel(config).eval()
     model.apply(lambda module: isinstance(module, nn.Linear) and ternary(module))
@@ -101,7 +115,8 @@ def test_leaves_skipped_layers_and_those_whose_weight_is_read():
     expected = model(tokens).last_hidden_state
     report = convert(model, activations="float", skip=["*.q"])
     reasons = {name.rpartition(".")[2]: reason for name, reason in report.left.items()}
-    assert reasons == {"q": "it was skipped", "wo": "its parent reads its weight directly"}
+    assert reasons == {"q": "it was skipped"}
+    assert isinstance(model.encoder.block[0].layer[1].DenseReluDense.wo, PQ2Linear)
     torch.testing.assert_close(model(tokens).last_hidden_state, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -56,4 +56,4 @@ def test_the_demo_quantizes_a_real_model_that_still_answers():
     command = [sys.executable, EXAMPLE.with_name("quantize_model.py"), *flags]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.count("tokens/s") == output.count("Paris") == 2
-    assert re.search(r"replaced +211 +Linear +Q8_0", output)
+    assert re.search(r"replaced +210 +Linear +R8", output)

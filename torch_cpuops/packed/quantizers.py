@@ -64,7 +64,7 @@ def quantize(weight: Tensor, format: str) -> Tensor:
     if weight.is_meta or weight.numel() == 0:
         return blocks.flatten(1)
     scales_of, codes_of = _QUANTIZERS[format]
-    for part in row_slices(*weight.shape, _SLICE_WEIGHTS):
+    for part in row_slices(len(weight), weight.shape[1], _SLICE_WEIGHTS):
         values = weight.detach()[part].float().unflatten(1, (blocks.shape[1], -1))
         scales = scales_of(values)
         blocks[part, :, 2:] = codes_of(values * _inverse(scales))
