@@ -20,10 +20,6 @@ void for_each_output(const Weights& weights, int64_t outputs, Body body) {
 
 constexpr int kExponentShift = 127 - 64;  // from R8's bias to a float's
 
-uint8_t* r8_scale_of(const Weights& weights, int64_t output) {
-  return weights.scales + output / kTile * kR8TileScaleBytes + output % kTile * sizeof(float);
-}
-
 void pack_r8(const uint8_t* blocks, int64_t stride, int64_t outputs, const Weights& weights) {
   const int64_t inputs = weights.inputs;
   for_each_output(weights, padded_outputs(outputs), [&](int64_t n) {
@@ -37,8 +33,8 @@ void pack_r8(const uint8_t* blocks, int64_t stride, int64_t outputs, const Weigh
       std::memcpy(weights.codes_of(n) + k * kTile, step, 4);
     }
     const float zero = 0, total = sum;
-    std::memcpy(r8_scale_of(weights, n), row ? static_cast<const void*>(row) : &zero, sizeof zero);
-    std::memcpy(r8_scale_of(weights, n) + kTile * sizeof total, &total, sizeof total);
+    std::memcpy(weights.r8_scale_of(n), row ? static_cast<const void*>(row) : &zero, sizeof zero);
+    std::memcpy(weights.r8_scale_of(n) + kTile * sizeof total, &total, sizeof total);
   });
   for (int64_t k = 0; k < inputs; ++k) {
     const uint32_t byte = blocks[outputs * stride + kR8ScaleBytes + k], exponent = byte & 127;
@@ -50,7 +46,7 @@ void pack_r8(const uint8_t* blocks, int64_t stride, int64_t outputs, const Weigh
 void unpack_r8(const Weights& weights, int64_t outputs, uint8_t* blocks, int64_t stride) {
   for_each_output(weights, outputs, [&](int64_t n) {
     uint8_t *const row = blocks + n * stride, *const codes = weights.codes_of(n);
-    std::memcpy(row, r8_scale_of(weights, n), kR8ScaleBytes);
+    std::memcpy(row, weights.r8_scale_of(n), kR8ScaleBytes);
     for (int64_t k = 0; k < weights.inputs; ++k)
       row[kR8ScaleBytes + k] = codes[k / 4 * kLineBytes + k % 4];
   });

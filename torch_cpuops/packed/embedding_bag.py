@@ -62,7 +62,7 @@ class PackedEmbeddingBag(WeightedModule, nn.EmbeddingBag):
 
 def _may_reduce_natively(indices: Tensor, table: PackedTensor, weights: Tensor | None) -> bool:
     """That op gives no gradient and is not for graphs, which expand the rows that a call names."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not has_values(indices):
+    if not has_values(indices) or torch.jit.is_tracing():
         return False
     learns = weights is not None and weights.requires_grad and torch.is_grad_enabled()
     return uses_kernel(table, weights) and table.signs is None and not learns

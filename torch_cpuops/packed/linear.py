@@ -133,9 +133,8 @@ class PackedLinear(WeightedModule, nn.Linear):
         answer = None if torch.compiler.is_compiling() else running_parent.answer
         if answer is not None and (out := answer(self, x)) is not None:
             return out
-        parameters = self._parameters  # Each attribute would take a microsecond more.
-        weight = parameters.get("weight")
-        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
+        bias = _bias_of(self)
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
             if self.activations == "int8":
                 x = round_straight_through(x)

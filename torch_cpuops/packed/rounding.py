@@ -59,10 +59,7 @@ def _changed_r8(
 ) -> Tensor:
     """Its blocks. While the columns' factors still fit, unchanged rows keep their bytes."""
     parts = list(row_slices(matrix.out_features, matrix.in_features))
-    numbers, factors = (
-        torch.arange(matrix.out_features, device=matrix.data.device),
-        factors_of(matrix),
-    )
+    numbers = torch.arange(matrix.out_features, device=matrix.data.device)
     weight = torch.empty(matrix.out_features, matrix.in_features, device="cpu", dtype=torch.float32)
 
     def dense(part: slice) -> Tensor:
@@ -70,7 +67,7 @@ def _changed_r8(
 
     for part in parts:
         weight[part] = (old := dense(part)) + change_of(part, old)
-    ratios, factors = r8.column_ratios(weight), factors.cpu()
+    ratios, factors = r8.column_ratios(weight), factors_of(matrix).cpu()
     if ((ratios > _MOST_DRIFT * factors.abs()) | (factors.abs() > _MOST_DRIFT * ratios)).any():
         return r8.quantize(weight)
 
@@ -80,16 +77,14 @@ def _changed_r8(
         change = r8.rotate_weights(weight[part] - dense(part).cpu(), factors)
         new = r8.rotate_weights(weight[part], factors)
         chances = torch.rand(codes.shape, generator=generator, device="cpu")
-        kept = codes + _drawn(change / scales, chances)
-        fits, is_small = (
-            (r8.bounded(kept) == kept).all(-1, keepdim=True),
-            _is_small(change / scales),
-        )
+        steps = change / scales
+        kept = codes + _drawn(steps, chances)
+        fits = (r8.bounded(kept) == kept).all(-1, keepdim=True)
         least = r8.scales_for(new)
         roomy = least * (_LARGEST_CODE / _LARGEST_NEW_CODE)
         moved = (codes * scales / roomy).round() + _drawn(change / roomy, chances)
         small = r8.stored_rows(scales.where(fits, roomy), kept.where(fits, moved))
-        blocks.append(small.where(is_small, r8.stored_rows(least, (new / least).round())))
+        blocks.append(small.where(_is_small(steps), r8.stored_rows(least, (new / least).round())))
     return torch.cat([*blocks, r8.stored_factors(factors)])
 
 

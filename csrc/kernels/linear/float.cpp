@@ -39,12 +39,8 @@ void decode_as(const Weights& weights, int64_t output, int64_t block, Decoded& t
   to.spans = groups * kGroup / kLeastSpan;
 }
 
-CPUOPS_INLINE const uint8_t* r8_scale_of(const Weights& weights, int64_t output) {
-  return weights.scales + output / kTile * kR8TileScaleBytes + output % kTile * 4;
-}
-
 void decode_r8(const Weights& weights, int64_t output, int64_t block, Decoded& to) {
-  const Vec scale = load_as<Vec>(r8_scale_of(weights, output));
+  const Vec scale = load_as<Vec>(weights.r8_scale_of(output));
   const uint8_t* const lines = weights.codes_of(output) + block * kBlock * kTile;
   to.spans = lesser(kBlock, round_up(weights.inputs, kGroup) - block * kBlock) / kLeastSpan;
   for (int span = 0; span < to.spans; ++span) to.scales[span] = {scale};
@@ -121,7 +117,7 @@ void dequantize_bytes(const Weights& weights, int64_t output, int64_t upcoming, 
   for (int64_t group = 0; group < groups; ++group, codes += kGroup, to += kGroup) {
     float scale;
     if (weights.format == kR8) {
-      scale = load_as<float>(r8_scale_of(weights, output));
+      scale = load_as<float>(weights.r8_scale_of(output));
     } else {
       prefetch(fields_of<Q8_0>(weights, upcoming, group).halves, 0);
       scale = fields_of<Q8_0>(weights, output - lane, group).half(0)[lane];

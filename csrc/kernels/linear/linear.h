@@ -50,6 +50,9 @@ struct Weights {
   CPUOPS_SHARED uint8_t* codes_of(int64_t output) const {
     return codes + output / kTile * tile_code_bytes + output % kTile * 4;
   }
+  CPUOPS_SHARED uint8_t* r8_scale_of(int64_t output) const {
+    return scales + output / kTile * kR8TileScaleBytes + output % kTile * sizeof(float);
+  }
 };
 
 // A format as GGUF stores it, and the way between that and the kernels' layout.

@@ -130,7 +130,7 @@ void multiply_columns(const Band& band, int64_t rows, const Weights& weights, in
           .tile_stride = stride,
           .first_input = first * kChunk,
           .chunks = lesser(share, chunks - first),
-          .scales = weights.scales + (first_output + n) / kTile * kR8TileScaleBytes,
+          .scales = weights.r8_scale_of(first_output + n),
           .is_first = i == 0,
           .is_last = is_last,
           .next = codes + (is_last ? kColumns / kTile * stride : (first + share) * kChunkBytes),
