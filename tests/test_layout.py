@@ -11,7 +11,8 @@ from tests.support import ROOT
 CXX_ORDER = ["simd", "kernels", "isa", "plans", "ops"]
 PYTHON_ORDER = [
     *("_core", "activations", "conv", "norm", "delta_rule", "attention", "widened"),
-    *("packed", "pq2", "fla", "distributed", "tracing", "transformers", "gguf", "commands"),
+    *("packed", "pq2", "fla", "distributed", "tracing", "graph", "models", "runtime"),
+    *("transformers", "gguf", "commands"),
 ]
 PACKAGE = ROOT / "torch_cpuops"
 

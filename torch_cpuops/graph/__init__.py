@@ -1,0 +1,1 @@
+"""From what a model does to a native program."""
