@@ -8,19 +8,9 @@ namespace {
 
 constexpr int kStep = 2 * kLanes;
 
-// Stands in for the curve of an `up` that is absent.
-struct Ungated {};
-
-template <class Up>
-constexpr bool kGated = true;
-template <>
-constexpr bool kGated<Ungated> = false;
-
+// Calls body(the gate's curve, up's).
 template <class Body>
-CPUOPS_INLINE void with_curves(const Activation& activation, bool gated, Body body) {
-  const auto gated_or_not = [&](auto gate) {
-    gated ? body(gate, Identity{}) : body(gate, Ungated{});
-  };
+CPUOPS_INLINE void with_curves(const Activation& activation, Body body) {
   switch (activation.kind) {
     case ActivationKind::kSilu: return body(Silu{}, Identity{});
     case ActivationKind::kSitu: {
@@ -28,9 +18,18 @@ CPUOPS_INLINE void with_curves(const Activation& activation, bool gated, Body bo
       return activation.up_cap > 0 ? body(gate, SoftCap(activation.up_cap))
                                    : body(gate, Identity{});
     }
-    case ActivationKind::kGelu: return gated_or_not(Gelu{});
-    case ActivationKind::kGeluTanh: return gated_or_not(TanhGelu{});
-    case ActivationKind::kGeluQuick: return gated_or_not(QuickGelu{});
+    case ActivationKind::kGelu: return body(Gelu{}, Identity{});
+    case ActivationKind::kGeluTanh: return body(TanhGelu{}, Identity{});
+    case ActivationKind::kGeluQuick: return body(Swish{{1.702f}}, Identity{});
+    case ActivationKind::kRelu: return body(Relu{}, Identity{});
+    case ActivationKind::kRelu2: return body(SquaredRelu{}, Identity{});
+    case ActivationKind::kSigmoid: return body(Sigmoid{}, Identity{});
+    case ActivationKind::kTanh: return body(SoftCap(activation.gate_cap), Identity{});
+    case ActivationKind::kClampedSilu: {
+      const auto [alpha, gate_limit, up_limit, up_offset] = activation.clamps;
+      return body(Clamped<Swish>{{{alpha}}, -__builtin_inff(), gate_limit},
+                  Clamped<Shifted>{{up_offset}, -up_limit, up_limit});
+    }
   }
 }
 
@@ -49,7 +48,8 @@ CPUOPS_INLINE void with_tail(int64_t count, const void* const (&inputs)[Inputs],
 
   T padded_in[Inputs][kStep] = {}, padded_out[Outputs][kStep];
   for (int i = 0; i < Inputs; ++i) {
-    if (in[i]) std::memcpy(padded_in[i], in[i] + body, tail_bytes);
+    if (!in[i]) continue;
+    std::memcpy(padded_in[i], in[i] + body, tail_bytes);
     in[i] = padded_in[i];
   }
   for (int i = 0; i < Outputs; ++i) out[i] = padded_out[i];
@@ -65,7 +65,7 @@ __attribute__((noinline)) void forward_loop(Gate f, Up g, int64_t count, const T
   for (int64_t i = 0; i < count; i += kStep) {
     const Pair x = load_pair(gate + i);
     Pair result = {f.value(x.first), f.value(x.second)};
-    if constexpr (kGated<Up>) {
+    if (up) {
       const Pair y = load_pair(up + i);
       result = {result.first * g.value(y.first), result.second * g.value(y.second)};
     }
@@ -80,7 +80,7 @@ __attribute__((noinline)) void backward_loop(Gate f, Up g, int64_t count, const 
   for (int64_t i = 0; i < count; i += kStep) {
     const Pair x = load_pair(gate + i);
     Pair grad = load_pair(grad_out + i);
-    if constexpr (kGated<Up>) {
+    if (up) {
       const Pair y = load_pair(up + i);
       store_pair(grad_up + i, Pair{grad.first * f.value(x.first) * g.slope(y.first),
                                    grad.second * f.value(x.second) * g.slope(y.second)});
@@ -93,10 +93,8 @@ __attribute__((noinline)) void backward_loop(Gate f, Up g, int64_t count, const 
 void forward(const Activation& activation, DType dtype, int64_t count, const void* gate,
              const void* up, void* out) {
   with_element(dtype, [&]<class T>(T) {
-    with_curves(activation, up != nullptr, [&](auto f, auto g) {
-      with_tail<T>(count, {gate, up}, {out}, [&](int64_t n, const T** in, T** to) {
-        forward_loop(f, g, n, in[0], in[1], to[0]);
-      });
+    with_tail<T>(count, {gate, up}, {out}, [&](int64_t n, const T** in, T** to) {
+      with_curves(activation, [&](auto f, auto g) { forward_loop(f, g, n, in[0], in[1], to[0]); });
     });
   });
 }
@@ -104,18 +102,23 @@ void forward(const Activation& activation, DType dtype, int64_t count, const voi
 void backward(const Activation& activation, DType dtype, int64_t count, const void* gate,
               const void* up, const void* grad_out, void* grad_gate, void* grad_up) {
   with_element(dtype, [&]<class T>(T) {
-    with_curves(activation, up != nullptr, [&](auto f, auto g) {
-      with_tail<T>(count, {gate, up, grad_out}, {grad_gate, grad_up},
-                   [&](int64_t n, const T** in, T** to) {
+    with_tail<T>(count, {gate, up, grad_out}, {grad_gate, grad_up},
+                 [&](int64_t n, const T** in, T** to) {
+                   with_curves(activation, [&](auto f, auto g) {
                      backward_loop(f, g, n, in[0], in[1], in[2], to[0], to[1]);
                    });
-    });
+                 });
   });
 }
 
 // The arithmetic, and moving three elements to and from a shared cache.
 double element_time(const Activation& activation) {
-  return (activation.kind == ActivationKind::kSilu ? 16 : 32) * kFmaTime / kLanes + 0.25;
+  using enum ActivationKind;
+  const ActivationKind kind = activation.kind;
+  const int steps = kind == kRelu || kind == kRelu2     ? 2
+                    : kind == kSilu || kind == kSigmoid ? 16
+                                                        : 32;
+  return steps * kFmaTime / kLanes + 0.25;
 }
 
 }  // namespace

@@ -5,12 +5,30 @@
 
 namespace cpuops {
 
-enum class ActivationKind : int { kSilu, kSitu, kGelu, kGeluTanh, kGeluQuick };
+enum class ActivationKind : int {
+  kSilu,
+  kSitu,
+  kGelu,
+  kGeluTanh,
+  kGeluQuick,
+  kRelu,
+  kRelu2,
+  kSigmoid,
+  kTanh,
+  kClampedSilu,
+};
+
+// g·sigmoid(alpha·g)·(u + up_offset), where g = min(gate, gate_limit) and u is `up` within
+// ±up_limit. A limit may be infinite.
+struct Clamps {
+  float alpha, gate_limit, up_limit, up_offset;
+};
 
 struct Activation {
   ActivationKind kind;
-  float gate_cap;  // SiTU's beta
-  float up_cap;    // SiTU's linear_beta, or 0 for none
+  float gate_cap;      // beta, of SiTU and of tanh
+  float up_cap;        // SiTU's linear_beta, or 0 for none
+  Clamps clamps = {};  // of kClampedSilu
 };
 
 // `up` and `grad_up` are null for an activation that gates nothing.

@@ -16,19 +16,52 @@ struct Sigmoid {
   CPUOPS_INLINE_MEMBER Vec slope(Vec x) const { return sigmoid(x) * (1.0f - sigmoid(x)); }
 };
 
-// x·sigmoid(inner(x))
-template <class Inner>
-struct SelfGated {
-  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return x / inverse_sigmoid(Inner{}.value(x)); }
+struct Relu {
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return at_least(x, Vec{}); }
+  CPUOPS_INLINE_MEMBER Vec slope(Vec x) const { return x <= 0.0f ? Vec{} : splat(1); }
+};
+
+struct SquaredRelu {
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return Relu{}.value(x) * Relu{}.value(x); }
+  CPUOPS_INLINE_MEMBER Vec slope(Vec x) const { return 2.0f * Relu{}.value(x); }
+};
+
+struct Scaled {
+  float factor;
+
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return factor * x; }
+  CPUOPS_INLINE_MEMBER Vec slope(Vec) const { return splat(factor); }
+};
+
+struct Shifted {
+  float offset;
+
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return x + offset; }
+  CPUOPS_INLINE_MEMBER Vec slope(Vec) const { return splat(1); }
+};
+
+// curve(clamp(x, low, high))
+template <class Curve>
+struct Clamped {
+  Curve curve;
+  float low, high;
+
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return curve.value(clamp(x, low, high)); }
   CPUOPS_INLINE_MEMBER Vec slope(Vec x) const {
-    const Vec gate = sigmoid(Inner{}.value(x));
-    return fma(x * (gate * (1.0f - gate)), Inner{}.slope(x), gate);
+    return clamp(x, low, high) == x ? curve.slope(x) : Vec{};
   }
 };
 
-struct QuickGeluInner {
-  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return 1.702f * x; }
-  CPUOPS_INLINE_MEMBER Vec slope(Vec) const { return splat(1.702f); }
+// x·sigmoid(inner(x))
+template <class Inner>
+struct SelfGated {
+  Inner inner;
+
+  CPUOPS_INLINE_MEMBER Vec value(Vec x) const { return x / inverse_sigmoid(inner.value(x)); }
+  CPUOPS_INLINE_MEMBER Vec slope(Vec x) const {
+    const Vec gate = sigmoid(inner.value(x));
+    return fma(x * (gate * (1.0f - gate)), inner.slope(x), gate);
+  }
 };
 
 // (1 + tanh(y))/2 is sigmoid(2y), and y = √(2/π)·(x + 0.044715·x³).
@@ -44,12 +77,12 @@ struct TanhGeluInner {
 };
 
 using Silu = SelfGated<Identity>;
-using QuickGelu = SelfGated<QuickGeluInner>;
+using Swish = SelfGated<Scaled>;
 
 struct TanhGelu : SelfGated<TanhGeluInner> {
   // From the smaller tail: 1 − tail rounds half as coarsely as 1 + e^-y does.
   CPUOPS_INLINE_MEMBER Vec value(Vec x) const {
-    const Vec tail = sigmoid(-abs(TanhGeluInner{}.value(x)));
+    const Vec tail = sigmoid(-abs(inner.value(x)));
     return x * (x > 0.0f ? 1.0f - tail : tail);
   }
 };

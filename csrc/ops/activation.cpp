@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include <cmath>
+
 #include "ops/active_isa.h"
 #include "ops/overlap.h"
 #include "ops/tensors.h"
@@ -173,10 +175,25 @@ Activation situ_activation(double beta, std::optional<double> linear_beta) {
 }  // namespace
 
 Activation fused_activation(std::string_view name, double beta, std::optional<double> linear_beta) {
-  const auto kind = ActivationKind(
-      check_choice("activation", name, {"silu", "situ", "gelu_none", "gelu_tanh", "gelu_quick"}));
-  return kind == ActivationKind::kSitu ? situ_activation(beta, linear_beta)
-                                       : Activation{kind, 0, 0};
+  const auto kind =
+      ActivationKind(check_choice("activation", name,
+                                  {"silu", "situ", "gelu_none", "gelu_tanh", "gelu_quick", "relu",
+                                   "relu2", "sigmoid", "tanh"}));
+  if (kind == ActivationKind::kSitu) return situ_activation(beta, linear_beta);
+  return {kind, kind == ActivationKind::kTanh ? checked_cap("beta", beta) : 0, 0};
+}
+
+Activation with_clamps(const Activation& silu, double alpha, std::optional<double> gate_limit,
+                       std::optional<double> up_limit, double up_offset) {
+  if (alpha == 1 && !gate_limit && !up_limit && up_offset == 0) return silu;
+  TORCH_CHECK_VALUE(silu.kind == ActivationKind::kSilu,
+                    "activation must be 'silu' to take alpha, gate_limit, up_limit or up_offset");
+  TORCH_CHECK_VALUE(up_offset >= -1e30 && up_offset <= 1e30,
+                    "up_offset must be between -1e+30 and 1e+30, got ", up_offset);
+  const Clamps clamps = {
+      checked_cap("alpha", alpha), gate_limit ? checked_cap("gate_limit", *gate_limit) : INFINITY,
+      up_limit ? checked_cap("up_limit", *up_limit) : INFINITY, float(up_offset)};
+  return {ActivationKind::kClampedSilu, 0, 0, clamps};
 }
 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {

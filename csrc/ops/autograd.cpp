@@ -86,8 +86,11 @@ struct CpuOp : torch::autograd::Function<CpuOp> {
     std::vector<int64_t> gradient_indices;
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (!arguments[i].isTensor()) continue;
-      const std::optional<size_t> index = gradient_index(backward, schema.arguments()[i].name());
-      gradient_indices.push_back(index ? int64_t(*index) : -1);  // -1 for integer tensors
+      const std::string& name = schema.arguments()[i].name();
+      const std::optional<size_t> index = gradient_index(backward, name);
+      TORCH_CHECK_VALUE(index || !arguments[i].toTensor().requires_grad(), name,
+                        " requires a gradient, which ", schema.name(), " does not give");
+      gradient_indices.push_back(index ? int64_t(*index) : -1);
     }
 
     variable_list saved_tensors;

@@ -64,10 +64,13 @@ TORCH_LIBRARY(cpuops, m) {
   def("packed_embedding(Tensor indices, Tensor data, str format, int num_embeddings, "
       "ScalarType dtype, Tensor? signs=None, int block_size=0) -> Tensor");
   def("packed_mlp(" CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS ") -> Tensor");
-#define CPUOPS_ROUTING                                                      \
-  "int hidden_features, int out_features, Tensor indices, Tensor weights, " \
-  "str activation='silu', float beta=4.0, float? linear_beta=25.0, str activations='int8'"
-  def("packed_experts(" CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_ROUTING ") -> Tensor");
+#define CPUOPS_EXPERTS                                                                       \
+  "Tensor x, Tensor? gate_data, Tensor up_data, Tensor down_data, " CPUOPS_MLP_FORMATS       \
+  "int hidden_features, int out_features, Tensor indices, Tensor weights, "                  \
+  "str activation='silu', float beta=4.0, float? linear_beta=25.0, str activations='int8', " \
+  "Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? down_bias=None, float alpha=1.0, "  \
+  "float? gate_limit=None, float? up_limit=None, float up_offset=0.0"
+  def("packed_experts(" CPUOPS_EXPERTS ") -> Tensor");
 
   // Their names matter: see Note [Backward ops are found by name].
   def("silu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped) "
@@ -100,6 +103,6 @@ TORCH_LIBRARY(cpuops, m) {
       "grad_bias)");
   def("packed_mlp_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_MLP_OPTIONS
       ") -> (Tensor grad_x, Tensor grad_gate_bias, Tensor grad_up_bias, Tensor grad_down_bias)");
-  def("packed_experts_backward(Tensor grad, " CPUOPS_MLP_MATRICES CPUOPS_MLP_FORMATS CPUOPS_ROUTING
+  def("packed_experts_backward(Tensor grad, " CPUOPS_EXPERTS
       ") -> (Tensor grad_x, Tensor grad_weights)");
 }

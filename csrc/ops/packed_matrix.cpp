@@ -157,7 +157,7 @@ CheckedLayer::CheckedLayer(const Tensor& data, std::string_view format, int64_t 
 }
 
 CheckedStack::CheckedStack(ArgumentNames names, const Tensor& data, std::string_view format,
-                           int64_t outputs)
+                           int64_t outputs, const OptionalTensor& bias)
     : storage_(checked_stack(names.data, data)),
       names_(names),
       format_(format),
@@ -165,11 +165,18 @@ CheckedStack::CheckedStack(ArgumentNames names, const Tensor& data, std::string_
                           names)) {
   TORCH_CHECK_VALUE(first.weights.format != kR8, names.data,
                     " must not hold R8: experts take the formats with blocks, such as Q8_0");
+  if (!bias) return;
+  check_float(names.bias, *bias);
+  check_shape(names.bias, *bias, {count(), outputs}, "[E, outputs]");
+  biases_ = View(*bias).matrix(0, 1);
 }
 
 Layer CheckedStack::operator[](int64_t expert) const {
   const uint8_t* const start = storage_.const_data_ptr<uint8_t>() + expert * storage_.stride(0);
-  return checked_layer(start, storage_.size(1), storage_.sizes(), format_, first.outputs, names_);
+  Layer layer =
+      checked_layer(start, storage_.size(1), storage_.sizes(), format_, first.outputs, names_);
+  layer.bias = biases_.from(expert);
+  return layer;
 }
 
 void check_inputs(const Tensor& x, int64_t inputs) {

@@ -10,6 +10,7 @@ namespace cpuops::linear {
 struct ArgumentNames {
   const char* data = "data";
   const char* outputs = "out_features";
+  const char* bias = "bias";
 };
 
 // Short names, for the long lists of arguments.
@@ -26,14 +27,17 @@ struct CheckedLayer : Layer {
   Tensor storage_;
 };
 
-// [experts, bytes], with a packed matrix in each row. Each is checked when it is asked for.
+// [experts, bytes], with a packed matrix in each row, and perhaps [experts, outputs] of biases.
+// Each matrix is checked when it is asked for.
 class CheckedStack {
   const Tensor storage_;
   const ArgumentNames names_;
   const std::string_view format_;
+  Matrix biases_ = {};
 
  public:
-  CheckedStack(ArgumentNames names, const Tensor& data, std::string_view format, int64_t outputs);
+  CheckedStack(ArgumentNames names, const Tensor& data, std::string_view format, int64_t outputs,
+               const OptionalTensor& bias = {});
 
   int64_t count() const { return storage_.size(0); }
   Layer operator[](int64_t expert) const;

@@ -10,21 +10,24 @@ template <class Emit>
 void activate(const Operand& x, const int64_t* sources, std::span<const Branch> branches,
               const Activation& activation, Emit emit) {
   const int64_t all_outputs = branches.size() * branches[0].layers->gate.outputs;
+  const bool has_up = branches[0].layers->has_up;
+  const int products = has_up ? 2 : 1;
   Items items;
   for (const auto& [layers, rows] : branches) {
     // Both halves take the same items, so lookup's are used only if both can look up.
-    const Layer& layer = layers->up.is_ternary ? layers->gate : layers->up;
+    const Layer& layer = !has_up || layers->up.is_ternary ? layers->gate : layers->up;
     Tiling tiling = tiling_for(x.isa, x.precision, layer, rows.size(), all_outputs);
     tiling.outputs = std::max(tiling.outputs, kGroup);  // which are quantized together
-    items.add(x.isa, tiling, layer, 2);
+    items.add(x.isa, tiling, layer, products);
   }
   parallel(items.weighing, [&](Work& work) {
-    Multiplier multiplier(x, items.room, 2, sources);
+    Multiplier multiplier(x, items.room, products, sources);
     items.for_each(work, [&](const Items::Item& item) {
       const auto& [layers, own] = branches[item.part];
       const Range rows = item.rows.after(own.begin), features = item.outputs;
       float* values = multiplier.multiply(layers->gate, item.tiling, rows, features, 0);
-      const float* const up = multiplier.multiply(layers->up, item.tiling, rows, features, 1);
+      const float* const up =
+          has_up ? multiplier.multiply(layers->up, item.tiling, rows, features, 1) : nullptr;
       const int64_t count = rows.size() * round_up(features.size(), kStrip);
       x.isa.activation.forward(activation, DType::kFloat32, count, values, up, values);
       for (int64_t first = features.begin; first < features.end; first += kStrip) {

@@ -10,6 +10,7 @@ namespace cpuops::linear {
 
 struct GatedLayers {
   Layer gate, up, down;
+  bool has_up = true;  // If not, this is the plain MLP down(activation(gate(x))).
 };
 
 // The layers that give some rows of the result.

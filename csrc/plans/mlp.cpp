@@ -7,7 +7,7 @@ namespace cpuops::linear {
 
 void Mlp::forward(Matrix x, int64_t all_rows, Matrix out) const {
   for_each_slab(all_rows, [&](int64_t first, int64_t rows) {
-    if (gate.takes_input_as(up)) {
+    if (!has_up || gate.takes_input_as(up)) {
       const Branch whole = {this, {0, rows}};
       return run_gated(Operand(isa, x.from(first), rows, gate, precision, rotation), nullptr,
                        {&whole, 1}, activation, down_rotation, out.from(first));
@@ -23,6 +23,7 @@ void Mlp::forward(Matrix x, int64_t all_rows, Matrix out) const {
 
 void Mlp::backward(Matrix x, int64_t all_rows, Matrix grad_out, const MlpGradients& to) const {
   const int64_t width = gate.outputs;
+  const size_t products = has_up ? 2 : 1;
   // For each slab, its sums for the gate's and the up's bias, side by side.
   const Buffer slab_sums(ceil_div(all_rows, kSlabRows) * 2 * width);
   const Matrix sums = float_matrix(slab_sums.data(), 2 * width);
@@ -30,15 +31,18 @@ void Mlp::backward(Matrix x, int64_t all_rows, Matrix grad_out, const MlpGradien
 
   for_each_slab(all_rows, [&](int64_t first, int64_t rows) {
     const Buffer buffer(rows * 3 * width);
-    const Matrix gates = float_matrix(buffer.data(), 3 * width), ups = gates.from(0, width),
-                 grad_hidden = ups.from(0, width);
+    const Matrix gates = float_matrix(buffer.data(), 3 * width),
+                 ups = has_up ? gates.from(0, width) : Matrix{},
+                 grad_hidden = gates.from(0, 2 * width);
+    const Result projections[] = {{&gate, gates}, {&up, ups}};
     const Destination halves[] = {{&gate, {0, rows}, gates}, {&up, {0, rows}, ups}},
                       result = {&down, {0, rows}, grad_out.from(first)};
-    multiply(isa, x.from(first), rows, precision, rotation, {{{&gate, gates}, {&up, ups}}});
+    multiply(isa, x.from(first), rows, precision, rotation, {projections, products});
     multiply_transposed(isa, {&result, 1}, down_rotation, grad_hidden);
     activation_backward(isa, activation, rows, width, gates, ups, grad_hidden, gates, ups);
-    multiply_transposed(isa, halves, rotation, to.x.from(first));
-    if (gate.bias.data || up.bias.data) sum_rows(isa, gates, rows, 2 * width, sums.from(slabs++));
+    multiply_transposed(isa, {halves, products}, rotation, to.x.from(first));
+    if (gate.bias.data || up.bias.data)
+      sum_rows(isa, gates, rows, products * width, sums.from(slabs++));
   });
 
   if (to.gate_bias.data) sum_rows(isa, sums, slabs, width, to.gate_bias);

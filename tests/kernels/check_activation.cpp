@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <iterator>
 
 #include "autodiff.h"
@@ -8,32 +9,54 @@ namespace {
 
 using enum ActivationKind;
 
-struct Variant {
-  Activation activation;
-  bool gated;
-};
-
-constexpr Variant kVariants[] = {
-    {{kSilu, 0, 0}, true},      {{kSitu, 4, 0}, true},      {{kSitu, 4, 2.5}, true},
-    {{kGelu, 0, 0}, true},      {{kGelu, 0, 0}, false},     {{kGeluTanh, 0, 0}, true},
-    {{kGeluTanh, 0, 0}, false}, {{kGeluQuick, 0, 0}, true}, {{kGeluQuick, 0, 0}, false}};
+constexpr Activation kActivations[] = {{kSilu, 0, 0},
+                                       {kSitu, 4, 0},
+                                       {kSitu, 4, 2.5},
+                                       {kGelu, 0, 0},
+                                       {kGeluTanh, 0, 0},
+                                       {kGeluQuick, 0, 0},
+                                       {kRelu, 0, 0},
+                                       {kRelu2, 0, 0},
+                                       {kSigmoid, 0, 0},
+                                       {kTanh, 3, 0},
+                                       {kClampedSilu, 0, 0, {1.5, 7, 4, 1}}};
 
 Number soft_cap(Number x, double cap) { return cap * tanh(x * (1 / cap)); }
 
-Number curve(const Activation& activation, Number x) {
+Number relu(Number x) { return x.value <= 0 ? 0 : x; }
+
+// A NaN passes, and its gradient does not, as in PyTorch.
+Number clamp(Number x, double low, double high) {
+  return x.value >= low && x.value <= high ? x : Number(std::clamp(x.value, low, high));
+}
+
+Number gate_curve(const Activation& activation, Number x) {
   switch (activation.kind) {
     case kSilu: return x * sigmoid(x);
     case kSitu: return soft_cap(x, activation.gate_cap) * sigmoid(x);
     case kGelu: return x * normal_cdf(x);
     case kGeluQuick: return x * sigmoid(1.702 * x);
+    case kRelu: return relu(x);
+    case kRelu2: return relu(x) * relu(x);
+    case kSigmoid: return sigmoid(x);
+    case kTanh: return soft_cap(x, activation.gate_cap);
+    case kClampedSilu:
+      x = clamp(x, -INFINITY, activation.clamps.gate_limit);
+      return x * sigmoid(activation.clamps.alpha * x);
     default:
       return 0.5 * x * (1 + tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
   }
 }
 
-void check_run(const Isa& isa, const Variant& variant, DType dtype, int64_t count,
+Number up_curve(const Activation& activation, Number y) {
+  const Clamps& clamps = activation.clamps;
+  if (activation.kind == kClampedSilu)
+    return clamp(y, -clamps.up_limit, clamps.up_limit) + clamps.up_offset;
+  return activation.up_cap > 0 ? soft_cap(y, activation.up_cap) : y;
+}
+
+void check_run(const Isa& isa, const Activation& activation, bool gated, DType dtype, int64_t count,
                const Elements& gates, const Elements& ups) {
-  const auto& [activation, gated] = variant;
   start_case("activation %d of %ld, dtype %d, gated %d, up_cap %g", int(activation.kind), count,
              int(dtype), gated, activation.up_cap);
   const Tensor gate({dtype}, 1, count, gates), up({dtype}, 1, count, ups);
@@ -41,18 +64,17 @@ void check_run(const Isa& isa, const Variant& variant, DType dtype, int64_t coun
 
   tape.clear();
   Grid x(gate), y(up), result(1, count);
-  for (int64_t i = 0; i < count; ++i) {
-    const Number factor = activation.up_cap > 0 ? soft_cap(y(0, i), activation.up_cap) : y(0, i);
-    result(0, i) = curve(activation, x(0, i)) * (gated ? factor : 1);
-  }
+  for (int64_t i = 0; i < count; ++i)
+    result(0, i) = gate_curve(activation, x(0, i)) * (gated ? up_curve(activation, y(0, i)) : 1);
   result.add_gradients(grad_out);
   tape.backpropagate();
 
   // GELU's far negative tail is accurate absolutely, not relatively. Slopes pass through zero.
-  const bool is_gelu = activation.kind != kSilu && activation.kind != kSitu;
+  const bool is_gelu =
+      activation.kind == kGelu || activation.kind == kGeluTanh || activation.kind == kGeluQuick;
   const Tolerance of_values{.relative = 2e-6, .absolute = is_gelu ? 1e-8 : 1e-35};
   const Tolerance of_gradients{.relative = 4e-6, .absolute = 2e-5};
-  const auto if_gated = [&](const Tensor& tensor) { return tensor.only_if(variant.gated).data; };
+  const auto if_gated = [&](const Tensor& tensor) { return tensor.only_if(gated).data; };
 
   for (bool in_place : {false, true}) {
     Tensor out({dtype}, 1, count), grad_gate({dtype}, 1, count), grad_up({dtype}, 1, count);
@@ -78,13 +100,15 @@ void check_run(const Isa& isa, const Variant& variant, DType dtype, int64_t coun
 void check_activation(const Isa& isa) {
   constexpr double kExtremes[] = {0, 40, -40, 100, -100, 1e30, -1e30, INFINITY, -INFINITY, NAN};
   const auto extremes = [&](int64_t, int64_t i) { return kExtremes[i % std::size(kExtremes)]; };
-  for (const Variant& variant : kVariants) {
-    for (DType dtype : kDTypes) {
-      for (int64_t count : {0, 1, 7, 8, 17, 31, 32, 33, 130})
-        check_run(isa, variant, dtype, count, uniform(-12, 12), uniform(-6, 6));
-      check_run(isa, variant, dtype, 37, uniform(-1e-4, 1e-4), uniform(-1e-4, 1e-4));
-      check_run(isa, variant, dtype, 43, extremes, uniform(1, 2));
-      check_run(isa, variant, dtype, 43, uniform(1, 2), extremes);
+  for (const Activation& activation : kActivations) {
+    for (bool gated : {true, false}) {
+      for (DType dtype : kDTypes) {
+        for (int64_t count : {0, 1, 7, 8, 17, 31, 32, 33, 130})
+          check_run(isa, activation, gated, dtype, count, uniform(-12, 12), uniform(-6, 6));
+        check_run(isa, activation, gated, dtype, 37, uniform(-1e-4, 1e-4), uniform(-1e-4, 1e-4));
+        check_run(isa, activation, gated, dtype, 43, extremes, uniform(1, 2));
+        check_run(isa, activation, gated, dtype, 43, uniform(1, 2), extremes);
+      }
     }
   }
 }
