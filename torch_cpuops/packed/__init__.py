@@ -47,9 +47,9 @@ from .conversion import check_is_container as check_is_container
 from .conversion import put_layer as put_layer
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
+from .curves import Curve as Curve
 from .dense_loading import accept_blocks as accept_blocks
 from .embedding import EmbeddingKind as EmbeddingKind
-from .experts_composite import activate as activate
 from .finite import is_finite as is_finite
 from .formats import R8 as R8
 from .formats import TERNARY as TERNARY

@@ -77,8 +77,16 @@ def _mlp(x: Size, hidden_features: int, out_features: int, **_: Any) -> int:
 
 
 @_counts("packed_experts", "packed_experts_backward")
-def _experts(indices: Size, **arguments: Any) -> int:
-    return indices[1] * _mlp(**arguments)
+def _experts(
+    x: Size,
+    gate_data: Size | None,
+    hidden_features: int,
+    out_features: int,
+    indices: Size,
+    **_: Any,
+) -> int:
+    inputs = x[-1] if gate_data is None else 2 * x[-1]
+    return 2 * prod(indices) * hidden_features * (inputs + out_features)
 
 
 @_counts("causal_conv1d", "causal_conv1d_update")

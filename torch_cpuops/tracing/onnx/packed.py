@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.lowering import ONNX_FORMS
-from ...packed import R8, PackedMatrix, activate, hadamard, rotate, rotate_transposed, round_to_int8
+from ...packed import R8, Curve, PackedMatrix, hadamard, rotate, rotate_transposed, round_to_int8
 from .indices import rows_at
 from .weights import GROUP, Weights, r8_weights_of, weights_of
 
@@ -101,22 +101,25 @@ def _mlp(x: Tensor, activations: str, **given: Any) -> Tensor:
     )
     gates, ups = _products(x, [gate, up], activations, given["signs"], given["block_size"])
     rotation = given["down_signs"], given["down_block_size"]
-    return _products(_activated(gates, ups, given), [down], activations, *rotation)[0].to(x.dtype)
+    return _products(_curve(given)(gates, ups), [down], activations, *rotation)[0].to(x.dtype)
 
 
 def _experts(x: Tensor, indices: Tensor, weights: Tensor, activations: str, **given: Any) -> Tensor:
     """One wide MLP of all the experts, in which those that a token did not choose weigh nothing."""
-    count = given["gate_data"].shape[0]
+    count = given["up_data"].shape[0]
     inputs = _rounded(x.float(), activations)
-    gate, up = (
-        _product(inputs, weights_of(_matrix(part, given)), None, activations)
-        for part in ("gate", "up")
-    )
-    hidden = _rounded(_activated(gate, up, given), activations).unflatten(1, (count, -1))
-    shares = (rows_at(torch.eye(count), indices) * weights.float()[..., None]).sum(1)[..., None]
-    hidden = (hidden * shares).where(shares != 0, 0).flatten(1)
+
+    def projected(part: str) -> Tensor:
+        bias = None if given[f"{part}_bias"] is None else given[f"{part}_bias"].flatten()
+        return _product(inputs, weights_of(_matrix(part, given)), bias, activations)
+
+    parts = ["up"] if given["gate_data"] is None else ["gate", "up"]
+    hidden = _rounded(_curve(given)(*map(projected, parts)), activations).unflatten(1, (count, -1))
+    shares = (rows_at(torch.eye(count), indices) * weights.float()[..., None]).sum(1)
+    hidden = (hidden * shares[..., None]).where(shares[..., None] != 0, 0).flatten(1)
     down = weights_of(_matrix("down", given), experts_axis=1)
-    return _product(hidden, down, None, activations).to(x.dtype)
+    bias = None if given["down_bias"] is None else shares @ given["down_bias"].float()
+    return _product(hidden, down, bias, activations).to(x.dtype)
 
 
 def _matrix(part: str, given: dict[str, Any]) -> PackedMatrix:
@@ -124,8 +127,8 @@ def _matrix(part: str, given: dict[str, Any]) -> PackedMatrix:
     return PackedMatrix(given[f"{part}_data"], given[f"{part}_format"], outputs)
 
 
-def _activated(gate: Tensor, up: Tensor, given: dict[str, Any]) -> Tensor:
-    return activate(gate, up, given["activation"], given["beta"], given["linear_beta"])
+def _curve(given: dict[str, Any]) -> Curve:
+    return Curve(**{name: given[name] for name in Curve._fields if name in given})
 
 
 def _embedding(
