@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks import results
-from tests.gguf_files.tiny_models import Recipe, TinyModel
+from tests.gguf.tiny_models import Recipe, TinyModel
 from tests.models.pretrained import download, load
 from tests.models.small_models import native_calls
 from tests.support import ROOT

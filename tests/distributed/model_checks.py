@@ -28,10 +28,10 @@ from torch.distributed.tensor.parallel import (
 )
 
 import torch_cpuops as cpuops
-from tests.generation import models as loaded
-from tests.gguf_files.tiny_models import Recipe, TinyModel
+from tests.gguf.tiny_models import Recipe, TinyModel
 from tests.models.small_models import assert_same, build, native_calls, tokens
 from tests.support import ROOT, assert_near, assert_same_bits
+from tests.transformers.generation import models as loaded
 from torch_cpuops.packed import PackedModule, PackedTensor
 from torch_cpuops.transformers import describe_plan
 

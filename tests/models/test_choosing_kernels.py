@@ -37,7 +37,9 @@ def test_only_the_chosen_kernels_run(family, only, expected):
 
 
 def test_widening_can_be_chosen(monkeypatch):
-    monkeypatch.setattr("torch_cpuops.transformers.linear.is_slow_in_torch", lambda dtype: True)
+    monkeypatch.setattr(
+        "torch_cpuops.models.recognisers.linear.is_slow_in_torch", lambda dtype: True
+    )
     model = torch.nn.Sequential(torch.nn.Linear(8, 8)).bfloat16()
     assert [e.detail for e in patch(model, only="gelu").left] == ["widened_linear was not chosen"]
     assert [entry.name for entry in patch(model, only="widened_linear").replaced] == ["0"]

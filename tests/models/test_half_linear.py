@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.models.small_models import native_calls
 from tests.support import run_python
-from torch_cpuops.transformers import linear as widening
+from torch_cpuops.models.recognisers import linear as widening
 from torch_cpuops.transformers import patch
 
 

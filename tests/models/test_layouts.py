@@ -8,7 +8,7 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 
 from tests.models.small_models import build
-from torch_cpuops.transformers import linear as widening
+from torch_cpuops.models.recognisers import linear as widening
 from torch_cpuops.transformers import patch
 
 MODULES = {

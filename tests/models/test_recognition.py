@@ -230,7 +230,7 @@ def test_a_convolution_with_another_activation_is_left():
 
 
 def test_only_the_stock_model_warns_that_it_falls_back(caplog, monkeypatch):
-    from torch_cpuops.transformers.delta_checks import verify
+    from torch_cpuops.transformers.layers.delta_checks import verify
 
     stock, model = build("qwen3_5"), build("qwen3_5")
     verify.cache_clear()

@@ -9,11 +9,11 @@ from torch import nn
 
 import torch_cpuops as cpuops
 from tests import samples
-from tests.gguf_files.encoders import random_blocks
-from tests.gguf_files.tiny_models import PROMPT, Recipe, TinyModel
+from tests.gguf.encoders import random_blocks
+from tests.gguf.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models import small_models
 from tests.support import delta_inputs, random_rotation, ternary, ternary_linear
-from torch_cpuops.transformers import TileValueHeads, tiled_linear
+from torch_cpuops.models.value_heads import TileValueHeads, tiled_linear
 
 
 def _randomized(layer):

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_cpuops as cpuops
 from tests.blocks import random_blocks
-from tests.generation import models
 from tests.samples.raw import OP_NAMES, ops
 from tests.support import delta_inputs, delta_net_inputs, delta_state
+from tests.transformers.generation import models
 from torch_cpuops import packed
 from torch_cpuops.delta_rule import delta_net_step
 

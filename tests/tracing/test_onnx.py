@@ -9,13 +9,13 @@ from torch import nn
 
 import torch_cpuops as cpuops
 from tests.blocks import FORMATS, random_matrix
-from tests.generation import models
 from tests.misuse.every_layer import EveryLayer
 from tests.models import small_models
 from tests.samples import OPS, valid_call
 from tests.samples.draw import Draw
 from tests.support import assert_near, assert_same_bits, delta_inputs
 from tests.tracing.exporting import Calls, export
+from tests.transformers.generation import models
 from torch_cpuops import packed
 
 EXPORTED = [name for name in OPS if not name.endswith("pack")]

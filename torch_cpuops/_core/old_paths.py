@@ -8,21 +8,40 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _ROOT = "torch_cpuops."
-_PATCH_MODULES = ("delta_net", "experts", "gates", "linear", "mlp", "packing")
+# The patch's modules, which were in `transformers`, at first with a leading underscore.
+_PATCH_MODULES = {
+    "activations": "models.recognisers.activations",
+    "delta_net": "transformers.layers.delta_net",
+    "experts": "transformers.layers.experts",
+    "gated_projection": "models.recognisers.gated_projection",
+    "gates": "graph.gates",
+    "linear": "models.recognisers.linear",
+    "mlp": "models.recognisers.mlp",
+    "norms": "models.recognisers.norms",
+    "packed_groups": "transformers.layers.packed_groups",
+    "packing": "transformers.layers.packed_sequences",
+    "report": "models.report",
+    "sdpa": "transformers.layers.sdpa",
+    "shared_inputs": "models.shared_inputs",
+    "value_heads": "models.value_heads",
+}
 
 # Each old module, and the one that now holds its names.
 _MOVED = {
     "gguf.fused_attention": "transformers.fused_attention",
     "gguf.fused_delta_net": "transformers.fused_delta_net",
-    "gguf.qwen35": "transformers.value_heads",
+    "gguf.qwen35": "models.value_heads",
     "packed.counting": "transformers.registration",
     "pq2.embedding": "pq2.layers",
     "pq2.linear": "pq2.layers",
     "pq2.mlp": "pq2.layers",
     "pq2.rotation": "packed.rotation",
-    "transformers._activations": "transformers.activations",
-    "transformers._norms": "transformers.norms",
-    **{f"transformers._{name}": f"transformers.{name}" for name in _PATCH_MODULES},
+    "transformers.saving.manifest": "models.stored.manifest",
+    **{
+        f"transformers.{mark}{old}": new
+        for old, new in _PATCH_MODULES.items()
+        for mark in ("", "_")
+    },
 }
 _RENAMED = {
     "NativeActivation": "KernelActivation",

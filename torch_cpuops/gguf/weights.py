@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core.text import quoted
+from ..models import TileValueHeads, grouped_order, tiled_linear
 from ..packed import TERNARY, PackedEmbedding, PackedLinear, Rotation, describe, hadamard, pack
 from ..pq2 import PQ2Embedding, PQ2Linear
-from ..transformers import TileValueHeads, grouped_order, tiled_linear
 from .architectures import Architecture
 from .hadamard import Hadamard
 from .layout import StoredTensor

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..attention import decode_attention
+from ..models import Replacement
 from ..packed import project
-from .replacement import Replacement
 
 
 class FusedAttention(Replacement):

@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from .._core.fusing import may_fuse
 from ..delta_rule import delta_net_step
+from ..models import KernelNorm, installed
 from ..packed import project
-from .delta_functions import may_overwrite
-from .delta_net import DeltaNet, spent_state
-from .norms import KernelNorm
-from .packing import boundaries_of
-from .replacement import installed
+from .layers.delta_functions import may_overwrite
+from .layers.delta_net import DeltaNet, spent_state
+from .layers.packed_sequences import boundaries_of
 
 
 class FusedDeltaNet(DeltaNet):

@@ -4,7 +4,7 @@ Once the weights are packed, a token's matrix products are so quick that the cod
 counts. The mixers' replacements are of the kind that `patch` installs, so `unpatch` removes them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,36 +13,66 @@ from torch import nn
 
 from .._core.fusing import may_fuse
 from ..activations import SiluAndMul
+from ..models import (
+    EXTENSIONS,
+    Extension,
+    GatedMLP,
+    Report,
+    install,
+    installed,
+    is_overridden,
+    share_inputs,
+)
 from ..packed import PackedLinear, PackedMLP
 from ..pq2 import PQ2MLP, PQ2Linear
-from . import sdpa
-from .delta_net import DeltaNet
 from .families import is_stock
 from .fused_attention import FusedAttention
 from .fused_delta_net import FusedDeltaNet
 from .generation.caches import growing_cache
 from .generation.generate import PlannedGenerate, generate_with
 from .generation.plan import Plan
-from .mlp import GatedMLP
-from .patching import patch
-from .releases import is_safe
-from .replacement import install, installed, is_overridden
-from .report import Report
-from .shared_inputs import share_inputs
+from .layers import delta_net, experts, packed_sequences, sdpa
+from .layers.delta_net import DeltaNet
+from .releases import TESTED, is_safe, is_tested_release, loaded_release, warn_once
 from .trials import agrees_with_stock
 
 
-def fuse(model: nn.Module) -> Report:
-    """`patch`, and one call wherever several packed layers will share.
+def _after_patch(model: nn.Module, report: Report, chosen: Sequence[str]) -> tuple[str, ...]:
+    is_expected = "gated_delta_rule" in chosen and not is_tested_release()
+    for entry in report.entries:
+        module = model.get_submodule(entry.name)
+        if isinstance(installed(module), DeltaNet):
+            _allow_packing(model, entry.name)
+        elif is_expected and delta_net.is_named_so(type(module)):
+            warn_once(f"{entry.module_type} keeps its slow stock code: {entry.detail}")
+    return _notes()
 
-    Layers with the same input take it at once, and transformers' attention that is not causal runs
-    on `encoder_attention`. A Llama's or Qwen's MLPs become `PackedMLP`, its delta-net layers decode
-    through `delta_net_step`, and its `generate` runs in a native plan.
 
-    Returns:
-        The report of `patch`.
-    """
-    report, fused = patch(model), []
+def _allow_packing(model: nn.Module, layer_name: str) -> None:
+    """Prepares the innermost text model around a delta-net layer."""
+    while layer_name:
+        layer_name = layer_name.rpartition(".")[0]
+        if packed_sequences.takes_positions(parent := model.get_submodule(layer_name)):
+            packed_sequences.install(parent)
+            return
+
+
+def _notes() -> tuple[str, ...]:
+    if loaded_release() is None or is_tested_release():
+        return ()
+    return (
+        f"transformers {loaded_release()} is untested (tested: {', '.join(TESTED)}): only modules "
+        "that passed their probes were replaced.",
+    )
+
+
+def _unpatch(module: nn.Module) -> None:
+    packed_sequences.uninstall(module)
+    sdpa.uninstall(module)
+
+
+def _fuse(model: nn.Module) -> None:
+    fused = []
     for text in [
         module
         for module in model.modules()
@@ -62,7 +92,6 @@ def fuse(model: nn.Module) -> Report:
                 install(PlannedGenerate(lm))
     share_inputs(model)
     sdpa.install(model)
-    return report
 
 
 def _fuse_mlp(parent: Any, name: str) -> None:
@@ -106,3 +135,8 @@ def fuse_mixers(text: Any) -> None:
             install(FusedAttention(attention))
         elif is_stock(net, "GatedDeltaNet") and isinstance(installed(net), DeltaNet):
             install(FusedDeltaNet(net))
+
+
+EXTENSIONS.append(
+    Extension((delta_net.recognise, experts.recognise), _after_patch, _fuse, _unpatch)
+)

@@ -7,9 +7,8 @@ from typing import Any
 
 from .._core.when_imported import when_imported
 from .._core.wrapping import wrap
+from ..models import load_whole_adapter, needs_manifest
 from ..packed import PackedTensor, are_equal, tie_shared_matrices
-from .adapters import load_whole_adapter
-from .saving.manifest import needs_manifest
 
 
 def register() -> None:

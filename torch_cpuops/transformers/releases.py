@@ -1,12 +1,13 @@
 """The transformers releases that the tests have run on, and trials for the others."""
 
+import contextlib
 import functools
+import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from .probing import failure_means, laboratory, without_warnings
-from .replacement import NotEquivalent
+from ..graph import NotEquivalent, failure_means, laboratory
 
 TESTED = ("5.26", "5.27")
 
@@ -18,6 +19,17 @@ def loaded_release() -> str | None:
 
 def is_tested_release() -> bool:
     return ".".join((loaded_release() or "").split(".")[:2]) in TESTED
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """The stock functions warn that they are slow, once: keep that for a model that is."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    vars(logger)["warning_once"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        vars(logger).pop("warning_once", None)
 
 
 def is_safe(trial: Callable[[], bool], otherwise: str) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .patching import patch
-from .probing import close
+from ..graph import close
+from ..models import patch
 
 # From a patched model to what gives the last logits, for some tokens and the first one's position.
 Runner = Callable[[Any], Callable[[list[int], int], Tensor]]

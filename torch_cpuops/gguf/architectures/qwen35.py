@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...transformers import grouped_order
+from ...models import grouped_order
 from ..metadata import Metadata
 from ..rope import partial_rotary_parameters
 from ..settings import (

@@ -8,15 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._core.fusing import is_kind, may_fuse, runs_own_code
+from ...graph import NotEquivalent
+from ...models import GatedMLP, KernelNorm, TiledLinear, TileValueHeads, installed
 from ...packed import PackedExperts, PackedLinear, PackedMLP, PackedTensor, activation_arguments
-from .. import packing
 from ..families import has_stock_method, is_stock
 from ..fused_attention import FusedAttention
 from ..fused_delta_net import FusedDeltaNet
-from ..mlp import GatedMLP
-from ..norms import KernelNorm
-from ..replacement import NotEquivalent, installed
-from ..value_heads import TiledLinear, TileValueHeads
+from ..layers import packed_sequences
 
 Arguments = tuple[Any, ...]
 Half = tuple[str, Arguments]  # the decoder's method, and what it takes
@@ -55,7 +53,7 @@ def _require(is_known: bool, module: Any) -> None:
 def _is_idle_hook(hook: Any) -> bool:
     """These act only on arguments with which a call never reaches the plan."""
     home = getattr(hook, "__module__", None)
-    return home in ("transformers.utils.output_capturing", packing.__name__)
+    return home in ("transformers.utils.output_capturing", packed_sequences.__name__)
 
 
 def _parameter(module: Any, name: str) -> Tensor:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...graph import NotEquivalent
+from ...models import Entry, Replacement, Report, installed, rebind
 from ..families import has_stock_method
-from ..rebinding import rebind
-from ..replacement import NotEquivalent, Replacement, installed
-from ..report import Entry, Report
 from .caches import growing
 from .choosing import QuickerTorch, has_top_k_first, with_top_k_first
 from .plan import Plan

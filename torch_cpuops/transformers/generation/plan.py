@@ -14,9 +14,9 @@ from torch import Tensor
 from ..._core import changes
 from ..._core.dispatch import uses_kernel
 from ..._core.fusing import may_fuse
+from ...graph import NotEquivalent
+from ...models import Entry, Report
 from ...packed import PackedEmbedding
-from ..replacement import NotEquivalent
-from ..report import Entry, Report
 from . import arguments
 from .angles import Angles
 from .memory import hold_memory

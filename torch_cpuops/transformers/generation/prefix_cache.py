@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from ..._core.fusing import may_fuse
+from ...models import require_module
 from ...packed import PackedEmbedding, PackedTensor
-from ..patching import require_module
 from .caches import check_cache_dtype, growing_cache
 from .conversation import Conversation
 from .generate import generate_with, plan_of

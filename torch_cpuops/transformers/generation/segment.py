@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..replacement import NotEquivalent
+from ...graph import NotEquivalent
 from .arguments import Half
 
 

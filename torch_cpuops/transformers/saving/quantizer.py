@@ -12,9 +12,7 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..fusion import fuse
-from .checkpoint import Checkpoint
-from .manifest import METHOD, VERSION, check_version
+from ...models import METHOD, VERSION, Checkpoint, check_version, fuse
 from .rebuilding import Rebuilding
 
 # transformers skips a `quant_method` that it does not know, but raises on such a fusion, by name.

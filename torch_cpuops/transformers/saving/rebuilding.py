@@ -13,6 +13,15 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange
 
+from ...models import (
+    PACKED_KEY,
+    Checkpoint,
+    Manifest,
+    TileValueHeads,
+    listed,
+    matrix_name,
+    tiled_linear,
+)
 from ...packed import (
     Contents,
     Kind,
@@ -22,9 +31,6 @@ from ...packed import (
     kinds_for,
     tie_shared_matrices,
 )
-from ..value_heads import TileValueHeads, tiled_linear
-from .checkpoint import Checkpoint, listed
-from .manifest import PACKED_KEY, Manifest, matrix_name
 
 
 class Rebuilding:

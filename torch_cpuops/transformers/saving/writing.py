@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .manifest import manifest_of, needs_manifest, stored_metadata, stored_tensors
+from ...models import manifest_of, needs_manifest, stored_metadata, stored_tensors
 from .quantizer import PackedQuantizer, mark, unmark
 
 _STAGING = ".saving-"

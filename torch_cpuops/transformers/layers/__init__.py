@@ -1,0 +1,1 @@
+"""Delta nets, experts and attention, through the seams that transformers' layers have."""
