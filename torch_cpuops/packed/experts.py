@@ -55,8 +55,8 @@ def packed_experts(
         activations: as in `packed_linear`.
         gate_bias, up_bias, down_bias: `[E, H]` twice and `[E, N]`. They get no gradients.
         alpha, gate_limit, up_limit, up_offset: make `"silu"` compute
-            `g * sigmoid(alpha * g) * (u + up_offset)`, where `g` is the gate clamped from above, and
-            `u` is `up` clamped on both sides.
+            `g * sigmoid(alpha * g) * (u + up_offset)`, where `g` is the gate clamped from above,
+            and `u` is `up` clamped on both sides.
     """
     for stack in (up, down) if gate is None else (gate, up, down):
         check_is_packed(stack)
@@ -193,10 +193,8 @@ class PackedExperts(PackedModule):
         _, up, down = stacks = self.stacks
         formats = [stack.format for stack in stacks if stack is not None]
         changed = [n for n in _NUMBERS if getattr(self, n) != Curve._field_defaults[n]]
-        return ", ".join(
-            [
-                f"{self.num_experts} x {up.in_features} -> {up.out_features} -> {down.out_features}",
-                f"formats={formats}",
-                *(f"{n}={getattr(self, n)!r}" for n in ("activation", *changed, "activations")),
-            ]
+        shown = (f"{n}={getattr(self, n)!r}" for n in ("activation", *changed, "activations"))
+        return (
+            f"{self.num_experts} x {up.in_features} -> {up.out_features} -> "
+            f"{down.out_features}, formats={formats}, {', '.join(shown)}"
         )
