@@ -111,8 +111,7 @@ def test_a_mixture_of_experts(model_type):
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("gpt_oss", {}, "such as biases"),
-        ("mixtral", {"hidden_act": "relu"}, "not plain SwiGLU"),
+        ("mixtral", {"hidden_act": "mish"}, "the values of none"),
         ("llama4_text", {"intermediate_size_mlp": 64}, "a forward of its own"),
     ],
 )

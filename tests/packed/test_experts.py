@@ -29,6 +29,10 @@ CURVES = {
     "situ": oracles.situ_glu,
     "gelu": oracles.gelu_and_mul,
     "gelu_tanh": partial(oracles.gelu_and_mul, approximate="tanh"),
+    "relu": lambda gate, up: gate.clamp(min=0) * up,
+    "relu2": lambda gate, up: gate.clamp(min=0) ** 2 * up,
+    "sigmoid": lambda gate, up: up / (1 + (-gate).exp()),
+    "tanh": lambda gate, up: 4 * (gate / 4).tanh() * up,
 }
 
 
@@ -135,6 +139,104 @@ def test_gradients_reach_the_input_and_the_routing_weights(backend, dtype, token
         x.to(dtype),
         weights.to(dtype),
     )
+
+
+def clamped(gate, up, alpha=1.0, gate_limit=torch.inf, up_limit=torch.inf, up_offset=0.0):
+    gate = gate.where(gate < gate_limit, gate_limit)
+    up = up.where(up.abs() < up_limit, up.detach().sign() * up_limit)
+    return gate / (1 + (-alpha * gate).exp()) * (up + up_offset)
+
+
+CLAMPS = {"alpha": 1.702, "gate_limit": 0.5, "up_limit": 0.7, "up_offset": 1.0}
+# The options, and the hidden values in terms of the gate and up, or of up alone.
+FORMS = {
+    "clamped": (CLAMPS, partial(clamped, **CLAMPS)),
+    **{
+        f"only {name}": ({name: value}, partial(clamped, **{name: value}))
+        for name, value in CLAMPS.items()
+    },
+    "biased": ({}, oracles.silu_and_mul),
+    "ungated relu2": ({"activation": "relu2"}, lambda up: up.clamp(min=0) ** 2),
+    "ungated silu": ({}, lambda up: up * up.sigmoid()),
+    "ungated situ": ({"activation": "situ"}, lambda up: 4 * (up / 4).tanh() * up.sigmoid()),
+}
+
+
+def biased(form, dtype=torch.float32):
+    """The stacks, the options, an oracle and the mixture. The biases are strided."""
+    mixture, (options, hidden) = Mixture(), FORMS[form]
+    first = int(form.startswith("ungated"))
+    biases = [torch.randn(5, 2 * weight.shape[1]).to(dtype)[:, ::2] for weight in mixture.dense]
+    options = options | dict(
+        [*zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True)][first:]
+    )
+    stacks = [None if first else mixture.stacks[0], *mixture.stacks[1:]]
+
+    def oracle(x, indices, weights):
+        def product(part, rows):
+            return (mixture.dense[part][indices] @ rows[..., None])[..., 0] + biases[part][indices]
+
+        values = hidden(*(product(part, x.double()[:, None]) for part in range(first, 2)))
+        return (product(2, values) * weights[..., None]).sum(1)
+
+    return stacks, options, oracle, mixture
+
+
+@pairwise(form=list(FORMS), backend=BACKENDS, tokens=[1, 19], dtype=DTYPES)
+def test_biases_clamps_and_no_gate(form, backend, tokens, dtype):
+    stacks, options, oracle, mixture = biased(form, dtype)
+    x, indices, weights = mixture.route(tokens)
+
+    def experts(x, weights, activations="float"):
+        return cpuops.packed_experts(
+            x, *stacks, indices, weights, **options, activations=activations
+        )
+
+    expected = oracle(x, indices, weights)
+    assert_near(experts(x, weights), expected)
+    assert (experts(x, weights, "int8") - expected).norm() < 0.03 * expected.norm()
+    assert_gradients_near(experts, lambda x, w: oracle(x, indices, w), x, weights)
+
+
+@pytest.mark.parametrize("form", ["clamped", "ungated relu2"])
+def test_the_layer_keeps_its_biases_and_options(form):
+    stacks, options, _, mixture = biased(form)
+    layer, routed = cpuops.PackedExperts(*stacks, **options).requires_grad_(), mixture.route(4)
+    expected = cpuops.packed_experts(routed[0], *stacks, *routed[1:], **options)
+    with OpsCalled() as recorder:
+        assert_same_bits(layer(*routed), expected)
+    assert recorder.names == ["packed_experts"]
+    torch.library.opcheck(*recorder.calls[0])
+
+    other_stacks, other_options, *_ = biased(form)
+    other = cpuops.PackedExperts(*other_stacks, **other_options)
+    other.load_state_dict(layer.state_dict())
+    exported = torch.export.export(layer, routed).module()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for clone in (other, pickle.loads(pickle.dumps(layer)), exported, compiled):
+        assert_same_bits(clone(*routed), expected)
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*up_bias"):
+        cpuops.PackedExperts(*stacks).load_state_dict(layer.state_dict())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("has_gate", "options", "message"),
+    [
+        (True, {"up_bias": torch.ones(96)}, r"up_bias must have shape .* \[5, 96\], got \[96\]"),
+        (True, {"down_bias": torch.ones(5, 70, requires_grad=True)}, "down_bias requires a grad"),
+        (True, {"activation": "gelu", "up_limit": 7.0}, "activation must be 'silu' to take"),
+        (True, {"gate_limit": float("nan")}, "gate_limit must be between"),
+        (True, {"activation": "tanh", "beta": 0.0}, "beta must be between"),
+        (False, {"gate_bias": torch.ones(5, 96)}, "without a gate take no gate_bias"),
+        (False, {"up_offset": 1.0}, "without a gate take no"),
+    ],
+)
+def test_options_that_do_not_fit(backend, has_gate, options, message):
+    mixture = Mixture()
+    mixture.stacks[0] = mixture.stacks[0] if has_gate else None
+    with pytest.raises(ValueError, match=message):
+        mixture(*mixture.route(2), **options)
 
 
 def test_gradients_across_slabs_equal_those_of_their_tokens_alone():

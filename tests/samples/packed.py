@@ -72,7 +72,17 @@ def _mlp(draw, formats=_FORMATS):
     gate, up, down = (draw.option(f"{part}_format", *formats) for part in ("gate", "up", "down"))
     inputs, hidden = _inputs(draw, gate, up), _inputs(draw, down, large=512)
     outputs = draw.size(9, 70, large=130)
-    curves = "situ", "silu", "gelu_none", "gelu_tanh", "gelu_quick"
+    curves = (
+        "situ",
+        "silu",
+        "gelu_none",
+        "gelu_tanh",
+        "gelu_quick",
+        "relu",
+        "relu2",
+        "sigmoid",
+        "tanh",
+    )
     arguments = {
         "x": draw.floats(*draw.leading_axes(), inputs),
         "hidden_features": hidden,
@@ -108,6 +118,14 @@ def _experts(draw):
     for part, shape in shapes.items():
         rows = [_data(draw, arguments[f"{part}_format"], *shape) for _ in range(count)]
         arguments[f"{part}_data"] = torch.stack(rows)
+        arguments[f"{part}_bias"] = draw.maybe("bias", draw.floats(count, shape[0]))
+    arguments |= {"alpha": 1.0, "gate_limit": None, "up_limit": None, "up_offset": 0.0}
+    form = draw.option("form", "gated", "clamped", "ungated")
+    if form == "clamped":
+        arguments |= {"alpha": 1.7, "gate_limit": 0.5, "up_limit": 0.7, "up_offset": 1.0}
+        arguments["activation"] = "silu"
+    elif form == "ungated":
+        arguments |= {"gate_data": None, "gate_format": "", "gate_bias": None}
     return arguments | {
         "x": draw.floats(tokens, inputs),
         "indices": draw.integers(draw.below(count, tokens, top_k)),
@@ -148,9 +166,9 @@ def _situ_mlp(beta, linear_beta, **arguments):
     )
 
 
-def _experts_layer(activation, beta, linear_beta, activations, **stacks):
-    options = {"activation": activation, "beta": beta, "linear_beta": linear_beta}
-    layer = cpuops.PackedExperts(*answers.stacks_of(**stacks), **options, activations=activations)
+def _experts_layer(**arguments):
+    stacks, options = answers.experts_arguments(**arguments)
+    layer = cpuops.PackedExperts(*stacks, **options)
     return lambda x, indices, weights: layer(x, indices, weights)
 
 
@@ -173,6 +191,10 @@ _LINEARS = {
 _PROJECTS = {"packed_project": {"format": "Q4_0", "other_format": "IQ4_XS"}}
 _EMBEDDINGS = {"packed_embedding": {"format": "Q3_K", "rotated": True}}
 _MLPS = {"packed_mlp": _MIXED, "ternary_mlp": dict.fromkeys(_MIXED, "PQ2_0") | _BY_LOOKUP}
+_EXPERTS = {
+    "experts": _MIXED,
+    "ungated_experts": {"form": "ungated", "activation": "relu2"},
+}
 
 OPS = [
     Op("packed_pack", _one, answers.dequantized),
@@ -181,5 +203,5 @@ OPS = [
     Op("packed_project", _two, answers.project, _PROJECTS, _project),
     Op("packed_embedding", _one, answers.embedding, _EMBEDDINGS, _embedding),
     Op("packed_mlp", _mlp, answers.mlp, _MLPS, _situ_mlp),
-    Op("packed_experts", _experts, answers.experts, {"experts": _MIXED}, _experts_layer),
+    Op("packed_experts", _experts, answers.experts, _EXPERTS, _experts_layer),
 ]

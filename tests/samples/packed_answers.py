@@ -6,7 +6,7 @@ import torch
 
 import torch_cpuops as cpuops
 from tests.blocks import weights_of
-from torch_cpuops.packed import PackedMatrix, composite
+from torch_cpuops.packed import Curve, PackedMatrix, composite
 from torch_cpuops.packed.matrix import check_blocks, check_header, check_size
 from torch_cpuops.packed.rotation import check_rotation, hadamard
 
@@ -65,19 +65,20 @@ def mlp_parts(make, arguments):
 
 def mlp(x, activation, beta, linear_beta, **arguments):
     gate, up, down = mlp_parts(lambda **layer: partial(linear, **layer), arguments)
-    if activation == "silu":
-        return down(cpuops.silu_and_mul(gate(x), up(x)))
-    if activation == "situ":
-        return down(cpuops.situ_glu(gate(x), up(x), beta=beta, linear_beta=linear_beta))
-    return down(cpuops.gelu_and_mul(gate(x), up(x), approximate=activation.removeprefix("gelu_")))
+    curve = Curve(activation, beta, linear_beta)
+    curve.check()
+    return down(curve(gate(x), up(x)))
 
 
-def stacks_of(hidden_features, out_features, **parts):
-    rows = {"gate": hidden_features, "up": hidden_features, "down": out_features}
-    return [PackedMatrix(parts[f"{p}_data"], parts[f"{p}_format"], n) for p, n in rows.items()]
+def experts_arguments(hidden_features, out_features, **options):
+    """The three stacks, and the keywords that are left."""
+    stacks = []
+    for part, rows in (("gate", hidden_features), ("up", hidden_features), ("down", out_features)):
+        data, format = options.pop(f"{part}_data"), options.pop(f"{part}_format")
+        stacks.append(None if data is None and part == "gate" else PackedMatrix(data, format, rows))
+    return stacks, options
 
 
-def experts(x, indices, weights, activation, beta, linear_beta, activations, **stacks):
-    options = {"activation": activation, "beta": beta, "linear_beta": linear_beta}
-    stacks = stacks_of(**stacks)
-    return cpuops.packed_experts(x, *stacks, indices, weights, **options, activations=activations)
+def experts(x, indices, weights, **arguments):
+    stacks, options = experts_arguments(**arguments)
+    return cpuops.packed_experts(x, *stacks, indices, weights, **options)

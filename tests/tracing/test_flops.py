@@ -116,6 +116,18 @@ def test_experts_count_only_the_chosen():
     )
 
 
+def test_experts_without_a_gate_count_two_products():
+    up, down = torch.randn(256, 128), torch.randn(24, 256)
+    stacks = [(packed.quantize(w.expand(5, -1, -1), "Q8_0"), "Q8_0") for w in (up, down)]
+    layer, indices = cpuops.PackedExperts.from_blocks(None, *stacks), torch.randint(5, (7, 1))
+    assert_counted_alike(
+        lambda x, weights: layer(x, indices, weights),
+        lambda x, weights: x @ up.T @ down.T * weights,
+        torch.randn(7, 128),
+        torch.rand(7, 1),
+    )
+
+
 def test_convolution():
     inputs, state = (torch.randn(2, 3, 9), torch.randn(3, 4)), torch.zeros(2, 3, 4)
     assert_counted_alike(lambda x, w: cpuops.causal_conv1d(x, w)[0], depthwise, *inputs)

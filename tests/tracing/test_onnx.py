@@ -72,12 +72,18 @@ def test_one_call_of_each_family():
             "block_size": 2,
         },
         "packed_embedding": {"format": "Q4_K", "rotated": False},
-        "packed_experts": {"activations": "float"},
+        "packed_experts": {"activations": "float", "form": "clamped", "bias": True},
     }
     nodes = assert_calls_match(
         [(name, valid_call(name, Chosen(3, **chosen))) for name, chosen in calls.items()]
     )
     assert (nodes["LinearAttention"], nodes["MatMulNBits"]) == (1, 6)
+
+
+def test_experts_without_a_gate():
+    chosen = Chosen(3, activations="float", form="ungated", activation="relu2", bias=True)
+    nodes = assert_calls_match([("packed_experts", valid_call("packed_experts", chosen))])
+    assert nodes["MatMulNBits"] == 2
 
 
 @pytest.mark.slow

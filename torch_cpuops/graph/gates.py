@@ -1,9 +1,10 @@
 """Names the activation that a function computes, from its values alone."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..activations import gelu, gelu_and_mul, silu_and_mul, situ_glu
 from .probes import close, same_gradients
 
 Gated = Callable[[Tensor, Tensor], Tensor]
+Candidates = Callable[[Gated], Iterable[partial[Tensor]]]
 
 _HUGE = 1e9  # beyond any clamp or cap, while the cube in GELU stays finite
 _MAGNITUDES = (1e-3, 0.1, 0.5, 1.0, 1.7, 2.7, 4.0, 6.0, 9.0, 30.0, 300.0, 1e5, _HUGE)
@@ -48,8 +50,11 @@ def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first.to(dtype), second.to(dtype)
 
 
-def identify_gated(stock: Gated) -> Activation | None:
-    """The gated activation that equals `stock(a, b)`, whichever of the two is the gate."""
+def identify_gated(stock: Gated, others: Candidates = lambda _: ()) -> Activation | None:
+    """The gated activation that equals `stock(a, b)`, whichever of the two is the gate.
+
+    `others` gives more functions to try, for a `stock` that takes the gate first.
+    """
     values = _values()
     gate, up = (grid.contiguous()[None] for grid in torch.meshgrid(values, values, indexing="ij"))
     # A stock GELU cancels in its negative tail, which costs it absolute accuracy there.
@@ -57,7 +62,7 @@ def identify_gated(stock: Gated) -> Activation | None:
     for swapped in (False, True):
         ordered = _reversed(stock) if swapped else stock
         actual = ordered(gate.clone(), up.clone())
-        for function in _gated_candidates(ordered, actual):
+        for function in chain(_gated_candidates(ordered, actual), others(ordered)):
             if close(actual, function(gate, up), slack) and _agree(ordered, function, gate, up):
                 return Activation(function, swapped)
     return None

@@ -55,6 +55,13 @@ class Kind:
         """`[N, K]` matrices, or stacks of them, by the packed layer's names. Best as views."""
         return {name: getattr(layer, name) for name in self.weight_names(layer)}
 
+    def renamed(self, layer: Any) -> dict[str, Tensor]:
+        """Those of `weight_names` that stay dense, by the packed layer's names for them.
+
+        A saved folder's values are loaded into `layer` under these names, before `build`.
+        """
+        return {}
+
     def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
         """The packed layer, with `layer`'s other parameters, children and attributes.
 

@@ -87,7 +87,7 @@ def test_reordered_heads_and_half_precision(matrix_type, dtype, tmp_path):
     ("family", "settings"),
     [
         ("mixtral", {"intermediate_size": 32, "hidden_act": "gelu_new"}),
-        ("gpt_oss", {}),  # whose experts stay dense
+        ("gpt_oss", {}),  # whose experts stay dense at this width
         ("gpt2", {"tie_word_embeddings": True}),
         ("t5", {}),
         ("llama", {"tie_word_embeddings": True, "skip": ["lm_head"]}),

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..._core.fusing import may_fuse
-from ...activations import gelu_and_mul, situ_glu
-from ...graph import NotEquivalent, failure_means, identify_fused, laboratory
+from ...graph import NotEquivalent, failure_means, laboratory
 from ...models import is_overridden, own_tensors, twin
 from ...packed import Kind, PackedExperts, PackedTensor, register
+from .expert_curves import identify_curve
 
 
 @register
@@ -22,7 +23,8 @@ class ExpertsKind(Kind):
         return is_named and any(weight.dim() == 3 for weight in layer.parameters(recurse=False))
 
     def weight_names(self, layer: Any) -> Sequence[str]:
-        return "gate_up_proj", "down_proj"
+        matrices = ["gate_up_proj" if _has_gate(layer) else "up_proj", "down_proj"]
+        return [*matrices, *(f"{name}_bias" for name in matrices if _has_bias(layer))]
 
     def examine(self, layer: Any) -> dict[str, Any]:
         # The module that defines it shows in its globals, which `functools.wraps` leaves alone.
@@ -31,44 +33,83 @@ class ExpertsKind(Kind):
             raise ValueError("it has a forward of its own, which may compute something else")
         if not may_fuse(layer, for_good=True):
             raise ValueError("its activation has hooks or a replaced forward, which would be lost")
-        if not getattr(layer, "has_gate", True):
-            raise ValueError("its experts have no gate")
-        if sorted(own_tensors(layer)) != ["down_proj", "gate_up_proj"] or any(
+        names = self.weight_names(layer)
+        if set(own_tensors(layer)) != set(names) or any(
             True for child in layer.children() for _ in child.parameters()
         ):
-            raise ValueError("it has other weights than gate_up_proj and down_proj, such as biases")
+            raise ValueError(f"it has other weights than {', '.join(names)}")
         if getattr(layer, "has_post_expert_norm", False):
             raise ValueError("it normalizes each expert's result")
-        is_plain = type(layer.gate_up_proj) is nn.Parameter
+        is_plain = all(type(getattr(layer, name)) is nn.Parameter for name in names)
         if getattr(layer, "_is_expert_parallel", False) or not is_plain:
             raise ValueError("its weights are sharded, or quantized already")
         settings, is_swapped = _activation_of(layer)
         return settings | {"is_swapped": is_swapped}
 
     def matrices(self, layer: Any) -> dict[str, Any]:
-        stacks = layer.gate_up_proj, layer.down_proj
-        gate_up, down = (stack.mT if layer.is_transposed else stack for stack in stacks)
-        return dict(zip(PackedExperts.weight_prefixes, (*gate_up.chunk(2, 1), down), strict=True))
+        stacks = (getattr(layer, name) for name in self.weight_names(layer)[:2])
+        parts = _parts(layer, *(stack.mT if layer.is_transposed else stack for stack in stacks))
+        return {f"{part}_weight": stack for part, stack in parts.items()}
+
+    def renamed(self, layer: Any) -> dict[str, Tensor]:
+        if not _has_bias(layer):
+            return {}
+        parts = _parts(layer, *(getattr(layer, name) for name in self.weight_names(layer)[2:]))
+        return {f"{part}_bias": bias for part, bias in parts.items()}
 
     def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
-        gate, up, down = weights.values()
-        if settings.pop("is_swapped", False):
-            gate, up = up, gate
-        return PackedExperts(gate.matrix, up.matrix, down.matrix, dtype=down.dtype, **settings)
+        parts = ("up", "gate") if settings.pop("is_swapped", False) else ("gate", "up")
+        biases = {name: getattr(layer, name, bias) for name, bias in self.renamed(layer).items()}
+        for ours, theirs in zip(("gate", "up", "down"), (*parts, "down"), strict=True):
+            weight = weights.get(f"{theirs}_weight")
+            settings[ours] = None if weight is None else weight.matrix
+            settings[f"{ours}_bias"] = biases.get(f"{theirs}_bias")
+        return PackedExperts(dtype=weights["down_weight"].dtype, **settings)
 
     def restore(self, layer: Any) -> None:
         return None
 
 
+def _has_gate(experts: Any) -> bool:
+    return getattr(experts, "has_gate", True)
+
+
+def _has_bias(experts: Any) -> bool:
+    return getattr(experts, "has_bias", False)
+
+
+def _is_interleaved(experts: Any) -> bool:
+    """As its class declares. `_activation_of` proves that."""
+    return not getattr(experts, "is_concatenated", True)
+
+
+def _parts(experts: Any, first: Tensor, down: Tensor) -> dict[str, Tensor]:
+    """Of matrices or biases, whose outputs are axis 1."""
+    if not _has_gate(experts):
+        return {"up": first, "down": down}
+    gate, up = (first[:, ::2], first[:, 1::2]) if _is_interleaved(experts) else first.chunk(2, 1)
+    return {"gate": gate, "up": up, "down": down}
+
+
 def _activation_of(experts: Any) -> tuple[dict[str, Any], bool]:
+    stock = twin(experts)
+
+    def gated(first: Tensor, second: Tensor) -> Tensor:
+        if not _has_gate(experts):
+            return stock.act_fn(first.clone()) * second
+        both = torch.stack([first, second], -1 if _is_interleaved(experts) else -2)
+        return stock._apply_gate(both.flatten(-2))
+
     try:
-        with laboratory(), failure_means("its gate depends on more than the projected tokens"):
-            found = identify_fused(twin(experts)._apply_gate)
+        with (
+            laboratory(),
+            failure_means("its activation depends on more than the projected tokens"),
+        ):
+            found = identify_curve(gated)
     except NotEquivalent as reason:
         raise ValueError(str(reason)) from None
-    if found is None or is_overridden(experts, "_apply_gate"):
-        raise ValueError("its gate is not plain SwiGLU, GeGLU or SiTU")
-    function, keywords = found.function.func, found.function.keywords
-    if function is gelu_and_mul:
-        return {"activation": f"gelu_{keywords['approximate']}"}, found.swapped
-    return {"activation": "situ" if function is situ_glu else "silu", **keywords}, found.swapped
+    # Only an activation with a gate takes clamps.
+    is_known = found is not None and (_has_gate(experts) or "alpha" not in found[0])
+    if found is None or not is_known or is_overridden(experts, "_apply_gate"):
+        raise ValueError("its activation has the values of none that packed experts compute")
+    return found

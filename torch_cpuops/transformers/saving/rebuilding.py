@@ -171,6 +171,8 @@ def _hide_weights(dense: Any, kind: Kind) -> None:
     for name in kind.weight_names(dense):
         if name in dense._parameters:
             vars(dense)[name] = dense._parameters.pop(name).detach().to("meta")
+    for name, like in kind.renamed(dense).items():
+        dense.register_parameter(name, nn.Parameter(like.contiguous()))
 
 
 def _unmatched(keys: set[str], patterns: Collection[str] | None) -> list[str]:
