@@ -15,7 +15,7 @@ def growing_cache(config: Any, dtype: torch.dtype | None = None) -> Any:
 
     check_cache_dtype(dtype)
     cache = DynamicCache(config=config)
-    _swap_layers(cache, dtype)
+    lend(cache, {}, dtype)
     return cache
 
 
@@ -29,30 +29,44 @@ def growing(cache: Any, config: Any, is_seen: bool) -> Iterator[None]:
     """Within this a stock `DynamicCache` grows in place. If it is seen, it gets its layers back."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
-    is_stock = type(cache) is DynamicCache and not cache.offloading
-    if is_stock and cache.layer_class_to_replicate is DynamicLayer:
-        cache.layers += [DynamicLayer() for _ in range(len(cache), config.num_hidden_layers)]
-    originals = _swap_layers(cache, None) if is_stock else {}
+    originals: dict[int, Any] = {}
+    if type(cache) is DynamicCache and not cache.offloading:
+        if cache.layer_class_to_replicate is DynamicLayer:
+            count = config.get_text_config(decoder=True).num_hidden_layers
+            cache.layers += [DynamicLayer() for _ in range(len(cache), count)]
+        lend(cache, originals)
     try:
         yield
     finally:
-        if any(cache.layers[index].is_void for index in originals):
-            cache.reset()  # since stock layers could not refuse the next step
-        for index, original in originals.items() if is_seen else ():
-            layer, cache.layers[index] = cache.layers[index], original
-            original.reset()
-            if layer.length:
-                original.update(layer.keys, layer.values)
+        if is_seen:
+            give_back(cache, originals)
 
 
-def _swap_layers(cache: Any, dtype: torch.dtype | None) -> dict[int, Any]:
-    from transformers.cache_utils import DynamicLayer
+def lend(cache: Any, originals: dict[int, Any], dtype: torch.dtype | None = None) -> None:
+    """Moves what the stock attention layers hold to growing ones, and them to `originals`."""
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
     from .growing_layer import GrowingLayer
 
-    originals = {i: layer for i, layer in enumerate(cache.layers) if type(layer) is DynamicLayer}
-    for index, original in originals.items():
-        layer = cache.layers[index] = GrowingLayer(dtype)
-        if original.get_seq_length():
-            layer.keys, layer.values, layer.is_initialized = original.keys, original.values, True
-    return originals
+    for index, stock in enumerate(cache.layers):
+        if type(stock) in (DynamicLayer, DynamicSlidingWindowLayer):
+            layer = GrowingLayer(dtype, getattr(stock, "sliding_window", None))
+            layer.record_past = getattr(stock, "record_past", False)
+            if length := stock.get_seq_length():
+                layer.hold(stock.keys, stock.values, length)
+            originals[index], cache.layers[index] = stock, layer
+            stock.reset()
+
+
+def give_back(cache: Any, originals: dict[int, Any]) -> None:
+    if any(cache.layers[index].is_void for index in originals):
+        cache.reset()  # since stock layers could not refuse the next step
+    for index, stock in originals.items():
+        layer = cache.layers[index]
+        if layer.length:
+            layer.trim()
+            stock.lazy_initialization(layer.keys, layer.values)
+            stock.keys, stock.values = layer.keys, layer.values
+        if layer.window:
+            stock.cumulative_length, stock.record_past = layer.length, layer.record_past
+        cache.layers[index] = stock
