@@ -13,9 +13,10 @@ import torch
 
 from tests.gguf.vocabulary import TOKENS
 from tests.gguf.writer import Contents, RawTensor
-from torch_cpuops.commands import answer, generate, inspect
+from torch_cpuops.commands import generate, inspect
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf_tokenizer
+from torch_cpuops.runtime import Engine
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\n\u202e"
 
@@ -33,14 +34,14 @@ def say(monkeypatch, *answers):
     """
     prompts = []
 
-    def stream_tokens(model, prompt, sampling, generator, prefixes):
+    def stream(engine, prompt, sampling, generator):
         prompts.append(prompt)
         for token in answers[(len(prompts) - 1) % len(answers)]:
             if not isinstance(token, int):
                 raise token
             yield token
 
-    monkeypatch.setattr(answer, "stream_tokens", stream_tokens)
+    monkeypatch.setattr(Engine, "stream", stream)
     return prompts
 
 
@@ -78,6 +79,7 @@ def test_inspect_needs_neither_numpy_nor_transformers(path, contents):
     script = f"""
 import argparse, sys
 sys.modules["numpy"] = sys.modules["transformers"] = sys.modules["tqdm"] = None
+from torch_cpuops.runtime import Engine
 from torch_cpuops.commands import inspect
 from torch_cpuops.gguf import load_gguf
 inspect.run(argparse.Namespace(file={str(contents.write(path))!r}, full=False))

@@ -15,11 +15,11 @@ import transformers
 
 from tests.gguf.vocabulary import TOKENS
 from tests.models.small_models import native_calls
-from torch_cpuops.commands import answer, generate, template
+from torch_cpuops.commands import generate, template
 from torch_cpuops.commands import prompt as prompts
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, model
-from torch_cpuops.transformers import Sampling
+from torch_cpuops.runtime import Engine, Sampling
 
 from .test_commands import run, say
 
@@ -68,7 +68,7 @@ def test_the_files_sampling_is_the_default(path, contents, monkeypatch):
     contents.metadata |= {f"general.sampling.{key}": value for key, value in keys.items()}
     used = []
     monkeypatch.setattr(
-        answer, "stream_tokens", lambda _, __, s, *a, **k: (used.append(s) or END for _ in "1")
+        Engine, "stream", lambda _, __, s, *a, **k: (used.append(s) or END for _ in "1")
     )
     run(generate, contents.write(path), "-p", "hi")
     run(generate, path, "-p", "hi", "--top-k", 0, "--temperature", 0, "--presence-penalty", 1.5)

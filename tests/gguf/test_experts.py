@@ -12,7 +12,8 @@ import torch
 from tests.models.small_models import native_calls
 from torch_cpuops.gguf import load_gguf, reader
 from torch_cpuops.packed import PackedExperts, matrix
-from torch_cpuops.transformers import Sampling, stream_tokens
+from torch_cpuops.runtime import Sampling
+from torch_cpuops.transformers import PrefixCache, engine_on
 
 from . import variants
 from .comparing import logits_of, relative_error
@@ -61,7 +62,7 @@ def test_packed_experts_run_and_generate_as_the_dense_model(path, recipe):
     options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
     expected = dense.generate(PROMPT, **options)
     assert torch.equal(model.generate(PROMPT, **options), expected)
-    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling())
+    stream = engine_on(PrefixCache(model, 0)).stream(PROMPT[0].tolist(), Sampling())
     with native_calls() as calls:
         assert list(itertools.islice(stream, 4)) == expected[0, -4:].tolist()
     assert calls["decoder"]

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from torch_cpuops import PQ2Embedding, PQ2Linear
-from torch_cpuops.commands import answer
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf
 from torch_cpuops.packed import PackedEmbedding, PackedLinear, PackedModule
+from torch_cpuops.runtime import Engine
 
 from .comparing import logits_of, relative_error
 from .encoders import KERNEL_TYPES, encode_floats
@@ -54,11 +54,11 @@ def test_q8_0_stays_packed_unless_asked_and_ternary_always(path, options, kind):
 def test_the_command_line_keeps_q8_0_packed(path, monkeypatch):
     file, models = TinyModel(MIXED).contents.write(path), []
 
-    def stream_tokens(model, *_, **__):
-        models.append(model)
+    def stream(engine, *_):
+        models.append(engine.prefixes.model)
         yield 1
 
-    monkeypatch.setattr(answer, "stream_tokens", stream_tokens)
+    monkeypatch.setattr(Engine, "stream", stream)
     assert main(["generate", str(file), "-p", "a", "--raw", "-n", "1"]) == 0
     assert models[0].lm_head.format == "Q8_0"
 

@@ -12,7 +12,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import torch_cpuops as cpuops
 from tests.gguf.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models.small_models import DELTA_FAMILIES, build, native_calls, tokens
-from torch_cpuops.transformers import Sampling, releases, stream_tokens
+from torch_cpuops.runtime import Sampling
+from torch_cpuops.transformers import engine_on, releases
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -35,7 +36,7 @@ def load(tmp_path, architecture="qwen35"):
 
 
 def command_line_tokens(model):
-    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling())
+    stream = engine_on(cpuops.PrefixCache(model, 0)).stream(PROMPT[0].tolist(), Sampling())
     return list(itertools.islice(stream, 3))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..gguf import ModelFile
-from ..transformers import Sampling, stream_tokens
+from ..runtime import Sampling
 from . import flags
 from .prompt import Prompt
 from .terminal import show, text_stream
@@ -19,7 +19,7 @@ from .terminal import show, text_stream
 class AnswerPrinter:
     def __init__(self, file: ModelFile, tokenizer: Any, args: argparse.Namespace) -> None:
         """Loads the model."""
-        self._model, self._prefixes = flags.load(file, args)
+        self._model, self._engine = flags.load(file, args)
         self._tokenizer, self._context = tokenizer, file.context_length
         self._sampling, self._longest = Sampling(**flags.sampling(file, args)), args.max_new_tokens
         self._generator = torch.Generator()
@@ -36,9 +36,7 @@ class AnswerPrinter:
         pieces = ["<think>\n" if prompt.opens_reasoning else ""]
         show(pieces[0])
         times = [time.perf_counter()]
-        tokens = stream_tokens(
-            self._model, prompt.tokens, self._sampling, self._generator, prefixes=self._prefixes
-        )
+        tokens = self._engine.stream(prompt.tokens, self._sampling, self._generator)
         try:
             with closing(tokens):  # which files the turn in the prefix cache
                 for token in itertools.islice(tokens, length):
@@ -57,7 +55,7 @@ class AnswerPrinter:
             is_flag = length == self._longest
             limit = f"-n {length}" if is_flag else f"the model's context of {self._context}"
             print(f"the answer was cut off at the limit of tokens, {limit}", file=sys.stderr)
-        print(_speeds(len(prompt.tokens), self._prefixes.reused, times), file=sys.stderr)
+        print(_speeds(len(prompt.tokens), self._engine.prefixes.reused, times), file=sys.stderr)
         return "".join(pieces)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..gguf import ModelFile
-from ..transformers import PrefixCache, Sampling
+from ..runtime import Engine, Sampling
+from ..transformers import PrefixCache, engine_on
 from .threads import set_threads
 
 RANGES = {
@@ -93,10 +94,10 @@ def open_file(args: argparse.Namespace) -> ModelFile:
     return ModelFile(args.model)
 
 
-def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, PrefixCache]:
+def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, Engine]:
     model = file.load(activations=args.activations, progress=True, check_memory=args.check_memory)
     dtype = getattr(torch, args.cache_dtype)
-    return model, PrefixCache(model, args.prefix_cache << 20, dtype=dtype)
+    return model, engine_on(PrefixCache(model, args.prefix_cache << 20, dtype=dtype))
 
 
 def sampling(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:

@@ -57,9 +57,9 @@ def run(args: argparse.Namespace) -> None:
         # OpenMP keeps a team for each thread that has computed, and stops spinning when they
         # outnumber the cores. The load's team ends with this thread.
         with ThreadPoolExecutor(1) as loading:
-            model, prefixes = loading.submit(flags.load, file, args).result()
+            model, engine = loading.submit(flags.load, file, args).result()
         del file  # and its metadata, a copy of the vocabulary
-        manager = serving.manage(args.model, model, prefixes, tokenizer)
+        manager = serving.manage(args.model, model, engine, tokenizer)
         serving.serve(manager, listener, settings, options, [args.host, *args.allow_host], keys)
 
 

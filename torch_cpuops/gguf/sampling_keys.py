@@ -3,7 +3,7 @@
 import warnings
 
 from .._core.text import quoted
-from ..transformers import Sampling
+from ..runtime import Sampling
 from .metadata import Metadata
 
 # The names of `GenerationConfig`, and the file's.

@@ -1,5 +1,13 @@
-"""Runs requests on a model's plan: caches, the prefix cache, one sampler and one engine."""
+"""Runs requests on a model's plan: caches, the prefix cache, one sampler and one engine.
 
-from .rooms import Rooms
+It sees a model only through `protocols`, and never imports transformers.
+"""
 
-__all__ = ["Rooms"]
+from .engine import Engine as Engine
+from .failures import void as void
+from .failures import voiding as voiding
+from .prefixes import Prefixes as Prefixes
+from .rooms import Rooms as Rooms
+from .rooms import check_cache_dtype as check_cache_dtype
+from .sampling import Sampling as Sampling
+from .sampling import argmax as argmax

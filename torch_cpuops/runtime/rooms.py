@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import has_values
+from .._core.dispatch import KERNEL_DTYPES
 
 _SPARE_ROWS = 256  # shared by a batch's sequences
 _SPARE_BESIDE_A_WINDOW = 16
@@ -128,11 +129,11 @@ class Rooms:
         self.length = position
         self.kept_from = None if self.kept_from is None else self.seen_from(position)
 
-    def fork(self, position: int, tokens: int = 0) -> "Rooms":
+    def fork(self, position: int, tokens: int) -> "Rooms":
         """A copy of what comes before `position`, with room for more tokens."""
         other = self.view(position)
         keys, values = other.rooms
-        sizes = keys.size(3), values.size(3)
+        sizes, tokens = (keys.size(3), values.size(3)), min(tokens, self.window or tokens)
         other._move(keys, keys.size(1), sizes, other.first, position + tokens)
         return other
 
@@ -165,6 +166,11 @@ class Rooms:
         """Without the spare room, whose memory holds whatever was there before."""
         rooms = [None if x is None else x.clone() for x in self._views()]
         return {**vars(self), "rooms": rooms, "first": self.oldest, "_capacity": 0}
+
+
+def check_cache_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in KERNEL_DTYPES:
+        raise TypeError(f"dtype must be torch.float32, bfloat16, float16 or None, got {dtype!r}")
 
 
 def _is_all(x: Tensor) -> bool:

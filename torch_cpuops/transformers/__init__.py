@@ -23,5 +23,4 @@ __all__ = [
 ]
 
 # For the packages above this one.
-from .generation.streaming import Sampling as Sampling
-from .generation.streaming import stream_tokens as stream_tokens
+from .generation.prefix_cache import engine_on as engine_on

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,11 @@ import transformers
 
 import torch_cpuops as cpuops
 from tests.support import assert_same_bits
-from torch_cpuops.transformers import Sampling, growing_cache, stream_tokens
+from torch_cpuops.runtime import Sampling
+from torch_cpuops.transformers import describe_plan, engine_on, growing_cache
 
 from .models import GREEDY, RECIPES, answer, assert_alike, fresh, pair, planned, prompt
+from .test_peft import with_lora
 
 each_mixer = pytest.mark.parametrize("name", ["llama", "qwen35"])
 
@@ -107,7 +110,7 @@ def test_an_interrupted_turn_keeps_its_prompt(name):
 def test_the_command_lines_stream_files_its_turn(name):
     model = pair(name, "int8")[0]
     prefixes, tokens = cpuops.PrefixCache(model), prompt(50)[0].tolist()
-    with contextlib.closing(stream_tokens(model, tokens, Sampling(), prefixes=prefixes)) as stream:
+    with contextlib.closing(engine_on(prefixes).stream(tokens, Sampling())) as stream:
         said = list(itertools.islice(stream, 5))
     assert_as_cold(prefixes, torch.tensor([tokens + said + [7, 8]]))
     assert prefixes.reused == 54
@@ -217,3 +220,41 @@ def test_a_write_to_one_embedding_row_empties_it(is_packed):
     model.model.embed_tokens.weight.data[tokens[0, 3]] *= 2
     assert_same_bits(answer(prefixes, tokens, 1), answer(model, tokens, 1))
     assert prefixes.reused == 0
+
+
+def test_a_row_whose_elements_change_places_empties_it():
+    model, tokens = copy.deepcopy(pair("qwen2")[1]), prompt(20)
+    cpuops.quantize(model, skip=["*embed_tokens"])
+    prefixes, row = cpuops.PrefixCache(model), model.model.embed_tokens.weight.data[tokens[0, 3]]
+    answer(prefixes, tokens, 1)
+    row.copy_(row.flip(0))
+    assert_as_cold(prefixes, tokens)
+    assert prefixes.reused == 0
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens"]], ids=str)
+def test_with_lora_and_without(targets):
+    prefixes = cpuops.PrefixCache(model := with_lora(fresh("qwen2"), targets))
+    first = assert_as_cold(prefixes, prompt(30))
+    assert_as_cold(prefixes, first)
+    assert prefixes.reused == (0 if describe_plan(model).left else 33) or targets != "all-linear"
+    with model.disable_adapter():
+        assert not torch.equal(assert_as_cold(prefixes, prompt(30)), first)
+        assert prefixes.reused == 0
+    assert torch.equal(assert_as_cold(prefixes, prompt(30)), first)
+    assert prefixes.reused == 0
+
+
+@pytest.mark.parametrize("event", ["clear", "write"])
+def test_a_turn_is_not_kept_after_another_threads(event):
+    def meanwhile(_, scores):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(events[event]).result()
+        return scores
+
+    prefixes = cpuops.PrefixCache(fresh("llama"))
+    weight = prefixes.model.model.layers[0].input_layernorm.weight
+    events = {"clear": prefixes.clear, "write": lambda: weight.detach().mul_(2)}
+    answer(prefixes, prompt(30), 2, logits_processor=[meanwhile])
+    assert prefixes.nbytes == 0
+    assert_as_cold(prefixes, prompt(40))

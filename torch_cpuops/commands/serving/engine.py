@@ -4,11 +4,11 @@ The engine runs on a thread here, where transformers would start a process for i
 second copy of torch, and leaves nothing that could outlive the server.
 """
 
+import itertools
 import queue
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from contextlib import closing, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,14 +17,14 @@ from torch import Tensor
 from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.utils import GenerateRunner
 
-from ...transformers import PrefixCache
+from ...runtime import Engine, Sampling
 from .stop_strings import StopFilter
 
 
-def manage(name: str, model: Any, prefixes: PrefixCache, tokenizer: Any) -> ModelManager:
+def manage(name: str, model: Any, engine: Engine, tokenizer: Any) -> ModelManager:
     """A manager that answers to `name` alone, and whose loader cannot load anything."""
     results: queue.Queue[tuple[Any, ...]] = queue.Queue()
-    served: Any = _ServedModel(model, prefixes)
+    served: Any = _ServedModel(model, engine)
     runner = GenerateRunner(served, tokenizer, lambda *result: results.put(result))
     requests = SimpleNamespace(put=lambda request: getattr(runner, request[0])(*request[1:]))
     loader: Any = SimpleNamespace(
@@ -37,67 +37,45 @@ def manage(name: str, model: Any, prefixes: PrefixCache, tokenizer: Any) -> Mode
 class _ServedModel:
     """What `GenerateRunner` uses of a model. It gives `generate` one request at a time."""
 
-    def __init__(self, model: Any, prefixes: PrefixCache) -> None:
-        self.device, self._prefixes = model.device, prefixes
+    def __init__(self, model: Any, engine: Engine) -> None:
+        self.device, self._engine = model.device, engine
+        self._end_tokens = model.generation_config.eos_token_id or ()
 
     def generate(
         self,
         input_ids: Tensor,
         *,
+        attention_mask: Tensor,
         tokenizer: Any,
         streamer: Any,
+        sampling: Sampling,
+        max_new_tokens: int,
         stop_strings: list[str],
-        presence_penalty: float,
-        frequency_penalty: float,
         stopping_criteria: Sequence[Callable[..., Tensor]] = (),
-        **options: Any,
     ) -> Tensor:
-        length = input_ids.shape[1]
-        relay = _Relay(input_ids, StopFilter(tokenizer, stop_strings), streamer)
-        if presence_penalty or frequency_penalty:
-            penalize = partial(_penalize, presence_penalty, frequency_penalty, length)
-            options["logits_processor"] = [penalize]
-        try:
-            criteria = [*stopping_criteria, relay]
-            self._prefixes.generate(input_ids=input_ids, stopping_criteria=criteria, **options)
-            relay.finish()
-        finally:  # A stream whose client has left ends in an exception.
-            line = f"prompt: {length} tokens, {self._prefixes.reused} reused; answer: {relay.count}"
-            with suppress(OSError):  # Nobody reads the log any more, which is no reason to fail.
-                print(f"{line} tokens", file=sys.stderr)
-        return torch.cat([input_ids, input_ids.new_tensor([relay.answer])], dim=1)
+        """The runner has seeded torch. Its criteria and its streamer notice a client that left."""
+        prompt, stops, count = input_ids[0].tolist(), StopFilter(tokenizer, stop_strings), 0
+        answer: list[int] = []
 
+        def release(tokens: list[int]) -> None:
+            answer.extend(tokens)
+            if streamer is not None:
+                streamer.put(torch.tensor(tokens))
 
-class _Relay:
-    """Collects the answer, less its stop string, and passes it to the client's streamer.
-
-    It is a stopping criterion, since a streamer hears of a token too late to make it the last.
-    """
-
-    def __init__(self, prompt: Tensor, stops: StopFilter, streamer: Any) -> None:
-        self._stops, self._streamer = stops, streamer
-        self.answer: list[int] = []
-        self.count = 0
         if streamer is not None:
-            streamer.put(prompt)
-
-    def __call__(self, tokens: Tensor, *_: object, **__: object) -> Tensor:
-        self.count += 1
-        self._release(self._stops.add(int(tokens[0, -1])))
-        return torch.tensor([self._stops.has_stopped])
-
-    def finish(self) -> None:
-        self._release(self._stops.flush())
-
-    def _release(self, tokens: list[int]) -> None:
-        self.answer += tokens
-        if self._streamer is not None:
-            self._streamer.put(torch.tensor(tokens))
-
-
-def _penalize(
-    presence: float, frequency: float, prompt_length: int, tokens: Tensor, scores: Tensor
-) -> Tensor:
-    """OpenAI's two penalties on the answer's own tokens, which transformers lacks."""
-    counts = torch.bincount(tokens[0, prompt_length:], minlength=scores.shape[1])
-    return scores - presence * (counts > 0) - frequency * counts
+            streamer.put(input_ids)
+        try:
+            with closing(self._engine.stream(prompt, sampling)) as tokens:
+                for token in itertools.islice(tokens, max_new_tokens):
+                    count += 1
+                    release(stops.add(token))
+                    has_left = any(criterion(input_ids, None) for criterion in stopping_criteria)
+                    if has_left or stops.has_stopped or token in self._end_tokens:
+                        break
+            release(stops.flush())
+        finally:  # A stream whose client has left ends in an exception.
+            reused = self._engine.prefixes.reused
+            line = f"prompt: {len(prompt)} tokens, {reused} reused; answer: {count} tokens"
+            with suppress(OSError):  # Nobody reads the log any more, which is no reason to fail.
+                print(line, file=sys.stderr)
+        return torch.tensor([prompt + answer])

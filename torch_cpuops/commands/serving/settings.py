@@ -1,4 +1,4 @@
-"""From a request's fields to the arguments of `generate`.
+"""From a request's fields to the arguments of the served model's `generate`.
 
 Every value is checked here, because a streamed answer has sent its status before it generates.
 """
@@ -7,7 +7,7 @@ import secrets
 from typing import Any
 
 from ..._core.text import quoted
-from ...transformers import Sampling
+from ...runtime import Sampling
 from ..flags import RANGES
 
 MOST_STOP_STRINGS = 16
@@ -37,7 +37,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "conversation": (),
     "generation_config": (),  # any argument of `generate`, some of which name code to download
 }
-_LEAST_TEMPERATURE = 1e-5  # A smaller one can overflow the logits, and is as good as greedy.
 
 
 def check_supported(body: dict[str, Any]) -> None:
@@ -55,16 +54,13 @@ def generation_arguments(
             settings[name] = _number(field, body[field], *RANGES[name], name in _INTEGERS)
     if settings["seed"] is None:  # or the last request's seed would decide this answer too
         settings["seed"] = secrets.randbits(63)
-    settings["do_sample"] = settings["temperature"] >= _LEAST_TEMPERATURE
-    if not settings["do_sample"]:
-        for name in ("temperature", "top_k", "top_p", "min_p"):
-            del settings[name]
     frequency_penalty = body.get("frequency_penalty") or 0
-    return settings | {
-        "frequency_penalty": _number("frequency_penalty", frequency_penalty, -100, 100),
-        "stop_strings": _stop_strings(body.get("stop")),
-        "sequence_bias": _biases(body.get("logit_bias"), vocabulary_size),
-    }
+    sampling = Sampling(
+        **{name: settings.pop(name) for name in Sampling.RANGES},
+        frequency_penalty=_number("frequency_penalty", frequency_penalty, -100, 100),
+        biases=_biases(body.get("logit_bias"), vocabulary_size),
+    )
+    return settings | {"sampling": sampling, "stop_strings": _stop_strings(body.get("stop"))}
 
 
 def _number(name: str, value: Any, low: float, high: float, is_integer: bool = False) -> float:
@@ -93,11 +89,11 @@ def _is_stop_string(value: Any) -> bool:
     )
 
 
-def _biases(biases: Any, vocabulary_size: int) -> dict[tuple[int], float] | None:
+def _biases(biases: Any, vocabulary_size: int) -> dict[int, float]:
     if not biases:
-        return None
+        return {}
     if not isinstance(biases, dict) or not all(
         token.isdecimal() and int(token) < vocabulary_size for token in biases
     ):
         raise ValueError(f"`logit_bias` must map token ids under {vocabulary_size} to numbers")
-    return {(int(token),): _number("logit_bias", bias, -100, 100) for token, bias in biases.items()}
+    return {int(token): _number("logit_bias", bias, -100, 100) for token, bias in biases.items()}

@@ -1,12 +1,10 @@
 """Makes caches that the plan can advance in place, and lends it a caller's own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..._core.dispatch import KERNEL_DTYPES
+from ...runtime import check_cache_dtype
 
 
 def growing_cache(config: Any, dtype: torch.dtype | None = None) -> Any:
@@ -14,32 +12,19 @@ def growing_cache(config: Any, dtype: torch.dtype | None = None) -> Any:
     from transformers import DynamicCache
 
     check_cache_dtype(dtype)
-    cache = DynamicCache(config=config)
-    lend(cache, {}, dtype)
+    lend(cache := DynamicCache(config=config), {}, dtype)
     return cache
 
 
-def check_cache_dtype(dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in KERNEL_DTYPES:
-        raise TypeError(f"dtype must be torch.float32, bfloat16, float16 or None, got {dtype!r}")
+def is_known(cache: Any) -> bool:
+    from transformers import cache_utils as stock
 
+    from .growing_layer import GrowingLayer
 
-@contextmanager
-def growing(cache: Any, config: Any, is_seen: bool) -> Iterator[None]:
-    """Within this a stock `DynamicCache` grows in place. If it is seen, it gets its layers back."""
-    from transformers.cache_utils import DynamicCache, DynamicLayer
-
-    originals: dict[int, Any] = {}
-    if type(cache) is DynamicCache and not cache.offloading:
-        if cache.layer_class_to_replicate is DynamicLayer:
-            count = config.get_text_config(decoder=True).num_hidden_layers
-            cache.layers += [DynamicLayer() for _ in range(len(cache), count)]
-        lend(cache, originals)
-    try:
-        yield
-    finally:
-        if is_seen:
-            give_back(cache, originals)
+    kinds = stock.DynamicLayer, stock.DynamicSlidingWindowLayer, GrowingLayer
+    kinds += stock.LinearAttentionLayer, stock.DummyLayer
+    is_dynamic = type(cache) is stock.DynamicCache and not cache.offloading
+    return is_dynamic and all(type(layer) in kinds for layer in cache.layers)
 
 
 def lend(cache: Any, originals: dict[int, Any], dtype: torch.dtype | None = None) -> None:

@@ -1,19 +1,21 @@
-"""transformers' own `generate`, run on a stand-in for the model whose calls go to a plan."""
+"""transformers' own `generate`, run on a shallow copy of the model whose `forward` is the plan."""
 
 import functools
 import weakref
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...graph import NotEquivalent
-from ...models import Entry, Replacement, Report, installed, rebind
-from ..families import has_stock_method
-from .caches import growing
-from .choosing import QuickerTorch, has_top_k_first, with_top_k_first
+from ...models import Entry, Replacement, Report, installed
+from ...runtime import void, voiding
+from .caches import give_back, is_known, lend
+from .call import Call, is_stock
 from .plan import Plan
+
+# What `decode` does in their place.
+_LOOP = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
 
 
 class PlannedGenerate(Replacement):
@@ -32,8 +34,8 @@ class PlannedGenerate(Replacement):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module() or _with_attributes(self._kind, self._attributes)
-        plan = None if torch.compiler.is_compiling() else plan_of(model, self)
-        return generate_with(model, plan, *args, **kwargs)
+        runs_stock = torch.compiler.is_compiling() or Call(model, args, kwargs).obstacle()
+        return generate_with(model, None if runs_stock else plan_of(model, self), *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module(), "description": self.description, "bypassed": {}}
@@ -64,73 +66,81 @@ def plan_of(model: Any, replacement: Replacement | None = None) -> Plan | None:
 
 def _plan_of(model: Any, replacement: Replacement | None = None) -> Plan:
     if not isinstance(replacement or installed(model), PlannedGenerate):
-        raise NotEquivalent("it is no Llama or Qwen causal LM from load_gguf, quantize or fuse")
+        raise NotEquivalent("it is no causal LM from load_gguf, quantize or fuse")
     return Plan(model)
 
 
-def describe_plan(model: nn.Module) -> Report:
-    """Which layers `model.generate` would now run in the native plan, and why not the others."""
+def describe_plan(model: nn.Module, **arguments: Any) -> Report:
+    """Which layers `model.generate(**arguments)` would now run natively, and why not the others."""
+    model = getattr(model, "get_base_model", lambda: model)()  # inside peft's wrapper
     try:
-        return _plan_of(model).report
+        report = _plan_of(model).report
+        if obstacle := Call(model, (), arguments).obstacle():
+            raise NotEquivalent(obstacle)
     except NotEquivalent as reason:
         return Report((Entry("", type(model).__name__, False, str(reason)),))
+    return report
 
 
 def generate_with(model: Any, plan: Plan | None, /, *args: Any, **kwargs: Any) -> Any:
-    if plan is None or _is_special(model, args, kwargs):
+    if plan is None:
         return type(model).generate(model, *args, **kwargs)
-    kind: type = type(model)
-    stand_in = _with_attributes(_stand_in_class(kind), vars(model))
-    with ExitStack() as loans:
-        vars(stand_in).update(_plan=plan, _loans=loans)
-        return type(model).generate(stand_in, *args, **kwargs)
+    from transformers import StopStringCriteria
+
+    from .decoding import decode, with_our_sampler
+
+    call, kind = Call(model, args, kwargs), type(model)
+    are_stock = is_stock(kind.generate) and all(is_stock(getattr(model, x, None)) for x in _LOOP)
+    if are_stock and call.is_plain() and not call["prefill_chunk_size"]:
+        if call["stop_strings"] and "tokenizer" in kwargs and len(args) < 4:
+            # `generate` drops the tokenizer that they need when it has a `custom_generate`.
+            stops = StopStringCriteria(kwargs["tokenizer"], call["stop_strings"])
+            criteria = [stops, *(call["stopping_criteria"] or ())]
+            kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
+        if not kwargs.get("stop_strings", call["stop_strings"]):
+            kwargs["custom_generate"] = functools.partial(decode, call["streamer"])
+
+    steps = _Steps(plan, call)
+    no_hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
+    twin = _with_attributes(kind, vars(model) | no_hooks | {"_compiled_call_impl": None})
+    processors = twin._get_logits_processor
+    twin._get_logits_processor = lambda *a, **k: with_our_sampler(processors(*a, **k))
+    twin.forward = steps
+    try:
+        return kind.generate(twin, *args, **kwargs)
+    except KeyboardInterrupt:  # Even between two steps, the cache has tokens that nobody got.
+        for cache in list(steps.loans):
+            void(cache)
+        raise
+    finally:
+        del twin._get_logits_processor  # whose cycle would keep the weights
+        for cache, originals in list(steps.loans.items()):
+            give_back(cache, originals)
 
 
-def _is_special(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Other kinds of cache and other people's loops need the model itself."""
-    configs = (model.generation_config, kwargs.get("generation_config"), *args[1:2])
-    return bool(
-        kwargs.get("custom_generate")
-        or kwargs.get("cache_implementation")
-        or any(getattr(config, "cache_implementation", None) for config in configs)
-        or not has_stock_method(model, "_sample")
-    )
+class _Steps:
+    """Calls the plan, and lends it each cache that it meets. One that nobody keeps is dropped."""
 
+    def __init__(self, plan: Plan, call: Call) -> None:
+        self._plan, self.__wrapped__ = plan, plan.model.forward  # whose signature `generate` reads
+        self.loans: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+        length, new = [*getattr(call.prompt, "shape", ()), 1, 1][1], call["max_new_tokens"]
+        self._limit = (length + new if new else call["max_length"] or 1) - 1
 
-@functools.cache
-def _sampling_loop(kind: Any, draws_among_few: bool) -> Any:
-    quicker: Any = QuickerTorch(draws_among_few)
-    return rebind(kind._sample, {"torch": quicker})
-
-
-@functools.cache
-def _stand_in_class(kind: Any) -> type:
-    class StandIn(kind):
-        device = torch.device("cpu")  # or each step would search the parameters for it
-        _has_own_positions = False
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        cache: Any = kwargs.get("cache")
+        if cache is None or not (cache in self.loans or self._borrow(cache)):
+            return self._plan(*args, **kwargs)
+        with voiding([cache]):
             return self._plan(*args, **kwargs)
 
-        def _prepare_cache_for_generation(
-            self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-        ) -> None:
-            is_seen = "cache" in model_kwargs or generation_config.return_dict_in_generate
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
-            self._loans.enter_context(growing(model_kwargs.get("cache"), self.config, is_seen))
-
-        def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-            self._has_own_positions = True
-            return super()._prepare_position_ids_for_generation(*args, **kwargs)
-
-        def _sample(self, input_ids: Any, logits_processor: Any, **kwargs: Any) -> Any:
-            if self._has_own_positions and kwargs.get("attention_mask") is None:
-                del kwargs["position_ids"]  # They follow from the cache, with no upkeep.
-            loop = _sampling_loop(kind, has_top_k_first(logits_processor))
-            return loop(self, input_ids, logits_processor=logits_processor, **kwargs)
-
-        def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
-            return with_top_k_first(super()._get_logits_processor(*args, **kwargs))
-
-    StandIn.__name__, StandIn.__module__ = kind.__name__, kind.__module__
-    return StandIn
+    def _borrow(self, cache: Any) -> bool:
+        if not is_known(cache):
+            return False
+        if kind := cache.layer_class_to_replicate:
+            count = self._plan.model.config.get_text_config(decoder=True).num_hidden_layers
+            cache.layers += [kind() for _ in range(len(cache), count)]
+        lend(cache, self.loans.setdefault(cache, {}))
+        for index in self.loans[cache]:
+            cache.layers[index].limit = self._limit
+        return True

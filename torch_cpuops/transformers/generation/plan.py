@@ -4,19 +4,21 @@ A plan sees the model as it was when it was made. So each `generate` call makes 
 it again after a change between two steps.
 """
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..._core import changes
 from ..._core.dispatch import uses_kernel
 from ..._core.fusing import may_fuse
 from ...graph import NotEquivalent
 from ...models import Entry, Report
-from ...packed import PackedEmbedding
+from ...packed import PackedEmbedding, PackedTensor
 from . import arguments
 from .angles import Angles
 from .memory import hold_memory
@@ -28,6 +30,9 @@ _MOST_ROWS = 1024
 _MOST_DENSE_ROWS = 16
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _LAYER_TYPES = {"full_attention", "linear_attention"}
+
+
+_signatures: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class _Output(dict[str, Any]):
@@ -66,6 +71,34 @@ class Plan:
         self._memory = hold_memory(table, text.rotary_emb, *others, *ends)
         self._is_dense = any(map(_has_dense_matrix, self.halves))
         self._is_valid = True
+
+    @property
+    def is_repeatable(self) -> bool:
+        is_whole = self._is_valid and self.has_all_layers and self.angles.are_fixed
+        return is_whole and may_fuse(self.model.model.embed_tokens)
+
+    @property
+    def constants(self) -> list[Tensor]:
+        text = self.model.model
+        ends = [[*x.parameters(), *x.buffers()] for x in (text.embed_tokens, text.rotary_emb)]
+        leaves = [x for x in tree_leaves([self.halves, ends]) if isinstance(x, Tensor)]
+        return [x.packed_data if isinstance(x, PackedTensor) else x for x in leaves]
+
+    @property
+    def signature(self) -> object:
+        settings = [x for x in tree_leaves(self.halves) if not isinstance(x, Tensor)]
+        if _signatures.get(self.model) != settings:
+            _signatures[self.model] = settings
+        return _signatures[self.model]
+
+    @property
+    def embeddings(self) -> list[Tensor]:
+        table = self.model.model.embed_tokens
+        return [] if isinstance(table, PackedEmbedding) else list(table.parameters())
+
+    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
+        outs = [self(input_ids=torch.tensor([x]), cache=c, logits_to_keep=1) for x, c in chunks]
+        return torch.cat([out.logits[:, -1] for out in outs])
 
     def _add(self, name: str, module: Any, index: int | None) -> Entry:
         last = self._stages[-1] if self._stages else None

@@ -1,0 +1,61 @@
+"""The sampler, against transformers' own."""
+
+import pytest
+import torch
+import transformers
+
+from torch_cpuops.runtime import Sampling
+from torch_cpuops.runtime.sampling import top_k
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(temperature=2.0),
+        Sampling(temperature=0.7, top_k=3),
+        Sampling(temperature=1.5, top_k=6, top_p=0.8),
+        Sampling(temperature=1.0, top_k=100, top_p=0.0),
+        Sampling(temperature=1.0, min_p=0.2, repetition_penalty=3.0),
+    ],
+)
+def test_samples_follow_the_distribution_of_transformers(sampling):
+    logits, history = torch.tensor([0.5, 2.0, -1.0, 1.2, 0.0, 1.6, -0.4, 0.9]), [1, 2, 1]
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+            transformers.TemperatureLogitsWarper(sampling.temperature),
+            transformers.TopKLogitsWarper(sampling.top_k or 8),
+            transformers.TopPLogitsWarper(sampling.top_p),
+            transformers.MinPLogitsWarper(sampling.min_p),
+        ]
+    )
+    expected = processors(torch.tensor([history]), logits[None].clone())[0].softmax(0)
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.tensor([sampling.choose(logits, history, generator) for _ in range(2000)])
+    shares = draws.bincount(minlength=8) / len(draws)
+    assert torch.equal(shares > 0, expected > 0)
+    torch.testing.assert_close(shares, expected, atol=0.03, rtol=0)
+
+
+def test_greedy_takes_logits_of_any_dtype(dtype):
+    assert Sampling().choose(torch.tensor([0.5, 2.0, -3.0], dtype=dtype), [], None) == 1
+
+
+@pytest.mark.parametrize("size", [1, 300, 12_800, 50_257])
+@pytest.mark.parametrize("count", [1, 20])
+def test_top_k_is_torchs(size, count):
+    scores = torch.randn(3, size)
+    scores[1, -1], scores[2, :15] = 9, scores[2, :15] + 9
+    assert all(map(torch.equal, top_k(scores, count), scores.topk(min(count, size))))
+
+
+def test_biases_and_the_penalties_on_the_answer():
+    logits, history = torch.tensor([3.0, 2.0, 1.2]), [2, 2, 2, 0, 0, 1]
+    assert Sampling(biases={2: 2.0}).choose(logits, history, None) == 2
+    assert Sampling(biases={0: -torch.inf}).choose(logits, history, None) == 1
+    assert Sampling(frequency_penalty=0.5).choose(logits, history, None, 3) == 0
+    assert Sampling(frequency_penalty=0.5, presence_penalty=1).choose(logits, history, None, 3) == 2
+
+
+def test_the_least_temperature_is_greedy():
+    assert Sampling(temperature=1e-300).choose(torch.tensor([-9.0, 50.0, 49.0]), [], None) == 1

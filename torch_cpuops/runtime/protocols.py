@@ -1,0 +1,36 @@
+"""What the runtime needs of a model and of its cache."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+
+class Cache(Protocol):
+    # Attention layers are `Rooms`. Any other is known only by the tensors in its attributes.
+    layers: list[Any]
+
+    def get_seq_length(self) -> int: ...
+
+    def reset(self) -> None: ...
+
+
+class Plan(Protocol):
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a token's states depend on nothing but the weights and the tokens up to it."""
+
+    @property
+    def signature(self) -> object:
+        """Another object once the model computes something else."""
+
+    @property
+    def constants(self) -> Sequence[Tensor]:
+        """The tensors that it reads."""
+
+    @property
+    def embeddings(self) -> Sequence[Tensor]:
+        """The dense tables that it looks tokens up in."""
+
+    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
+        """Appends each chunk of tokens to its cache, and gives the logits after its last token."""
