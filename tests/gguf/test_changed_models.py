@@ -61,7 +61,7 @@ CHANGES = {
     "override": lambda layer: setattr(layer.input_layernorm, "forward", torch.tanh),
     "new override": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
     "child": lambda layer: setattr(layer, "mlp", nn.Identity()),
-    "grandchild": lambda layer: setattr(layer.mlp, "activation", cpuops.GeluAndMul()),
+    "grandchild": lambda layer: setattr(layer.mlp, "act_fn", nn.ReLU()),
     "class": lambda layer: setattr(layer.linear_attn.in_proj_b, "__class__", Halved),
     "class of the layer": steer,
     "attribute": lambda layer: setattr(layer.post_attention_layernorm, "eps", 0.5),

@@ -87,3 +87,19 @@ def test_a_pickled_model_gets_its_ties_and_saves(name, tmp_path):
         assert model.num_parameters() == type(model)(model.config).num_parameters()
     model.save_pretrained(tmp_path)
     assert_computes_as_recorded(type(model).from_pretrained(tmp_path), path)
+
+
+@pytest.mark.parametrize("release", ["e95d7c8", "3d85b95"])
+def test_a_pickled_models_fused_layers_and_hook_give_way(release):
+    model = torch.load(RECORDINGS / release / "gguf_qwen35.pickle.pt", weights_only=False)
+    first, second = model.model.layers
+    assert type(first.linear_attn.forward).__name__ == "DeltaNet"
+    assert type(second.self_attn.forward).__name__ == "SharedInputs"
+    assert not model.model._forward_pre_hooks
+    tokens = torch.arange(3, 9)[None]
+    with torch.no_grad():
+        packed = model(tokens, cu_seq_lens_q=torch.tensor([0, 2, 6])).logits
+        assert_near(packed[:, 2:], model(tokens[:, 2:]).logits, 5e-5)
+        cpuops.transformers.fuse(model)
+        expected = model(tokens).logits[:, -1].argmax(-1)
+    assert model.generate(tokens, max_new_tokens=1, do_sample=False)[:, -1] == expected

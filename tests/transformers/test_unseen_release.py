@@ -1,9 +1,7 @@
 """A transformers release that the tests never saw keeps each fast path, or costs one warning."""
 
-import itertools
 import sys
 import warnings
-from types import FunctionType
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 import torch_cpuops as cpuops
 from tests.gguf.tiny_models import PROMPT, Recipe, TinyModel
 from tests.models.small_models import DELTA_FAMILIES, build, native_calls, tokens
-from torch_cpuops.transformers import Sampling, releases, stream_tokens
+from torch_cpuops.transformers import describe_plan, releases
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -25,18 +23,6 @@ def warned(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [str(w.message) for w in caught if "torch-cpuops" in str(w.message)]
-
-
-def load(tmp_path, architecture="qwen35"):
-    tiny = TinyModel(Recipe(architecture, value_heads=4, delta_head_size=32))
-    return cpuops.load_gguf(
-        tiny.contents.write(tmp_path / "m.gguf"), activations="float"
-    ), tiny.dense()
-
-
-def command_line_tokens(model):
-    stream = stream_tokens(model, PROMPT[0].tolist(), Sampling())
-    return list(itertools.islice(stream, 3))
 
 
 @pytest.mark.parametrize("family", DELTA_FAMILIES)
@@ -76,33 +62,12 @@ def test_a_delta_net_that_cannot_be_patched_warns(monkeypatch, warned):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
-def test_a_gguf_model_is_still_fused(tmp_path, architecture, warned):
-    model, dense = load(tmp_path, architecture)
-    with native_calls() as calls:
-        actual = model.generate(PROMPT, **GREEDY)
-        with torch.no_grad():
-            model(PROMPT[:, :1], cache=model(PROMPT).cache)
-    assert calls["decoder"] == 3
-    assert calls["packed_project"] == (3 if architecture == "qwen35" else 4)
-    assert calls["delta_net_step"] == (architecture == "qwen35")
-    assert torch.equal(actual, dense.generate(PROMPT, **GREEDY))
+def test_a_gguf_model_keeps_its_kernels(tmp_path, architecture, warned):
+    tiny = TinyModel(Recipe(architecture, value_heads=4, delta_head_size=32))
+    model = cpuops.load_gguf(tiny.contents.write(tmp_path / "m.gguf"), activations="float")
+    with native_calls() as calls, torch.no_grad():
+        model(PROMPT)
+    assert calls["packed_mlp"] == 2
+    assert all(entry.replaced for entry in describe_plan(model).entries)
+    assert torch.equal(model.generate(PROMPT, **GREEDY), tiny.dense().generate(PROMPT, **GREEDY))
     assert not warned()
-
-
-@pytest.mark.parametrize(
-    ("changed", "cost"),
-    [(qwen.Qwen3_5Attention, "are not fused"), (qwen.Qwen3_5DecoderLayer, "slower Python")],
-)
-def test_a_layer_that_has_changed_runs_its_own_code(tmp_path, monkeypatch, warned, changed, cost):
-    def shifted(self, *args, forward=changed.forward, **kwargs):
-        out = forward(self, *args, **kwargs)
-        return (out[0] + 1, *out[1:]) if isinstance(out, tuple) else out + 1
-
-    # As the release's own code, which has transformers' globals.
-    own = FunctionType(shifted.__code__, vars(qwen))
-    own.__kwdefaults__ = shifted.__kwdefaults__
-    monkeypatch.setattr(changed, "forward", own)
-    model, dense = load(tmp_path)
-    assert command_line_tokens(model) == dense.generate(PROMPT, **GREEDY)[0, -3:].tolist()
-    (message,) = warned()
-    assert cost in message

@@ -54,6 +54,9 @@ class CustomOp(nn.Module):
         return self
 
 
+OWN_FORWARD = CustomOp.forward  # A fused call must not skip one that a library puts in its place.
+
+
 def forward_like(dense: Any) -> Any:
     """`CustomOp.forward` with that class's signature, by which `torch.export` names the inputs."""
 

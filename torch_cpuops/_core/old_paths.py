@@ -13,13 +13,15 @@ _PATCH_MODULES = {
     "activations": "models.recognisers.activations",
     "delta_net": "transformers.layers.delta_net",
     "experts": "transformers.layers.experts",
+    "fused_attention": "models.shared_inputs",
+    "fused_delta_net": "transformers.layers.delta_net",
     "gated_projection": "models.recognisers.gated_projection",
     "gates": "graph.gates",
     "linear": "models.recognisers.linear",
     "mlp": "models.recognisers.mlp",
     "norms": "models.recognisers.norms",
-    "packed_groups": "transformers.layers.packed_groups",
-    "packing": "transformers.layers.packed_sequences",
+    "packed_groups": "transformers.layers.packed_sequences",
+    "packing": "transformers.registration",
     "report": "models.report",
     "sdpa": "transformers.layers.sdpa",
     "shared_inputs": "models.shared_inputs",
@@ -28,8 +30,8 @@ _PATCH_MODULES = {
 
 # Each old module, and the one that now holds its names.
 _MOVED = {
-    "gguf.fused_attention": "transformers.fused_attention",
-    "gguf.fused_delta_net": "transformers.fused_delta_net",
+    "gguf.fused_attention": "models.shared_inputs",
+    "gguf.fused_delta_net": "transformers.layers.delta_net",
     "gguf.qwen35": "models.value_heads",
     "packed.counting": "transformers.registration",
     "pq2.embedding": "pq2.layers",
@@ -44,8 +46,12 @@ _MOVED = {
     },
 }
 _RENAMED = {
+    "FusedAttention": "SharedInputs",
+    "FusedDeltaNet": "DeltaNet",
     "NativeActivation": "KernelActivation",
     "NativeNorm": "KernelNorm",
+    "PackedGroups": "PackedSequences",
+    "_separate_sequences": "retired",
     "num_parameters": "retired",
 }
 # `torch.load(weights_only=True)` imports nothing: it knows an allowed class by its `__module__`.

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..transformers import fuse
+from ..models import fuse
+from ..packed import put_layer
 from .description import Description, describe
 from .extras import import_extra
 from .files import FilePath, naming, open_gguf
@@ -144,7 +145,7 @@ def _empty_model(description: Description, settings: dict[str, Any], dtype: torc
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.config.dtype = dtype
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    put_layer(model, "model.rotary_emb", type(model.model.rotary_emb)(model.config))
     model.generation_config.update(
         **description.token_ids, **generation_settings(description.sampling)
     )

@@ -7,7 +7,16 @@ from torch import Tensor, nn
 
 from .._core.text import quoted
 from ..models import TileValueHeads, grouped_order, tiled_linear
-from ..packed import TERNARY, PackedEmbedding, PackedLinear, Rotation, describe, hadamard, pack
+from ..packed import (
+    TERNARY,
+    PackedEmbedding,
+    PackedLinear,
+    Rotation,
+    describe,
+    hadamard,
+    pack,
+    put_layer,
+)
 from ..pq2 import PQ2Embedding, PQ2Linear
 from .architectures import Architecture
 from .hadamard import Hadamard
@@ -64,7 +73,7 @@ class WeightInstaller:
             module = self._packed_layer(module, weights.data, weights.format, rotation)
         else:
             setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
-        self._model.set_submodule(path, tiled_linear(tiling, module) if tiling else module)
+        put_layer(self._model, path, tiled_linear(tiling, module) if tiling else module)
         if path == "model.embed_tokens" and config.tie_word_embeddings:
             self._tie_head(module)
 
@@ -73,7 +82,7 @@ class WeightInstaller:
     ) -> None:
         if is_packed:
             experts = read_packed_experts(read, stacks, self._activations)
-            self._model.set_submodule(path, experts.to(self._dtype))
+            put_layer(self._model, path, experts.to(self._dtype))
         else:
             fill_dense_experts(read, stacks, self._model.get_submodule(path), self._dtype)
 

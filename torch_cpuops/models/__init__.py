@@ -29,7 +29,8 @@ from .replacement import installed as installed
 from .replacement import is_overridden as is_overridden
 from .report import Entry as Entry
 from .report import Report as Report
-from .shared_inputs import share_inputs as share_inputs
+from .shared_inputs import SharedInputs as SharedInputs
+from .shortcut import Shortcut as Shortcut
 from .stored.checkpoint import Checkpoint as Checkpoint
 from .stored.checkpoint import listed as listed
 from .stored.manifest import METHOD as METHOD
@@ -46,3 +47,4 @@ from .value_heads import TiledLinear as TiledLinear
 from .value_heads import TileValueHeads as TileValueHeads
 from .value_heads import grouped_order as grouped_order
 from .value_heads import tiled_linear as tiled_linear
+from .watching import CodeWatch as CodeWatch

@@ -11,6 +11,7 @@ from ..graph import NotEquivalent, failure_means, laboratory
 from .recognisers import RECOGNISERS
 from .replacement import Replacement, install, installed, uninstall
 from .report import Entry, Report
+from .shortcut import Shortcut
 
 _KERNELS = (
     "gated_delta_rule",
@@ -26,7 +27,7 @@ _KERNELS = (
 class Extension(NamedTuple):
     """What a library of models adds to `patch`, `fuse` and `unpatch`."""
 
-    recognisers: Sequence[Callable[[nn.Module], Replacement | None]]  # tried before our own
+    recognisers: Sequence[Callable[[nn.Module], Shortcut | None]]  # tried before our own
     # From the model, its report and the chosen kernels to notes for that report.
     after_patch: Callable[[nn.Module, Report, Sequence[str]], Sequence[str]]
     fuse: Callable[[nn.Module], None]
@@ -41,7 +42,7 @@ def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> Repor
 
     Only this instance changes, and its parameters, hooks and `state_dict` do not. Each module is
     first run on probe values, and is left alone unless it computes what the kernel does. Patching
-    again is harmless, and picks up modules that were added since.
+    again is harmless, and picks up modules that were added or changed since.
 
     `only` names the kernels to install, as the report does: `"rms_norm"`, `"silu_and_mul"` and so
     on. `"gated_delta_rule"` includes the convolution. What was patched before stays so.
@@ -59,11 +60,11 @@ def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> Repor
                 continue
             try:
                 with failure_means("it could not be examined"):
-                    replacement = installed(module) or _replace(module, chosen)
+                    replacement = _kept(module) or _replace(module, chosen)
             except NotEquivalent as reason:
                 entries.append(Entry(name, type(module).__name__, False, str(reason)))
                 continue
-            if replacement is None or not replacement.is_reported:
+            if not isinstance(replacement, Shortcut):
                 continue
             entries.append(Entry(name, type(module).__name__, True, replacement.description))
             for child in replacement.bypassed.values():
@@ -118,7 +119,16 @@ def _chosen_kernels(only: str | Iterable[str] | None) -> tuple[str, ...]:
     return names
 
 
-def _replace(module: nn.Module, chosen: tuple[str, ...]) -> Replacement | None:
+def _kept(module: nn.Module) -> Replacement | None:
+    """A module whose code has changed since is examined again."""
+    replacement = installed(module)
+    if isinstance(replacement, Shortcut) and not replacement.has_probed_code(module):
+        uninstall(module)
+        return None
+    return replacement
+
+
+def _replace(module: nn.Module, chosen: tuple[str, ...]) -> Shortcut | None:
     theirs = [recognise for extension in EXTENSIONS for recognise in extension.recognisers]
     for recognise in (*theirs, *RECOGNISERS):
         if (replacement := recognise(module)) is not None:

@@ -5,16 +5,13 @@ keeps its class, parameters, children and hooks, and no other instance sees a ch
 """
 
 import inspect
-import re
 import weakref
-from collections.abc import Iterator, Sequence
 from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
 
-from .._core.fusing import EquivalentForward, may_fuse, runs_own_code
-from .._core.fx import is_traced, record_module
+from .._core.fusing import EquivalentForward
 from .._core.wrapping import wrap
 from ..graph import NotEquivalent
 
@@ -23,36 +20,16 @@ class Replacement(EquivalentForward):
     """A callable that stands in for one method of one module."""
 
     method = "forward"
-    is_reported = True  # by `patch`
-    settings: Sequence[tuple[Any, str, Any]] = ()  # what the probes saw: holder, name and value
 
-    def __init__(self, module: nn.Module, description: str, bypassed: Sequence[str] = ()) -> None:
+    def __init__(self, module: nn.Module, description: str) -> None:
         # Weak, so that dropping a patched model frees its weights without a garbage collection.
         self.module: Any = weakref.ref(module)
         self.description = description
-        self.bypassed = {name: module.get_submodule(name) for name in bypassed}
-        parts = [part for child in self.bypassed.values() for part in child.modules()]
-        self.settings = [
-            (None if holder is module else holder, name, value)
-            for part, method in [(module, self.method), *((part, "forward") for part in parts)]
-            for holder, name, value in _settings(part, method)
-        ]
-
-    @property
-    def kernel(self) -> str:
-        """Its name in `patch(only=...)`, with which every description starts."""
-        return re.split(r"\W", self.description)[0]
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the method that the module's class defines."""
         module = self.module()
         return getattr(type(module), self.method)(module, *args, **kwargs)
-
-    def fall_back(self, *args: Any, **kwargs: Any) -> Any:
-        """`stock`, but `torch.fx` gets a call of the module, which chooses when it has tensors."""
-        if is_traced(*args, *kwargs.values()) and runs_own_code(self.module()):
-            return record_module(self.module(), *args, **kwargs)
-        return self.stock(*args, **kwargs)
 
     @property
     def __code__(self) -> CodeType:
@@ -65,34 +42,11 @@ class Replacement(EquivalentForward):
         module = self.module()
         return inspect.signature(MethodType(getattr(type(module), self.method), module))
 
-    def can_bypass(self, module: nn.Module, for_good: bool = False) -> bool:
-        """Whether its settings, and the children that a kernel makes needless, are as probed."""
-        for holder, name, value in self.settings:
-            if getattr(module if holder is None else holder, name, None) != value:
-                return False
-        for name, child in self.bypassed.items():
-            if module._modules[name] is not child or not may_fuse(child, for_good=for_good):
-                return False
-        return True
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "module": self.module()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]))
-
-
-def _settings(module: nn.Module, method: str) -> Iterator[tuple[Any, str, Any]]:
-    """The numbers and names that a method may read, such as a clamp's limit or a cap."""
-    code = getattr(inspect.unwrap(getattr(type(module), method)), "__code__", None)
-    named = {*getattr(code, "co_names", ())}
-    own = {name for name in vars(module) if not name.startswith("_")} - {"training"}
-    config = vars(module).get("config") if "config" in named else None
-    for holder, names in ((module, own | (named - {"training"})), (config, named)):
-        for name in sorted(names):
-            value = inspect.getattr_static(holder, name, ...)
-            if holder is not None and (value is None or type(value) in (bool, int, float, str)):
-                yield holder, name, value
 
 
 def _set_state_and_rebind(stock: Any, module: nn.Module, state: Any) -> None:

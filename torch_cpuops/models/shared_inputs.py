@@ -5,10 +5,9 @@ same values. From then on, the first of those also computes the others' results.
 its result only if it gets that tensor, unwritten, so a wrong guess costs some time, once.
 
 No version counts a write through `.data` or NumPy, and comparing the values on every call takes all
-the gain. So this is only for transformers' own modules, which do not write their inputs that way.
+the gain. So this is only for a library's own code, where that is known not to write its inputs so.
 """
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,8 @@ from torch import Tensor, nn
 from .._core import changes
 from .._core.dispatch import KERNEL_DTYPES, call, is_dense_on_cpu, uses_kernel
 from ..packed import PackedLinear, project_call, running_parent
-from .replacement import Replacement, install, installed, is_overridden
+from .replacement import Replacement
+from .watching import CodeWatch
 
 _FEWEST_INPUTS = 1 << 18  # Fewer are prepared again in less time than the checks take.
 
@@ -29,19 +29,25 @@ with torch.inference_mode(False):
 
 
 class SharedInputs(Replacement):
-    is_reported = False
-
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "one call for layers that share an input")
         # For each child that has run, the later ones that get its input.
         self.followers: dict[str, tuple[str, ...]] = {}
+        self.code = CodeWatch(type(module), self.method)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "code": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"followers": {}, **state})
+        self.code = CodeWatch(type(state["module"]), self.method)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             for value in (*args, *kwargs.values()) if kwargs else args:
-                if type(value) is Tensor and _is_large(value):
+                if type(value) is Tensor and _is_large(value) and self.code.holds(module):
                     return self._share(args, kwargs)
-        module = self.module()
         return type(module).forward(module, *args, **kwargs)
 
     def _share(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,18 +66,6 @@ class SharedInputs(Replacement):
             if (alias := aliases.get(id(value))) is not None and not value.is_set_to(alias):
                 value.set_(alias)  # its shape was changed in place
         return result
-
-
-def share_inputs(model: nn.Module) -> None:
-    for module in model.modules():
-        widths = Counter(c.in_features for c in module.children() if isinstance(c, PackedLinear))
-        if (
-            max(widths.values(), default=0) > 1
-            and type(module).forward.__module__.startswith("transformers.models.")
-            and not hasattr(module, "base_model_prefix")  # a whole model, whose heads are apart
-            and not (installed(module) or is_overridden(module))
-        ):
-            install(SharedInputs(module))
 
 
 def _is_large(x: Tensor) -> bool:

@@ -72,6 +72,7 @@ from .matrix import factors_of as factors_of
 from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
 from .mlp import activation_arguments as activation_arguments
+from .mlp import fused_mlp as fused_mlp
 from .module import PackedModule as PackedModule
 from .module import WeightedModule as WeightedModule
 from .planning import TOO_NARROW as TOO_NARROW

@@ -76,6 +76,7 @@ def check_is_container(model: nn.Module) -> None:
 
 
 def put_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
+    """The one way in which this package swaps a module of somebody's model."""
     if name:
         model.set_submodule(name, layer)
     else:  # The caller holds this one, so it changes in place.

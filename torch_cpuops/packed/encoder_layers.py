@@ -19,6 +19,7 @@ from .nested import is_ragged, lengths_of, nested_like, rows_of
 
 _FUSED = "activation_relu_or_gelu"
 _FUSED_WHEN_DENSE = "_activation_when_dense"
+_FORWARD = nn.TransformerEncoderLayer.forward
 _BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
 
 
@@ -59,6 +60,8 @@ class PackedEncoderLayer(CustomOp, nn.TransformerEncoderLayer):
 
     def _may_take_short_cuts(self) -> bool:
         parts: dict[str, Any] = self._modules
+        if nn.TransformerEncoderLayer.forward is not _FORWARD:
+            return False
         for name, stock in _BLOCKS.items():
             if name in self.__dict__ or getattr(type(self), name) is not stock:
                 return False

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_float, check_shape, has_values
+from .._core.custom_op import OWN_FORWARD
 from .._core.dispatch import call, uses_kernel
 from .._core.fusing import may_fuse
 from .._core.library import ops
@@ -217,6 +218,7 @@ def is_plain(layer: Any) -> bool:
     """Whether its matrix, rotation and bias say all that it computes."""
     return (
         may_fuse(layer, PackedLinear)
+        and type(layer).forward is OWN_FORWARD
         and not layer.reorders_input
         and isinstance(layer._parameters.get("weight"), PackedTensor)
     )

@@ -4,12 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.custom_op import CustomOp
+from .._core.custom_op import OWN_FORWARD, CustomOp
 from .._core.dispatch import call, uses_kernel
 from .._core.fusing import may_fuse
 from .._core.library import ops
 from ..activations import GeluAndMul, SiluAndMul, SituGLU
-from .functions import KernelCall
 from .linear import PackedLinear, can_share_input, is_plain
 
 _mlp = ops.packed_mlp.default
@@ -55,19 +54,21 @@ class PackedMLP(CustomOp):
         self.activation = activation
 
     def forward_cpu(self, x: Tensor) -> Tensor:
-        if (fused := mlp_call(x, self)) is None:
-            return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
-        return call(fused[0], x, *fused[1])
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        activation = activation_arguments(self.activation)
+        if activation and (out := fused_mlp(x, gate, up, down, activation)) is not None:
+            return out
+        return down(self.activation(gate(x), up(x)))
 
 
-def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
-    """None if the parts must be called one by one."""
-    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    activation = activation_arguments(mlp.activation)
+def fused_mlp(
+    x: Tensor, gate: Any, up: Any, down: Any, activation: tuple[str, float, float | None]
+) -> Tensor | None:
+    """One op for three layers of any kind. None if they must be called one by one."""
     if not (
-        activation
-        and can_share_input(x, (gate, up))
+        can_share_input(x, (gate, up))
         and is_plain(down)
+        and gate.out_features == up.out_features
         and down.activations == gate.activations
         and uses_kernel(down.bias)
     ):
@@ -82,11 +83,13 @@ def mlp_call(x: Tensor, mlp: PackedMLP) -> KernelCall | None:
         gate.activations,
         *(first.signs, first.contents.block_size, last.signs, last.contents.block_size),
     )
-    return _mlp, data + formats + rest
+    return call(_mlp, x, *data, *formats, *rest)
 
 
 def activation_arguments(layer: Any) -> tuple[str, float, float | None] | None:
     """The op's `activation`, `beta` and `linear_beta`, or None if the layer cannot be fused."""
+    if type(layer).forward is not OWN_FORWARD:
+        return None
     if may_fuse(layer, SiluAndMul):
         return "silu", 1.0, None
     if may_fuse(layer, SituGLU):

@@ -9,6 +9,7 @@ from .._core.when_imported import when_imported
 from .._core.wrapping import wrap
 from ..models import load_whole_adapter, needs_manifest
 from ..packed import PackedTensor, are_equal, tie_shared_matrices
+from .layers import packed_sequences
 
 
 def register() -> None:
@@ -73,7 +74,7 @@ def _packed_footprint(stock: Callable[..., int], model: Any, *args: Any, **kwarg
 
 
 def retired(*_: Any) -> None:
-    """What older pickles name as `num_parameters`, which `_upgrade` drops."""
+    """What older pickles name as `num_parameters` or as a hook, which `_upgrade` drops."""
 
 
 def _upgrade(stock: Callable[..., None], model: Any, state: Any) -> None:
@@ -82,6 +83,9 @@ def _upgrade(stock: Callable[..., None], model: Any, state: Any) -> None:
     own = vars(model)
     if getattr(own.get("num_parameters"), "func", None) is retired:
         del own["num_parameters"]
+    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is retired]:
+        del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+        packed_sequences.allow_in(model)
     if type(own.get("hf_quantizer")).__module__.startswith("torch_cpuops."):
         del own["hf_quantizer"]
     if own.get("_tied_weights_keys") == {} and needs_manifest(model):

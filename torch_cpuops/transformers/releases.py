@@ -21,6 +21,15 @@ def is_tested_release() -> bool:
     return ".".join((loaded_release() or "").split(".")[:2]) in TESTED
 
 
+def release_notes() -> tuple[str, ...]:
+    if loaded_release() is None or is_tested_release():
+        return ()
+    return (
+        f"transformers {loaded_release()} is untested (tested: {', '.join(TESTED)}): only modules "
+        "that passed their probes were replaced.",
+    )
+
+
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
     """The stock functions warn that they are slow, once: keep that for a model that is."""

@@ -98,12 +98,17 @@ def test_calls_that_would_let_attention_cross_a_boundary_are_refused():
     partly, patched = stock_and_patched("qwen3_5")
     patch(partly.model.layers)
     packing = {"cu_seq_lens_q": CU_SEQLENS, "use_cache": False}
-    for call in (partly, patched.model.forward):
-        with pytest.raises(ValueError, match="patch the whole model"):
-            call(PACKED, **packing)
+    with pytest.raises(ValueError, match="patch the whole model"):
+        partly(PACKED, **packing)
     causal = torch.ones(1, 1, 21, 21, dtype=torch.bool).tril()
     with pytest.raises(ValueError, match="pass no attention_mask"):
         patched(PACKED, attention_mask=causal, **packing)
+
+
+def test_a_direct_call_of_the_text_models_forward_keeps_sequences_apart():
+    stock, patched = stock_and_patched("qwen3_5")
+    hidden = patched.model.forward(PACKED, cu_seq_lens_q=CU_SEQLENS).last_hidden_state
+    assert_same(patched.lm_head(hidden), one_by_one(stock))
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """A file for each kind of module that any model may have.
 
-Its `recognise` checks a module by running it. That gives the `Replacement` for one of its methods,
+Its `recognise` checks a module by running it. That gives the `Shortcut` for one of its methods,
 or `None` for a module of another kind, or raises `NotEquivalent`.
 """
 

@@ -17,13 +17,14 @@ from ...graph import (
     noise,
 )
 from ..probing import argument_names, is_stateless, twin
-from ..replacement import Replacement, is_overridden
+from ..replacement import is_overridden
+from ..shortcut import Shortcut
 
 # A name only nominates a module; its values decide.
 _NOMINATED = re.compile(r"gelu|glu(?!e)|situ|and_?mul", re.IGNORECASE)
 
 
-class KernelActivation(Replacement):
+class KernelActivation(Shortcut):
     def __init__(self, module: nn.Module, activation: Activation, arity: int) -> None:
         super().__init__(module, str(activation), [name for name, _ in module.named_children()])
         self.activation = activation
@@ -40,7 +41,7 @@ class KernelActivation(Replacement):
         return self.fall_back(*args, **kwargs)
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def recognise(module: nn.Module) -> Shortcut | None:
     if not (_NOMINATED.search(type(module).__name__) and is_stateless(module)):
         return None
     if any(is_overridden(part) for part in module.modules()):

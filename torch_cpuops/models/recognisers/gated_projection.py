@@ -9,12 +9,13 @@ from ..._core.dispatch import is_dense_on_cpu
 from ..._core.fx import is_traced
 from ...graph import Activation, NotEquivalent, failure_means, identify_fused
 from ..probing import is_stateless, own_tensors, settings, twin
-from ..replacement import Replacement, is_overridden
+from ..replacement import is_overridden
+from ..shortcut import Shortcut
 
 _NOMINATED = re.compile(r"glu(?!e)", re.IGNORECASE)
 
 
-class GatedProjection(Replacement):
+class GatedProjection(Shortcut):
     def __init__(self, module: nn.Module, projection: str, activation: Activation) -> None:
         bypassed = [name for name, _ in module.named_children() if name != projection]
         super().__init__(module, str(activation), bypassed)
@@ -33,7 +34,7 @@ class GatedProjection(Replacement):
         return self.stock(*args, **kwargs)
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def recognise(module: nn.Module) -> Shortcut | None:
     if not _NOMINATED.search(type(module).__name__):
         return None
     projections = [name for name, child in module.named_children() if not is_stateless(child)]

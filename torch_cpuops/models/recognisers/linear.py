@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from ..._core.dispatch import is_dense_on_cpu, uses_kernel
 from ...widened import widened_linear
-from ..replacement import Replacement
+from ..shortcut import Shortcut
 
 # Below either of these, widening takes longer than PyTorch's whole forward product.
 _FEWEST_ROWS = 4
 _FEWEST_MULTIPLIES = 1 << 17
 
 
-class WidenedLinear(Replacement):
+class WidenedLinear(Shortcut):
     def __call__(self, input: Tensor) -> Tensor:
-        if not is_dense_on_cpu(input) or input.dim() == 0:
-            return self.stock(input)
         module = self.module()
+        if not is_dense_on_cpu(input) or input.dim() == 0 or not self.has_probed_code(module):
+            return self.stock(input)
         weight, bias, size = module.weight, module.bias, input.numel()
         small = _surely(size < _FEWEST_ROWS * module.in_features) or _surely(
             size * module.out_features < _FEWEST_MULTIPLIES
@@ -43,7 +43,7 @@ def _surely(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def recognise(module: nn.Module) -> Shortcut | None:
     if type(module) is not nn.Linear or not is_slow_in_torch(module.weight.dtype):
         return None
     return WidenedLinear(module, "widened_linear: PyTorch has no fast product for its dtype here")

@@ -2,7 +2,8 @@
 
 Attribute names play no part. The MLP's own `forward` runs with stubs for its projections, which
 shows the ones that it feeds its input to, what it makes of their outputs, and where that goes next.
-The replacement calls the same children, as modules, whatever they have become since.
+The replacement calls the same children, as modules, whatever they have become since. Three
+plain packed layers become one op.
 """
 
 import re
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 
 from ..._core.dispatch import is_dense_on_cpu
 from ..._core.fx import is_traced
-from ...activations import silu_and_mul
+from ...activations import silu_and_mul, situ_glu
 from ...graph import Activation, NotEquivalent, failure_means, identify_gated, noise
-from ...packed import project
+from ...packed import fused_mlp, project
 from ..probing import argument_names, is_stateless, own_tensors, settings, twin
-from ..replacement import Replacement, is_overridden
+from ..replacement import is_overridden
+from ..shortcut import Shortcut
 
 
 @dataclass
@@ -31,21 +33,17 @@ class Wiring:
     dtype_sources: list[str] = field(default_factory=list)
 
 
-class GatedMLP(Replacement):
+class GatedMLP(Shortcut):
     def __init__(self, module: nn.Module, wiring: Wiring, activation: Activation) -> None:
         bypassed = [name for name, child in module.named_children() if _is_activation(child)]
         super().__init__(module, str(activation), bypassed)
         self.wiring = wiring
         self.activation = activation
+        self.curve = _curve_of(activation)
 
-    def is_plain_swiglu(self) -> bool:
-        """Whether it is `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
-        return (
-            self.wiring == Wiring(["gate_proj", "up_proj"], ["down_proj"])
-            and self.activation.function.func is silu_and_mul
-            and not self.activation.swapped
-            and self.can_bypass(self.module(), for_good=True)
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.curve = _curve_of(self.activation)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         module, wiring = self.module(), self.wiring
@@ -57,13 +55,28 @@ class GatedMLP(Replacement):
             weight = children[name].weight
             if not isinstance(weight, Tensor) or weight.dtype is not x.dtype:
                 return self.fall_back(*args, **kwargs)
-        hidden = self.activation(*project(x, [children[name] for name in wiring.inputs]))
-        for name in wiring.outputs:
-            hidden = children[name](hidden)
+        inputs = [children[name] for name in wiring.inputs]
+        outputs = [children[name] for name in wiring.outputs]
+        hidden = None
+        if len(inputs) == 2:
+            gate, up = inputs[::-1] if self.activation.swapped else inputs
+            hidden = fused_mlp(x, gate, up, outputs[0], self.curve)
+        if hidden is None:
+            hidden = outputs[0](self.activation(*project(x, inputs)))
+        for layer in outputs[1:]:
+            hidden = layer(hidden)
         return hidden
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def _curve_of(activation: Activation) -> tuple[str, float, float | None]:
+    """The fused op's `activation`, `beta` and `linear_beta`."""
+    function, options = activation.function.func, activation.function.keywords
+    if function is situ_glu:
+        return "situ", options["beta"], options["linear_beta"]
+    return "silu" if function is silu_and_mul else f"gelu_{options['approximate']}", 1.0, None
+
+
+def recognise(module: nn.Module) -> Shortcut | None:
     projections = [name for name, child in module.named_children() if not is_stateless(child)]
     if len(projections) < 2 or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
         return None
@@ -76,7 +89,7 @@ def recognise(module: nn.Module) -> Replacement | None:
         return None
 
 
-def _recognise_gated(module: nn.Module) -> Replacement:
+def _recognise_gated(module: nn.Module) -> Shortcut:
     if len(argument_names(module)) != 1:
         raise NotEquivalent("its forward takes more than the hidden states")
     if own_tensors(module):

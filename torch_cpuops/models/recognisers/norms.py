@@ -13,7 +13,7 @@ from ..._core.dispatch import is_dense_on_cpu
 from ...graph import NotEquivalent, close, failure_means, noise, same_gradients
 from ...norm import rms_norm
 from ..probing import argument_names, own_tensors, twin
-from ..replacement import Replacement
+from ..shortcut import Shortcut
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Form:
         return f"rms_norm{centred}{gated}"
 
 
-class KernelNorm(Replacement):
+class KernelNorm(Shortcut):
     def __init__(self, module: nn.Module, form: Form, mixes_dtypes: bool) -> None:
         super().__init__(module, str(form))
         self.form = form
@@ -71,7 +71,7 @@ class KernelNorm(Replacement):
         return self.mixes_dtypes or x.dtype is weight.dtype
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def recognise(module: nn.Module) -> Shortcut | None:
     # A name only nominates a module; its values decide. T5 calls its RMSNorm a LayerNorm.
     name = type(module).__name__.lower()
     if "norm" not in name or module._parameters.get("weight") is None:
@@ -84,7 +84,7 @@ def recognise(module: nn.Module) -> Replacement | None:
         return None
 
 
-def _recognise_rms(module: nn.Module) -> Replacement:
+def _recognise_rms(module: nn.Module) -> Shortcut:
     weight: Tensor = module.get_parameter("weight")
     if own_tensors(module) != ["weight"] or weight.dim() != 1 or module._modules:
         raise NotEquivalent("it has more than one weight per channel")

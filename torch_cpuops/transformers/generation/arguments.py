@@ -12,9 +12,8 @@ from ...graph import NotEquivalent
 from ...models import GatedMLP, KernelNorm, TiledLinear, TileValueHeads, installed
 from ...packed import PackedExperts, PackedLinear, PackedMLP, PackedTensor, activation_arguments
 from ..families import has_stock_method, is_stock
-from ..fused_attention import FusedAttention
-from ..fused_delta_net import FusedDeltaNet
 from ..layers import packed_sequences
+from ..layers.delta_net import DeltaNet
 
 Arguments = tuple[Any, ...]
 Half = tuple[str, Arguments]  # the decoder's method, and what it takes
@@ -90,8 +89,8 @@ def _norm(module: Any, gate_activation: str | None = None) -> Arguments:
 
 
 def _attention(module: Any) -> Half:
-    fused: Any = installed(module)
-    _require(isinstance(fused, FusedAttention), module)
+    require_stock(module, "Attention")
+    gated = module.config.model_type.startswith("qwen3_5")
     if module.training and module.attention_dropout:
         raise NotEquivalent("its attention is training with dropout")
     if module.config._attn_implementation != "sdpa" or not module.is_causal:
@@ -99,11 +98,11 @@ def _attention(module: Any) -> Half:
     parts = module._modules
     projections = (_linear(parts[f"{name}_proj"]) for name in "qkvo")
     norms = (_norm(parts[name]) if name in parts else None for name in ("q_norm", "k_norm"))
-    return "add_attention", (*projections, *norms, module.head_dim, module.scaling, fused.gated)
+    return "add_attention", (*projections, *norms, module.head_dim, module.scaling, gated)
 
 
 def _delta_net(module: Any) -> Half:
-    _require(isinstance(installed(module), FusedDeltaNet), module)
+    _require(is_stock(module, "GatedDeltaNet") and isinstance(installed(module), DeltaNet), module)
     parts = module._modules
     conv, out = parts["conv1d"], parts["out_proj"]
     _require(type(conv) is nn.Conv1d and conv.bias is None and module.activation == "silu", conv)
@@ -133,8 +132,8 @@ def _mlp(module: Any) -> Arguments:
         activation = activation_arguments(module.activation)
     else:
         gated = installed(module)
-        is_swiglu = isinstance(gated, GatedMLP) and gated.is_plain_swiglu()
-        activation = ("silu", 1.0, None) if is_swiglu else None
+        is_gated = isinstance(gated, GatedMLP) and is_stock(module, "MLP")
+        activation = gated.curve if is_gated and gated.can_bypass(module) else None
     _require(activation is not None, module)
     return *(
         _linear(module._modules[f"{name}_proj"]) for name in ("gate", "up", "down")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ...graph import NotEquivalent, close, noise
-from ...models import Replacement, globals_used, rebind, stand_in
+from ...models import Shortcut, globals_used, rebind, stand_in
 from ..releases import is_safe
 from .delta_checks import verify
 from .delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
 from .packed_sequences import SEPARATED, boundaries_of
 
 
-class _Rebound(Replacement):
+class _Rebound(Shortcut):
     """Runs the class's own method on our versions of the functions that it calls."""
 
     kernel = "gated_delta_rule"  # the convolutions go with it, since packed sequences need all
@@ -28,10 +28,15 @@ class _Rebound(Replacement):
     def run_packed(self, cu_seqlens: Tensor, ops: set[str], *args: Any, **kwargs: Any) -> Tensor:
         if not kwargs.pop(SEPARATED, False):
             raise ValueError(
-                "packed sequences would mix in the attention layers: patch the whole model, "
-                "and call it as model(...), not through its forward or its layers"
+                "packed sequences would mix in the attention layers: patch the whole model "
+                "before other code replaces its forward, and call it, not its layers"
             )
         module, call = self.module(), Call(cu_seqlens)
+        if not self.has_probed_code(module):
+            raise ValueError(
+                f"other code has replaced a part of {type(module).__name__}, which may not keep "
+                "packed sequences apart"
+            )
         out = self.rebound(module, *args, cpuops_call=call, **kwargs)
         if set(call.kept_apart_by) != ops:
             raise ValueError(f"{type(module).__name__} cannot keep packed sequences apart")
@@ -42,13 +47,17 @@ class _Rebound(Replacement):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.rebound = _rebound(getattr(type(state["module"]), self.method))
+        if self.has_probed_code(state["module"]):
+            self.rebound = _rebound(getattr(type(state["module"]), self.method))
 
 
 class DeltaNet(_Rebound):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "gated_delta_rule, causal_conv1d")
         self.in_place = True  # whether the layer is done with its old state once it has the new one
+
+    def has_probed_code(self, module: nn.Module) -> bool:
+        return not _runs_hub_kernels(module) and super().has_probed_code(module)
 
     def __call__(
         self, hidden_states: Tensor, cache: Any = None, *args: Any, **kwargs: Any
@@ -68,6 +77,8 @@ class DeltaNet(_Rebound):
             return self.run_packed(cu_seqlens, ops, hidden_states, None, *args, **kwargs)
 
         module = self.module()
+        if not self.has_probed_code(module):
+            return self.stock(hidden_states, cache, *args, **kwargs)
         if cache is not None and self.in_place:
             kwargs["cpuops_call"] = Call(spent_state=spent_state(cache, module.layer_idx))
         return self.rebound(module, hidden_states, cache, *args, **kwargs)
@@ -82,12 +93,14 @@ class NGramConv(_Rebound):
         if not hidden_states.is_cpu:
             return self.stock(hidden_states, cache, **kwargs)
         cu_seqlens = boundaries_of(kwargs)
-        if cu_seqlens is None:
-            return self.rebound(self.module(), hidden_states, cache, **kwargs)
-        return self.run_packed(cu_seqlens, {"causal_conv1d"}, hidden_states, cache, **kwargs)
+        if cu_seqlens is not None:
+            return self.run_packed(cu_seqlens, {"causal_conv1d"}, hidden_states, cache, **kwargs)
+        if not self.has_probed_code(module := self.module()):
+            return self.stock(hidden_states, cache, **kwargs)
+        return self.rebound(module, hidden_states, cache, **kwargs)
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def recognise(module: nn.Module) -> Shortcut | None:
     kind = type(module)
     if "causal_conv1d_fn" in globals_used(getattr(kind, NGramConv.method, None)):
         _verify_functions(kind, NGramConv.method)
@@ -105,7 +118,7 @@ def recognise(module: nn.Module) -> Replacement | None:
         raise NotEquivalent("its forward is not laid out as in the tested releases")
     if getattr(module, "activation", "unknown") not in ("silu", "swish"):
         raise NotEquivalent("its convolution's activation is not SiLU")
-    if any("forward" in vars(kernel) for kernel in getattr(module, "_kernel_funcs", {}).values()):
+    if _runs_hub_kernels(module):
         raise NotEquivalent("it runs kernels from the Hub")
     _verify_functions(kind, "forward")
     replacement = DeltaNet(module)
@@ -114,6 +127,12 @@ def recognise(module: nn.Module) -> Replacement | None:
         f"{kind.__name__} copies its state at each decode step",
     )
     return replacement
+
+
+def _runs_hub_kernels(module: nn.Module) -> bool:
+    return any(
+        "forward" in vars(each) for each in module.__dict__.get("_kernel_funcs", {}).values()
+    )
 
 
 def is_named_so(kind: type) -> bool:
@@ -143,8 +162,13 @@ def _verify_functions(kind: type[nn.Module], method: str) -> None:
             verify(name, function)
 
 
-@functools.cache
 def _rebound(method: Callable[..., Any]) -> Any:
+    """Layers share a copy, which torch.compile compiles once, until its globals are out of date."""
+    return _shared_copy(method, tuple(map(id, globals_used(method).values())))
+
+
+@functools.cache
+def _shared_copy(method: Callable[..., Any], _globals: tuple[int, ...]) -> Any:
     return rebind(method, BY_STOCK_NAME)
 
 

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from ..._core.dispatch import is_dense_on_cpu
 from ..._core.fx import is_traced
 from ...graph import Activation, NotEquivalent, failure_means, identify_fused
-from ...models import Replacement, is_overridden, is_stateless, twin
+from ...models import Shortcut, is_overridden, is_stateless, twin
 
 
-class ExpertGate(Replacement):
+class ExpertGate(Shortcut):
     method = "_apply_gate"
 
     def __init__(self, module: nn.Module, activation: Activation, bypassed: list[str]) -> None:
@@ -23,7 +23,7 @@ class ExpertGate(Replacement):
         return self.stock(gate_up)
 
 
-def recognise(module: nn.Module) -> Replacement | None:
+def recognise(module: nn.Module) -> Shortcut | None:
     if not (hasattr(type(module), ExpertGate.method) and getattr(module, "has_gate", True)):
         return None
     if _loops_without_gate(module):

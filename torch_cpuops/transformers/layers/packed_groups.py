@@ -4,44 +4,35 @@ The attention layers keep packed sequences apart with a dense mask, whose memory
 the square of the row. Sequences do not read one another, so the results are the same.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._core.checks import check_integer
 from ..._core.sequences import spans
-from ...models import Replacement
-
-# The keyword by which the packing hook tells the model and its layers that it has run.
-SEPARATED = "cpuops_separated"
 
 _MOST_TOKENS = 1024  # of a group, unless one sequence has more
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "seq_idx": 1}
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
-class PackedGroups(Replacement):
-    is_reported = False
+def run_in_groups(forward: Callable[..., Any], config: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or not _can_cut(config, kwargs):
+        return forward(**kwargs)
+    groups = _groups(kwargs["cu_seq_lens_q"], kwargs["seq_idx"].size(1))
+    return _joined([forward(**_part(kwargs, bounds)) for bounds in groups])
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, "long packed rows in groups")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get(SEPARATED) or torch.compiler.is_compiling() or not self._can_cut(kwargs):
-            return self.stock(*args, **kwargs)
-        groups = _groups(kwargs["cu_seq_lens_q"], kwargs["seq_idx"].size(1))
-        return _joined([self.stock(**_part(kwargs, bounds)) for bounds in groups])
-
-    def _can_cut(self, kwargs: dict[str, Any]) -> bool:
-        """Not if it wants attention maps, or has inputs whose token axis is unknown."""
-        config = getattr(self.module(), "config", None)
-        others = (v for name, v in kwargs.items() if name not in (*_TOKEN_AXES, *_BOUNDARIES))
-        return (
-            kwargs["seq_idx"].size(1) > _MOST_TOKENS
-            and not (kwargs.get("output_attentions") or getattr(config, "output_attentions", False))
-            and all(v.dim() == 0 if isinstance(v, Tensor) else _is_setting(v) for v in others)
-        )
+def _can_cut(config: Any, kwargs: dict[str, Any]) -> bool:
+    """Not if it wants attention maps, or has inputs whose token axis is unknown."""
+    others = (v for name, v in kwargs.items() if name not in (*_TOKEN_AXES, *_BOUNDARIES))
+    return (
+        kwargs["seq_idx"].size(1) > _MOST_TOKENS
+        and not (kwargs.get("output_attentions") or getattr(config, "output_attentions", False))
+        and all(v.dim() == 0 if isinstance(v, Tensor) else _is_setting(v) for v in others)
+    )
 
 
 def _is_setting(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 The delta-net layers take the boundaries as they are. On a CPU the attention layers between them do
 not: they keep sequences apart only where `position_ids` restart, with no padding mask and no cache.
-A hook on the text model arranges that, so that no sequence reads its neighbour unnoticed.
+The text model's replacement arranges that, so that no sequence reads its neighbour unnoticed.
 """
 
 import inspect
@@ -12,11 +12,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models import install as install_replacement
-from ...models import installed, is_overridden
-from .packed_groups import SEPARATED, PackedGroups
+from ...models import Replacement, install, installed, is_overridden
+from .packed_groups import run_in_groups
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# The keyword by which the text model tells its layers that it keeps the sequences apart.
+SEPARATED = "cpuops_separated"
+
+
+class PackedSequences(Replacement):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if (separated := _separated(module, args, kwargs)) is None:
+            return self.stock(*args, **kwargs)
+        return run_in_groups(self.stock, getattr(module, "config", None), separated)
+
+
+def allow_around(model: nn.Module, layer_name: str) -> None:
+    """Prepares the innermost text model around a delta-net layer: the one that builds the masks."""
+    while layer_name:
+        layer_name = layer_name.rpartition(".")[0]
+        parent = model.get_submodule(layer_name)
+        if {"input_ids", "inputs_embeds", "position_ids"} <= set(_argument_names(parent)):
+            allow_in(parent)
+            return
+
+
+def allow_in(text_model: nn.Module) -> None:
+    if installed(text_model) is None and not is_overridden(text_model):
+        install(PackedSequences(text_model, "packed sequences"))
 
 
 def boundaries_of(kwargs: dict[str, Any]) -> Tensor | None:
@@ -37,31 +60,13 @@ def boundaries_of(kwargs: dict[str, Any]) -> Tensor | None:
     return F.pad(lengths.cumsum(0), (1, 0))
 
 
-def takes_positions(module: nn.Module) -> bool:
-    """Whether this is a text model, which builds the masks for its layers."""
-    return {"input_ids", "inputs_embeds", "position_ids"} <= set(_argument_names(module))
-
-
-def install(text_model: nn.Module) -> None:
-    if _separate_sequences not in text_model._forward_pre_hooks.values():
-        text_model.register_forward_pre_hook(_separate_sequences, with_kwargs=True)
-    if installed(text_model) is None and not is_overridden(text_model):
-        install_replacement(PackedGroups(text_model))
-
-
-def uninstall(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if hook is _separate_sequences:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-
-
 def _argument_names(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def _separate_sequences(
+def _separated(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments | None:
+) -> dict[str, Any] | None:
     cu_seqlens = boundaries_of(kwargs)
     if cu_seqlens is None or not cu_seqlens.is_cpu:
         return None
@@ -89,7 +94,7 @@ def _separate_sequences(
         kwargs["position_ids"] = positions
     else:
         _require_restarts(kwargs["position_ids"], positions)
-    return (), kwargs
+    return kwargs
 
 
 def _require_restarts(position_ids: Tensor, expected: Tensor) -> None:

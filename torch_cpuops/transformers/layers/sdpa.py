@@ -1,4 +1,4 @@
-"""Puts the attention of a packed model's encoder on `encoder_attention`.
+"""Puts a packed model's attention on `encoder_attention` and `decode_attention`.
 
 transformers finds a layer's attention function by the name in its config. A name of our own would
 show in every model that shares the config, and fail the code that looks for "sdpa". So the function
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...attention import encoder_attention, may_replace_sdpa
-from ...models import is_slow_in_torch
-from ..releases import is_tested_release, loaded_release
+from ...attention import decode_attention, encoder_attention, may_replace_sdpa
+from ...models import CodeWatch, is_slow_in_torch
+from ..releases import is_tested_release
 
 _MARK = "cpuops_attention"
 
@@ -28,12 +28,9 @@ class KernelAttention:
         return KernelAttention, ()
 
 
-def install(model: nn.Module) -> None:
-    if loaded_release() is None:
-        return
-    for module in model.modules():
-        if "config" in vars(module) and not getattr(module, "is_causal", True):
-            vars(module)[_MARK] = KernelAttention()
+def install(module: nn.Module) -> None:
+    if "config" in vars(module) and hasattr(module, "is_causal"):
+        vars(module)[_MARK] = KernelAttention()
 
 
 def uninstall(module: nn.Module) -> None:
@@ -43,13 +40,16 @@ def uninstall(module: nn.Module) -> None:
 @functools.cache
 def _register() -> None:
     from transformers import AttentionInterface
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward as stock
+    from transformers.integrations import sdpa_attention
+
+    code = CodeWatch(sdpa_attention, "sdpa_attention_forward")
+    stock = code.function
 
     @functools.wraps(stock)
     def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(module, _MARK) and (out := _on_kernel(module, *args, **kwargs)) is not None:
-            return out, None
-        return stock(module, *args, **kwargs)
+        is_ours = hasattr(module, _MARK) and code.holds()
+        out = _on_kernel(module, *args, **kwargs) if is_ours else None
+        return stock(module, *args, **kwargs) if out is None else (out, None)
 
     # Another release's function may take options that change its result.
     if is_tested_release() and AttentionInterface()["sdpa"] is stock:
@@ -70,8 +70,7 @@ def _on_kernel(
 ) -> Tensor | None:
     """Takes the stock function's arguments. None if the call is for that one."""
     if (
-        (module.is_causal if is_causal is None else is_causal)
-        or dropout
+        dropout
         or position_bias is not None
         or options.get("softcap") is not None
         or options.get("output_attentions")
@@ -80,7 +79,12 @@ def _on_kernel(
         or not _fits(query, key, value, attention_mask)
     ):
         return None
-    return encoder_attention(query, key, value, attention_mask, scale=scaling)
+    if not (module.is_causal if is_causal is None else is_causal):
+        return encoder_attention(query, key, value, attention_mask, scale=scaling)
+    # With more keys than queries and no mask, torch lets the first query see only the first key.
+    if attention_mask is None and query.size(2) in (1, key.size(2)):
+        return decode_attention(query, key, value, scale=scaling).transpose(1, 2).contiguous()
+    return None
 
 
 def _is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -29,6 +29,7 @@ from ...packed import (
     check_activations,
     kind_of_dense,
     kinds_for,
+    put_layer,
     tie_shared_matrices,
 )
 
@@ -51,7 +52,7 @@ class Rebuilding:
         modules = dict(model.named_modules())
         for name, heads in manifest.tiled_heads.items():
             if name not in manifest.layers and (place := self._place(name, modules)) is not None:
-                model.set_submodule(place, nn.Sequential(TileValueHeads(*heads), modules[place]))
+                put_layer(model, place, nn.Sequential(TileValueHeads(*heads), modules[place]))
         modules = dict(model.named_modules(remove_duplicate=False))
         matrices: set[str] = set()
         hidden: set[str] = set()
@@ -85,7 +86,7 @@ class Rebuilding:
                     packed[dense].training = dense.training
             except (TypeError, ValueError) as error:
                 raise ValueError(f"the packed {name} cannot be loaded: {error}") from None
-            self._model.set_submodule(place, packed[dense])
+            put_layer(self._model, place, packed[dense])
         model = self._model
         model._keys_to_ignore_on_load_unexpected = self._ignored_keys
         tie_shared_matrices(model)
