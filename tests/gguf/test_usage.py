@@ -167,6 +167,5 @@ def test_a_decode_step_runs_the_fused_kernels(path, contents):
     with torch.profiler.profile() as profile:
         model(PROMPT[:, :1], cache=cache)
     calls = Counter(event.name.removeprefix("cpuops::") for event in profile.events())
-    assert calls["packed_mlp"] == calls["packed_project"] == 2
-    assert calls["packed_linear"] == 3  # the two output projections and the head
-    assert calls["delta_net_step"] == 1
+    assert calls["packed_mlp"] == 2
+    assert calls["gated_delta_rule_update"] == calls["decode_attention"] == 1

@@ -69,10 +69,8 @@ def test_a_language_model(model_type, format):
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
     with native_calls() as calls:
         model(TOKENS[:, :1], cache=found.cache)
-    projections = 3 if model_type == "qwen3_5_text" else 2  # Mistral's are gate and up
-    assert calls["packed_project"] == projections
-    assert calls["packed_mlp"] == (0 if model_type == "mistral" else 2)
-    assert calls["delta_net_step"] == (model_type == "qwen3_5_text")
+    assert calls["packed_mlp"] == 2
+    assert calls["decode_attention"] + calls["gated_delta_rule_update"] == 2
 
 
 ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -206,7 +206,7 @@ def test_copies_and_a_second_patch(steer, monkeypatch):
     assert kernels_of(copies[0])["gated_delta_rule"]
 
 
-@pytest.mark.parametrize("place", ["a norm's helper", "a function of torch's", "its rule's helper"])
+@pytest.mark.parametrize("place", ["a norm's helper", "an MLP's activation", "its rule's helper"])
 def test_a_compiled_model_notices(place, steer):
     family, holder, name, kernel = PLACES[place]
     options = {"num_hidden_layers": 1} if family != "qwen3_5" else {}

@@ -157,7 +157,7 @@ def test_a_converted_model(tmp_path):
     model.model.layers[0].mlp.gate_up_proj.weight.data = ternary(96, 128, codes=3)[1].float()
     assert cpuops.pq2.convert(model).converted
     again = reloaded(model, tmp_path)
-    cpuops.patch(model)
+    cpuops.transformers.fuse(model)
     assert_same_model(again, model)
 
 

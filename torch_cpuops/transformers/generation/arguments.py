@@ -89,7 +89,7 @@ def _norm(module: Any, gate_activation: str | None = None) -> Arguments:
 
 
 def _attention(module: Any) -> Half:
-    require_stock(module, "Attention")
+    _require(is_stock(module, "Attention"), module)
     gated = module.config.model_type.startswith("qwen3_5")
     if module.training and module.attention_dropout:
         raise NotEquivalent("its attention is training with dropout")
