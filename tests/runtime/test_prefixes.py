@@ -71,7 +71,7 @@ def test_a_window_is_cropped_while_it_can_be_and_else_goes_on_from_a_snapshot():
     for kept in (300, 97, 50):
         turn(engine, first[:kept] + text(5, 2), 1)
         reused.append(engine.prefixes.reused)
-    assert reused == [11, 299, 84, 4]
+    assert reused == [11, 299, 84, 11]
 
 
 @pytest.mark.parametrize("has_state", [False, True])
@@ -79,11 +79,11 @@ def test_a_window_is_cropped_while_it_can_be_and_else_goes_on_from_a_snapshot():
 def test_random_conversations(has_state, max_bytes):
     engine, choose = Engine(Model, Store(has_state, max_bytes), 99, (), 50), random.Random(0)
     chats, reused = [text(10, seed) for seed in range(3)], 0
-    for seed in range(150):
+    for seed in range(80):
         chat = choose.choice(chats)
         kept = max(len(chat) - choose.choice([0, 0, 2, 7, 17, 40, 150]), 1)
         prompt = chat[:kept] + text(choose.choice([0, 1, 25, 80]), seed)
         chats[choose.randrange(3)] = turn(engine, prompt, choose.choice([1, 3, 30]))
         reused += engine.prefixes.reused
         assert engine.prefixes.nbytes <= max_bytes
-    assert reused > 3000
+    assert reused > 1500

@@ -31,7 +31,7 @@ def test_samples_follow_the_distribution_of_transformers(sampling):
     )
     expected = processors(torch.tensor([history]), logits[None].clone())[0].softmax(0)
     generator = torch.Generator().manual_seed(0)
-    draws = torch.tensor([sampling.choose(logits, history, generator) for _ in range(2000)])
+    draws = torch.tensor([sampling.choose(logits, history, generator) for _ in range(4000)])
     shares = draws.bincount(minlength=8) / len(draws)
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.03, rtol=0)

@@ -89,12 +89,11 @@ def test_rows_end_one_by_one_and_are_streamed(pad):
 
 
 def test_stop_strings_beside_a_callers_criterion(monkeypatch):
-    monkeypatch.setattr(transformers.GenerationMixin, "_has_unfinished_sequences", None)
+    monkeypatch.setattr(transformers.generation.utils, "StopCheck", None)  # of the stock loop
     (model, _), seen = pair("qwen2"), []
-    words = tokenizers.models.WordLevel(
-        {f"<{i}>": i for i in range(model.config.vocab_size)}, "<0>"
-    )
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    words = {f"<{i}>": i for i in range(model.config.vocab_size)} | {"abcdef": 9999}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
     free = answer(model, prompt(5), 6)[0]
     options = {"tokenizer": tokenizer, "stop_strings": f"<{free[0, 7]}>"}
     criteria = [lambda tokens, _: seen.append(tokens.size(1)) or False]
@@ -132,12 +131,12 @@ def test_a_models_own_inputs_may_reset_the_cache():
 
 @pytest.mark.parametrize("name", ["generate", "_sample", "_update_model_kwargs_for_generation"])
 def test_a_method_that_a_library_has_replaced_is_called(name, monkeypatch):
-    def replaced(self, *args, stock=getattr(transformers.GenerationMixin, name), **kwargs):
+    def replaced(self, *args, **kwargs):
         assert "custom_generate" not in kwargs
         calls.append(name)
         return stock(self, *args, **kwargs)
 
-    (model, dense), calls = pair("qwen2"), []
+    (model, dense), calls, stock = pair("qwen2"), [], getattr(transformers.GenerationMixin, name)
     expected = answer(dense, prompt(7))
     monkeypatch.setattr(type(model), name, replaced)
     with planned() as counts:

@@ -103,8 +103,8 @@ def generate_with(model: Any, plan: Plan | None, /, *args: Any, **kwargs: Any) -
     steps = _Steps(plan, call)
     no_hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
     twin = _with_attributes(kind, vars(model) | no_hooks | {"_compiled_call_impl": None})
-    processors = twin._get_logits_processor
-    twin._get_logits_processor = lambda *a, **k: with_our_sampler(processors(*a, **k))
+    if processors := getattr(twin, "_get_logits_processor", None):  # beams and drafts use it too
+        twin._get_logits_processor = lambda *a, **k: with_our_sampler(processors(*a, **k))
     twin.forward = steps
     try:
         return kind.generate(twin, *args, **kwargs)
@@ -113,7 +113,7 @@ def generate_with(model: Any, plan: Plan | None, /, *args: Any, **kwargs: Any) -
             void(cache)
         raise
     finally:
-        del twin._get_logits_processor  # whose cycle would keep the weights
+        vars(twin).pop("_get_logits_processor", None)  # whose cycle would keep the weights
         for cache, originals in list(steps.loans.items()):
             give_back(cache, originals)
 

@@ -75,7 +75,8 @@ class Plan:
     @property
     def is_repeatable(self) -> bool:
         is_whole = self._is_valid and self.has_all_layers and self.angles.are_fixed
-        return is_whole and may_fuse(self.model.model.embed_tokens)
+        table = self.model.model.embed_tokens
+        return is_whole and isinstance(table, torch.nn.Embedding) and may_fuse(table)
 
     @property
     def constants(self) -> list[Tensor]:
