@@ -7,12 +7,11 @@
 #include "kernels/attention.h"
 #include "kernels/conv.h"
 #include "kernels/delta_rule.h"
-#include "kernels/dots.h"
+#include "kernels/dense.h"
 #include "kernels/linear/linear.h"
 #include "kernels/norm.h"
 #include "kernels/recurrent.h"
 #include "kernels/tile.h"
-#include "kernels/widened.h"
 
 namespace cpuops {
 
@@ -27,8 +26,8 @@ struct Isa {
   const ConvKernels& conv;
   const NormKernels& norm;
   const AttentionKernels& attention;
-  const WidenedKernels& widened;
-  const DotKernels& dots;
+  const DenseKernels& widened;
+  const DenseKernels& dots;
   const linear::FormatTable& formats;
   const linear::RotationKernels& rotation;
   const linear::FloatKernels& linear_float;

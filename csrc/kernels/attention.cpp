@@ -1,7 +1,7 @@
 #include "kernels/attention.h"
 
 #include "kernels/attention_products.h"
-#include "simd/math.h"
+#include "kernels/curves.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {
@@ -43,6 +43,10 @@ void hide(float* scores, const uint8_t* mask, int64_t count) {
   for (; i + kLanes <= count; i += kLanes)
     store(scores + i, load_bytes(mask + i) == 0 ? splat(kNoScore) : load(scores + i));
   for (; i < count; ++i) scores[i] = mask[i] ? scores[i] : kNoScore;
+}
+
+void cap(float* scores, int64_t count, SoftCap curve) {
+  for (int64_t i = 0; i < count; i += kLanes) store(scores + i, curve.value(load(scores + i)));
 }
 
 // The largest of the first `seen` scores. The others, up to `count`, become no score.
@@ -107,25 +111,32 @@ struct Pass {
   }
 
   void summarize(int64_t span, float* summaries) const {
-    const int64_t first = span * kSpanKeys, count = lesser(kSpanKeys, tile.last_sees() - first);
+    const int64_t first = span == tile.first_span() ? tile.begin(0) : span * kSpanKeys;
+    const int64_t count = lesser((span + 1) * kSpanKeys, tile.end(tile.tokens - 1)) - first;
     const Matrix keys = tile.keys.from(first), values = tile.values.from(first);
-    score({keys, values, count, tile.key_size}, tile.queries(), queries, scores, square);
+    // A key keeps its lane wherever a window begins, since the weights are summed lane by lane.
+    const int64_t lead = first % kLanes, origin = first - lead, columns = lead + count;
+    const Rows of_keys = {scores.data + lead, scores.stride};
+    score({keys, values, count, tile.key_size}, tile.queries(), queries, of_keys, square);
     for (int64_t t = 0, query = 0; t < tile.tokens; ++t) {
-      const int64_t seen = lesser(tile.sees(t) - first, count);
+      const int64_t passed = lesser(tile.begin(t) - origin, columns),
+                    seen = lesser(tile.end(t) - origin, columns);
       for (int64_t h = 0; h < tile.heads; ++h, ++query) {
-        if (tile.mask.data) hide(scores[query], tile.mask.of(t, h) + first, count);
-        summary_of(tile, summaries, query).largest() = largest_of(scores[query], seen, count);
+        if (tile.softcap > 0) cap(of_keys[query], count, SoftCap(tile.softcap * kLog2E));
+        if (tile.mask.data) hide(of_keys[query], tile.mask.of(t, h) + first, count);
+        for (int64_t i = 0; i < passed; ++i) scores[query][i] = kNoScore;
+        summary_of(tile, summaries, query).largest() = largest_of(scores[query], seen, columns);
       }
     }
     // In a loop of its own, so that no row's exponentials wait for its largest score.
     for (int64_t query = 0; query < tile.queries(); ++query) {
       const Summary summary = summary_of(tile, summaries, query);
-      summary.total() = weigh(scores[query], count, summary.largest());
+      summary.total() = weigh(scores[query], columns, summary.largest());
       if (tile.queries() <= kFewQueries) continue;
       for (int64_t row = query; row < count; row += tile.queries())
         prefetch_row(values, row, tile.value_size);
     }
-    mix({values, keys.from(count), count, tile.value_size}, tile.queries(), scores,
+    mix({values, keys.from(count), count, tile.value_size}, tile.queries(), of_keys,
         {summaries, tile.summary_floats()}, square);
   }
 
@@ -147,7 +158,7 @@ int64_t scratch_floats(const AttentionTile& tile) {
 
 void summarize(const AttentionTile& tile, int64_t first, int64_t last, float* summaries,
                float* scratch) {
-  if (first >= lesser(last, tile.spans())) {
+  if (first >= lesser(last, tile.end_span())) {
     std::memset(summaries, 0, tile.queries() * tile.summary_floats() * sizeof(float));
     return;
   }
@@ -155,10 +166,16 @@ void summarize(const AttentionTile& tile, int64_t first, int64_t last, float* su
   const Pass pass(tile, arena);
   pass.read_queries();
   pass.summarize(first, summaries);
-  for (int64_t span = first + 1; span < lesser(last, tile.spans()); ++span) {
+  for (int64_t span = first + 1; span < lesser(last, tile.end_span()); ++span) {
     pass.summarize(span, pass.latest);
     fold(tile, summaries, pass.latest);
   }
+}
+
+// Of a sink, beside the weights of a query's keys.
+CPUOPS_INLINE float sink_weight(Matrix sink, const Summary& summary, float* scratch) {
+  load_tile(sink, 1, 1, scratch, 0);
+  return exp(splat(scratch[0] - summary.largest() / kLog2E))[0];
 }
 
 void finish(const AttentionTile& tile, float* summaries, int64_t count, float* scratch) {
@@ -166,6 +183,8 @@ void finish(const AttentionTile& tile, float* summaries, int64_t count, float* s
     fold(tile, summaries, summaries + set * tile.queries() * tile.summary_floats());
   for (int64_t query = 0; query < tile.queries(); ++query) {
     const Summary summary = summary_of(tile, summaries, query);
+    if (tile.sinks.data && summary.total() != 0)
+ summary.total() += sink_weight(tile.sinks.from(0, query % tile.heads), summary, scratch);
     const bool is_gated = tile.gate.first.data;
     if (is_gated)
       load_tile(tile.gate.across(query % tile.heads).from(query / tile.heads), 1, tile.value_size,

@@ -3,7 +3,8 @@
 // Note [Spans of keys]
 // Keys are taken in spans at fixed positions. Each span has a softmax of its own, a summary, and
 // the summaries are folded in order. So a query's bits depend neither on the queries beside it nor
-// on whether one thread or many went through its keys.
+// on whether one thread or many went through its keys. A window leaves the spans where they are,
+// and keys that it hides from a whole tile are never read.
 #pragma once
 
 #include "kernels/matrix.h"
@@ -36,20 +37,26 @@ struct MaskRows {
 
 struct AttentionTile {
   int64_t tokens, heads, key_size, value_size;
-  int64_t first_sees;  // keys, or under 1 for padding
-  bool is_causal;      // each later token sees one more key
+  // The first token sees the keys from `first_begin` up to `first_end`, and each later token those
+  // one further on, as far as they lie between 0 and `positions`.
+  int64_t positions, first_begin, first_end;
   float scale;
+  float softcap;  // scores become softcap·tanh(score / softcap), unless it is 0
   TokenHeads q, out;
   TokenHeads gate;      // its sigmoid multiplies the result; may be absent
   Matrix keys, values;  // a row for each position
   MaskRows mask;        // hides some of the keys that a token sees
+  Matrix sinks;  // a row with each head's score for one more key, whose value is zero; may be absent
 
   CPUOPS_SHARED int64_t queries() const { return tokens * heads; }
-  CPUOPS_SHARED int64_t sees(int64_t token) const { return first_sees + is_causal * token; }
-  CPUOPS_SHARED int64_t last_sees() const { return sees(tokens - 1); }
-  CPUOPS_SHARED int64_t spans() const {
-    return last_sees() > 0 ? ceil_div(last_sees(), kSpanKeys) : 0;
+  CPUOPS_SHARED int64_t begin(int64_t token) const { return within_keys(first_begin + token); }
+  CPUOPS_SHARED int64_t end(int64_t token) const { return within_keys(first_end + token); }
+  CPUOPS_SHARED int64_t within_keys(int64_t position) const {
+    return position < 0 ? 0 : position < positions ? position : positions;
   }
+  // The spans in which some token sees a key.
+  CPUOPS_SHARED int64_t first_span() const { return begin(0) / kSpanKeys; }
+  CPUOPS_SHARED int64_t end_span() const { return ceil_div(end(tokens - 1), kSpanKeys); }
   // Of one query: its weighted values, then a line with its largest score and its total weight.
   CPUOPS_SHARED int64_t summary_floats() const {
     return round_up(value_size, kLineFloats) + kLineFloats;
@@ -59,7 +66,8 @@ struct AttentionTile {
 struct AttentionKernels {
   double (*key_time)(int64_t queries, int64_t sizes);  // rough nanoseconds; sizes is K + V
   int64_t (*scratch_floats)(const AttentionTile&);
-  // Writes each query's summary of the spans from `first` up to `last`.
+  // Writes each query's summary of the spans from `first` up to `last`. None is before the tile's
+  // first.
   void (*summarize)(const AttentionTile&, int64_t first, int64_t last, float* summaries,
                     float* scratch);
   // Folds `count` sets of summaries into the first, and writes the results. A query that saw no

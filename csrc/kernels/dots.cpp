@@ -1,11 +1,13 @@
-#include "kernels/dots.h"
-
+#include "kernels/dense.h"
 #include "kernels/elements.h"
+#include "kernels/tile.h"
 
 namespace cpuops::CPUOPS_ISA {
 namespace {
 
-constexpr int kWidth = 4, kHeight = kRegisters / 8;
+// A register tile holds its sums, a vector of each row and one of the weights.
+constexpr int kWidth = 4, kHeight = (kRegisters - 1) / (kWidth + 1);
+constexpr int64_t kMostRows = 24, kOutputs = kLineFloats;
 
 template <int Height, class T>
 CPUOPS_INLINE void tile(const float* x, int64_t x_stride, const T* const (&weights)[kWidth],
@@ -34,34 +36,46 @@ CPUOPS_INLINE void tile(const float* x, int64_t x_stride, const T* const (&weigh
   CPUOPS_UNROLL
   for (int r = 0; r < Height; ++r) {
     CPUOPS_UNROLL
-    for (int n = 0; n < kWidth; ++n) sums[r * kDotOutputs + n] = reduce_add(dots[r][n]);
+    for (int n = 0; n < kWidth; ++n) sums[r * kOutputs + n] += reduce_add(dots[r][n]);
   }
 }
 
-void multiply(Matrix x, int64_t rows, Matrix weight, int64_t outputs, int64_t inputs, float* sums) {
-  with_element(weight.dtype, [&]<class T>(T) {
-    const int64_t next_bytes = kWidth * weight.row_stride * sizeof(T);
-    for (int64_t first = 0; first < outputs; first += kWidth) {
-      const T* weights[kWidth];  // past the last output, that one again
-      for (int n = 0; n < kWidth; ++n)
-        weights[n] = static_cast<const T*>(weight.from(lesser(first + n, outputs - 1)).data);
-      for (int64_t r = 0; r < rows;) {
-        const float* const row = static_cast<const float*>(x.from(r).data);
-        float* const to = sums + r * kDotOutputs + first;
-        const bool is_tall = rows - r >= kHeight;
-        is_tall ? tile<kHeight>(row, x.row_stride, weights, next_bytes, inputs, to)
-                : tile<1>(row, x.row_stride, weights, next_bytes, inputs, to);
-        r += is_tall ? kHeight : 1;
-      }
-    }
+template <int Height, class T>
+CPUOPS_INLINE void band(Matrix x, int64_t rows, const T* const (&weights)[kWidth],
+                        int64_t next_bytes, int64_t inputs, float* sums) {
+  for (; rows >= Height; rows -= Height, x = x.from(Height), sums += Height * kOutputs)
+    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs, sums);
+  if constexpr (Height > 1) band<(Height + 1) / 2>(x, rows, weights, next_bytes, inputs, sums);
+}
+
+template <class T>
+void multiply_line(const DenseTile& all, int64_t first, int64_t outputs) {
+  float sums[kMostRows * kOutputs];
+  std::memset(sums, 0, all.rows * kOutputs * sizeof(float));
+  if (all.base.data) load_tile(all.base.from(0, first), all.rows, outputs, sums, kOutputs);
+  const int64_t next_bytes = kWidth * all.weight.row_stride * sizeof(T);
+  for (int64_t n = 0; n < outputs; n += kWidth) {
+    const T* weights[kWidth];  // past the last output, that one again
+    for (int i = 0; i < kWidth; ++i)
+      weights[i] = static_cast<const T*>(all.weight.from(first + lesser(n + i, outputs - 1)).data);
+    band<kHeight>(all.x, all.rows, weights, next_bytes, all.inputs, sums + n);
+  }
+  store_tile(sums, kOutputs, all.rows, outputs, all.out.from(0, first));
+}
+
+void multiply(const DenseTile& all, float*) {
+  with_element(all.weight.dtype, [&]<class T>(T) {
+    for (int64_t n = 0; n < all.outputs; n += kOutputs)
+      multiply_line<T>(all, n, lesser(kOutputs, all.outputs - n));
   });
 }
 
 // Reading the weights takes about as long as eight more rows.
-double time(int64_t rows, int64_t inputs) { return (rows + 8) * (inputs * kFmaTime / kLanes + 1); }
+double time(int64_t rows, int64_t outputs) { return (rows + 8) * outputs * kFmaTime / kLanes; }
 
 }  // namespace
 
-extern const DotKernels dot_kernels = {time, multiply};
+extern const DenseKernels dot_kernels = {{kHeight, kMostRows, kOutputs, kOutputs, 0, time},
+                                         multiply};
 
 }  // namespace cpuops::CPUOPS_ISA

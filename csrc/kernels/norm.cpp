@@ -14,15 +14,28 @@ struct Row {
     x = arena.take(rows.width);
     gate = arena.take(rows.width);
     grad = arena.take(rows.width);
-    load_tile(rows.weight, 1, rows.width, scale, 0);
-    if (!rows.zero_centered) return;
-    for (int64_t i = 0; i < rows.width; i += kLanes) store(scale + i, load(scale + i) + 1.0f);
+    bias = arena.take(rows.width);
+    if (rows.bias.data) load_tile(rows.bias, 1, rows.width, bias, 0);
+    const bool has_weight = rows.weight.data;
+    if (has_weight) load_tile(rows.weight, 1, rows.width, scale, 0);
+    if (has_weight && !rows.zero_centered) return;
+    for (int64_t i = 0; i < rows.width; i += kLanes)
+      store(scale + i, has_weight ? load(scale + i) + 1.0f : splat(1));
+  }
+
+  void subtract_mean() const {
+    Vec sums = {};
+    for (int64_t i = 0; i < rows.width; i += kLanes) sums += load(x + i);
+    const float mean = reduce_add(sums) / rows.width;
+    for (int64_t i = 0; i < rows.width; i += kLanes) store(x + i, load(x + i) - mean);
+    for (int64_t i = rows.width; i < whole_vectors(rows.width); ++i) x[i] = 0;
   }
 
   // Returns 1 / sqrt(mean(x²) + eps).
   float read(int64_t row) const {
     load_tile(rows.x.from(row), 1, rows.width, x, 0);
     if (rows.gate.data) load_tile(rows.gate.from(row), 1, rows.width, gate, 0);
+    if (rows.subtracts_mean) subtract_mean();
     Vec sums[4] = {};  // several, to hide the FMA latency
     int64_t i = 0;
     for (; i + 4 * kLanes <= rows.width; i += 4 * kLanes) {
@@ -36,7 +49,7 @@ struct Row {
   }
 
   const NormRows& rows;
-  float *scale, *x, *gate, *grad;
+  float *scale, *x, *gate, *grad, *bias;
 };
 
 // The curve of a gate that is absent.
@@ -59,6 +72,8 @@ void forward(const NormRows& rows, Matrix out, float* scratch) {
         store(row.x + i,
               load(row.x + i) * inverse * load(row.scale + i) * f.value(load(row.gate + i)));
       }
+      for (int64_t i = 0; rows.bias.data && i < rows.width; i += kLanes)
+        store(row.x + i, load(row.x + i) + load(row.bias + i));
       store_tile(row.x, 0, 1, rows.width, out.from(r));
     }
   });

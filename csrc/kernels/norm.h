@@ -1,4 +1,4 @@
-// RMSNorm over rows: out = x / sqrt(mean(x²) + eps) · scale · f(gate).
+// RMSNorm over rows: out = x / sqrt(mean(x²) + eps) · scale · f(gate) + bias.
 #pragma once
 
 #include "kernels/matrix.h"
@@ -10,8 +10,11 @@ struct NormRows {
   float eps;
   bool zero_centered;  // the scale is 1 + weight
   bool sigmoid_gate;   // f is sigmoid, not SiLU
-  Matrix x, weight;
-  Matrix gate;  // may be absent
+  Matrix x;
+  Matrix weight, gate;  // may be absent
+  // Only in the forward pass:
+  bool subtracts_mean = false;  // from x, first, which makes it LayerNorm
+  Matrix bias = {};
 };
 
 struct NormGradients {
@@ -21,7 +24,7 @@ struct NormGradients {
 };
 
 CPUOPS_SHARED int64_t norm_scratch_floats(int64_t width) {
-  return 4 * round_up(width, kLineFloats);
+  return 5 * round_up(width, kLineFloats);
 }
 
 // Rough nanoseconds for a row of the forward pass.

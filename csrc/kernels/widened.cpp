@@ -1,5 +1,4 @@
-#include "kernels/widened.h"
-
+#include "kernels/dense.h"
 #include "kernels/elements.h"
 #include "kernels/matmul.h"
 #include "kernels/tile.h"
@@ -28,7 +27,7 @@ Scalars widen_rows(Matrix x, int64_t rows, int64_t depth, float* to) {
   return is_transposed ? wide.transposed() : wide.scalars();
 }
 
-void multiply_tile(const WidenedTile& tile, float* memory) {
+void multiply_tile(const DenseTile& tile, float* memory) {
   Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
   const auto for_each_panel = [&](auto body) {
     for (int64_t n = 0; n < tile.outputs; n += kPanelOutputs) {
@@ -37,9 +36,8 @@ void multiply_tile(const WidenedTile& tile, float* memory) {
     }
   };
   for_each_panel([&](int64_t n, int64_t outputs, Rows sums) {
-    Matrix bias = tile.bias.from(0, n);
-    bias.row_stride = 0;
-    if (bias.data) return load_tile(bias, tile.rows, outputs, sums.data, sums.stride);
+    const Matrix base = tile.base.from(0, n);
+    if (base.data) return load_tile(base, tile.rows, outputs, sums.data, sums.stride);
     std::memset(sums.data, 0, tile.rows * sums.stride * sizeof(float));
   });
   for (int64_t k = 0; k < tile.inputs; k += kDepth) {
@@ -65,7 +63,7 @@ double time(int64_t rows, int64_t outputs) { return (rows + 16) * outputs * kFma
 
 }  // namespace
 
-extern const WidenedKernels widened_kernels = {
+extern const DenseKernels widened_kernels = {
     {kTileRows, kMostRows, kPanelOutputs, kMostOutputs, sizeof(Scratch) / sizeof(float), time},
     multiply_tile};
 

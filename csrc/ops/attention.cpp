@@ -48,7 +48,8 @@ Tensor decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   if (starts) attention.starts = firsts.const_data_ptr<int64_t>();
 
   Tensor out = new_tensor(sizes, q.scalar_type());
-  attention.run(active_isa(), View(out));
+  attention.out = View(out);
+  attend(active_isa(), {&attention, 1});
   return out;
 }
 
@@ -75,9 +76,9 @@ Tensor encoder_attention(const Tensor& q, const Tensor& k, const Tensor& v,
 
   Tensor out = new_tensor(
       {attention.batch, attention.tokens, attention.heads, attention.value_size}, q.scalar_type());
-  View by_head(out);
-  std::swap(by_head.strides[1], by_head.strides[2]);
-  attention.run(active_isa(), by_head);
+  attention.out = View(out);
+  std::swap(attention.out.strides[1], attention.out.strides[2]);
+  attend(active_isa(), {&attention, 1});
   return out;
 }
 

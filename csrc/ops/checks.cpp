@@ -27,7 +27,7 @@ void check_memory(const char* name, const Tensor& tensor) {
       tensor.numel() ? (tensor.storage_offset() + extent(tensor)) * tensor.itemsize() : 0;
   TORCH_CHECK_VALUE(needed <= tensor.storage().nbytes(), name, " must have ", needed,
                     " bytes of storage, got ", tensor.storage().nbytes());
-  // Only the decoder can meet one, since its calls do not pass the dispatcher.
+  // Only a program can meet one, since its calls do not pass the dispatcher.
   TORCH_CHECK_TYPE(needed == 0 || tensor.storage().data(), name,
                    " must hold its own values, got a tensor subclass without memory");
 }

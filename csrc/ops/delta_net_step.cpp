@@ -67,7 +67,7 @@ Buffer project_gates(const Isa& isa, const Tensor& x, const Tensor& a_weight,
   const Projection a = Projection::of_dense(a_rows.matrix, heads, x.size(2)),
                    b = Projection::of_dense(b_rows.matrix, heads, x.size(2));
   const Matrix both = float_matrix(gates.data(), 2 * heads);
-  project(isa, rows.matrix, batch, {{&a, both}, {&b, both.from(0, heads)}});
+  project(isa, rows.matrix, batch, {{{a, both}, {b, both.from(0, heads)}}});
   return gates;
 }
 
@@ -108,8 +108,13 @@ Tensor delta_net_step(const Tensor& x, const Tensor& qkv, const Tensor& z, const
   const Buffer gates = project_gates(isa, x, a_weight, b_weight);
   const Matrix both = float_matrix(gates.data(), 2 * net.heads);
   Tensor out = new_like(z);
-  net.run(isa, {batch, 1, View(qkv).matrix(0, 2), View(z).matrix(0, 2), View(out).matrix(0, 2),
-                both, both.from(0, net.heads), conv_view, state_view});
+  const View inputs(qkv), gate(z), result(out);
+  std::vector<DeltaSequence> sequences;
+  for (int64_t i = 0; i < batch; ++i) {
+    sequences.push_back({1, inputs[i].matrix(0, 1), gate[i].matrix(0, 1), result[i].matrix(0, 1), both.from(i),
+                         both.from(i, net.heads), conv_view[i].matrix(1, 0), state_view[i]});
+  }
+  net.run(isa, sequences);
   return out;
 }
 

@@ -1,4 +1,4 @@
-// The checks of a delta net, for the op and for the decoder.
+// The checks of a delta net, for the op and for programs.
 #pragma once
 
 #include "ops/checks.h"

@@ -5,6 +5,7 @@
 #include "ops/packed_matrix.h"
 #include "ops/tensors.h"
 #include "plans/product.h"
+#include "plans/projection.h"
 #include "plans/scheduler.h"
 
 namespace cpuops::linear {

@@ -5,6 +5,7 @@
 #include "ops/packed_matrix.h"
 #include "ops/tensors.h"
 #include "plans/product.h"
+#include "plans/projection.h"
 #include "plans/rows.h"
 
 namespace cpuops::linear {

@@ -7,6 +7,7 @@
 #include "ops/packed_matrix.h"
 #include "ops/tensors.h"
 #include "plans/product.h"
+#include "plans/projection.h"
 #include "plans/rows.h"
 
 namespace cpuops::linear {
@@ -18,11 +19,7 @@ struct Part : Layer {
     TORCH_CHECK_VALUE(0 <= first && first <= last && last <= whole.outputs,
                       "first and last must be in order between 0 and ", whole.outputs, ", got ",
                       first, " and ", last);
-    const int64_t start = first - spare;
-    weights.codes += start / kTile * weights.tile_code_bytes;
-    weights.scales += start / kTile * weights.tile_scale_bytes;
-    bias = bias.from(0, start);
-    outputs = last - start;
+    Layer::operator=(whole.part(first - spare, last - first + spare));
   }
 
   const int64_t spare;

@@ -3,8 +3,7 @@
 
 #include "ops/active_isa.h"
 #include "ops/tensors.h"
-#include "plans/scheduler.h"
-#include "plans/tiling.h"
+#include "plans/dense.h"
 
 namespace cpuops {
 namespace {
@@ -23,25 +22,12 @@ Tensor widened_linear(const Tensor& x, const Tensor& weight, const OptionalTenso
   Tensor out = new_tensor(with_last_axis(x, outputs), x.scalar_type());
   if (out.numel() == 0) return out;
 
-  const WidenedKernels& kernels = active_isa().widened;
+  const Isa& isa = active_isa();
   const RowMajor input(x);
-  const Matrix weights = View(weight).matrix(0, 1), biases = row_of(or_undefined(bias)),
-               result = RowMajor(out).matrix;
-  const Tiling tiling = Tiling::of(kernels.tiles, input.rows, outputs, host::threads());
-  const int64_t columns = ceil_div(outputs, tiling.outputs);
-  const auto tile_of = [&](int64_t item) {
-    const auto [row, end] = tiling.row_batch(item / columns);
-    const int64_t n = item % columns * tiling.outputs;
-    return WidenedTile{end - row,          std::min(tiling.outputs, outputs - n),
-                       input.columns,      input.matrix.from(row),
-                       weights.from(n),    biases.from(0, n),
-                       result.from(row, n)};
-  };
-  const double item_time = tiling.item_time(input.columns);
-  parallel(tiling.row_batches() * columns, item_time, [&](Work& work) {
-    float* const scratch = thread_scratch(kernels.tiles.scratch_floats);
-    work.for_each([&](int64_t item) { kernels.multiply(tile_of(item), scratch); });
-  });
+  const DenseProduct product = {&isa.widened,
+                                {input.rows, outputs, input.columns, input.matrix, View(weight).matrix(0, 1),
+                                 row_of(or_undefined(bias)), RowMajor(out).matrix}};
+  multiply_dense(isa, {&product, 1});
   return out;
 }
 

@@ -14,7 +14,7 @@ constexpr int64_t kTilesForAThread = 8;
 // The queries of a tile share the transposing of its keys, and also the keys that it may skip.
 // `trim` shows in the bits, so a masked call's tiles must not depend on the threads or the batch.
 int64_t most_queries(const Attention& call) {
-  if (call.is_causal) return 96;
+  if (call.is_causal || call.window) return 96;
   if (call.mask) return 128;
   const int64_t all = call.batch * call.heads * call.tokens;
   return std::clamp<int64_t>(all / (kTilesForAThread * available_threads()), 48, 256);
@@ -23,7 +23,7 @@ int64_t most_queries(const Attention& call) {
 // Leaves out the keys at either end that are hidden from all of the tile's queries. If the mask was
 // only padding, nothing is left of it.
 void trim(AttentionTile& tile) {
-  const int64_t positions = tile.first_sees;
+  const int64_t positions = tile.positions;
   int64_t begin = positions, end = 0, patterns = 0;
   const uint8_t* latest = nullptr;
   for (int64_t h = 0; h < tile.heads; ++h) {
@@ -36,24 +36,34 @@ void trim(AttentionTile& tile) {
       begin = first, end = last, latest = row, ++patterns;
     }
   }
-  tile.first_sees = std::max<int64_t>(end - begin, 0);
+  tile.positions = std::max<int64_t>(end - begin, 0);
   tile.keys = tile.keys.from(begin);
   tile.values = tile.values.from(begin);
-  const bool is_padding = patterns == 1 && !std::memchr(latest + begin, 0, tile.first_sees);
+  const bool is_padding = patterns == 1 && !std::memchr(latest + begin, 0, tile.positions);
   tile.mask.data = is_padding ? nullptr : tile.mask.data + begin;
 }
 
 // The tiles of a call. Each is a run of tokens of one key head's group, which reads its keys once.
 class AttentionTiles {
  public:
-  AttentionTiles(const Attention& call, Strided out)
+  explicit AttentionTiles(const Attention& call)
       : call_(call),
-        out_(out),
         group_(call.heads / call.key_heads),
         tokens_(even_share(call.tokens, std::max<int64_t>(most_queries(call) / group_, 1), 1)),
         runs_(ceil_div(call.tokens, tokens_)) {}
 
   int64_t count() const { return call_.batch * call_.key_heads * runs_; }
+
+  // Of one tile.
+  int64_t most_keys() const {
+    const int64_t sides = call_.is_causal ? 1 : 2;
+    return call_.window ? std::min(call_.positions, tokens_ + sides * (call_.window - 1))
+                        : call_.positions;
+  }
+  int64_t most_spans() const {
+    const int64_t reach = std::min(call_.positions, most_keys() + kSpanKeys - 1);
+    return std::max<int64_t>(ceil_div(reach, kSpanKeys), 1);
+  }
 
   AttentionTile operator[](int64_t index) const {
     const int64_t token = index % runs_ * tokens_, key_head = index / runs_ % call_.key_heads;
@@ -62,20 +72,24 @@ class AttentionTiles {
     const auto heads_of = [&](const Strided& all) {
       return TokenHeads{all.matrix(1, 3, {row, key_head * group_, token}), all.strides[2]};
     };
-    AttentionTile tile = {
-        std::min(tokens_, call_.tokens - token),
-        group_,
-        call_.key_size,
-        call_.value_size,
-        call_.positions - start - (call_.is_causal ? call_.tokens - token - 1 : 0),
-        call_.is_causal,
-        call_.scale,
-        heads_of(call_.q),
-        heads_of(out_),
-        heads_of(call_.gate),
-        call_.keys.matrix(2, 3, {row, key_head, start}),
-        call_.values.matrix(2, 3, {row, key_head, start}),
-        {}};
+    const int64_t positions = call_.positions - start, own = positions - call_.tokens + token;
+    const int64_t reach = call_.window ? call_.window : call_.positions + call_.tokens;
+    AttentionTile tile = {.tokens = std::min(tokens_, call_.tokens - token),
+        .heads = group_,
+        .key_size = call_.key_size,
+        .value_size = call_.value_size,
+        .positions = positions,
+        .first_begin = own + 1 - reach,
+        .first_end = own + (call_.is_causal ? 1 : reach),
+        .scale = call_.scale,
+        .softcap = call_.softcap,
+        .q = heads_of(call_.q),
+        .out = heads_of(call_.out),
+        .gate = heads_of(call_.gate),
+        .keys = call_.keys.matrix(2, 3, {row, key_head, start}),
+        .values = call_.values.matrix(2, 3, {row, key_head, start}),
+        .mask = {},
+        .sinks = call_.sinks.from(0, key_head * group_)};
     if (call_.mask) {
       const auto [row_stride, head_stride, token_stride] = call_.mask_strides;
       tile.mask = {call_.mask + row * row_stride + key_head * group_ * head_stride +
@@ -88,48 +102,66 @@ class AttentionTiles {
 
  private:
   const Attention& call_;
-  const Strided out_;
   const int64_t group_, tokens_, runs_;
+};
+
+// A call's place in the job. An item is a tile, or one of its `pieces`, which is then a span.
+struct Share {
+  AttentionTiles tiles;
+  int64_t pieces = 1, piece_floats = 0;
+  int64_t first_item = 0, first_tile = 0, first_float = 0;
 };
 
 }  // namespace
 
-void Attention::run(const Isa& isa, Strided out) const {
-  if (batch * heads * tokens * value_size == 0) return;
+void attend(const Isa& isa, std::span<const Attention> calls) {
   const AttentionKernels& kernels = isa.attention;
-  const AttentionTiles tiles(*this, out);
-  const AttentionTile largest = tiles[0];
-  const int64_t spans = ceil_div(positions, kSpanKeys),
-                scratch_floats = kernels.scratch_floats(largest),
-                tile_floats = largest.queries() * largest.summary_floats();
-  const double time = 200 + positions * kernels.key_time(largest.queries(), key_size + value_size);
-
-  if (spans <= 1 || tiles.count() >= kTilesForAThread * available_threads()) {
-    parallel(tiles.count(), time, [&](Work& work) {
-      const FlushSubnormals flush;
-      float* const scratch = thread_scratch(scratch_floats + tile_floats);
-      work.for_each([&](int64_t index) {
-        const AttentionTile tile = tiles[index];
-        kernels.summarize(tile, 0, spans, scratch + scratch_floats, scratch);
-        kernels.finish(tile, scratch + scratch_floats, 1, scratch);
-      });
-    });
-    return;
+  std::vector<Share> shares;
+  shares.reserve(calls.size());
+  int64_t all_tiles = 0;
+  for (const Attention& call : calls) {
+    if (call.batch * call.heads * call.tokens * call.value_size == 0) continue;
+    shares.push_back({.tiles = AttentionTiles(call), .first_tile = all_tiles});
+    all_tiles += shares.back().tiles.count();
   }
 
-  // Too few tiles for the threads, so each span is an item. Whoever ends a tile's last finishes it.
-  const Buffer summaries(tiles.count() * spans * tile_floats);
-  std::vector<std::atomic<int64_t>> done(tiles.count());
-  parallel(tiles.count() * spans, time / spans, [&](Work& work) {
+  const bool has_few_tiles = all_tiles < kTilesForAThread * available_threads();
+  Weighing weighing;
+  int64_t scratch_floats = 0, most_piece_floats = 0, shared_floats = 0;
+  for (Share& share : shares) {
+    const AttentionTile largest = share.tiles[0];
+    if (has_few_tiles) share.pieces = share.tiles.most_spans();
+    share.piece_floats = largest.queries() * largest.summary_floats();
+    share.first_item = weighing.items();
+    share.first_float = shared_floats;
+    const int64_t items = share.tiles.count() * share.pieces;
+    const double key_time = kernels.key_time(largest.queries(), largest.key_size + largest.value_size);
+    weighing.add(items, (200 + share.tiles.most_keys() * key_time) / share.pieces);
+    if (share.pieces > 1) shared_floats += items * share.piece_floats;
+    scratch_floats = std::max(scratch_floats, kernels.scratch_floats(largest));
+    most_piece_floats = std::max(most_piece_floats, share.piece_floats);
+  }
+
+  const Buffer shared(shared_floats);
+  std::vector<std::atomic<int64_t>> done(shared_floats ? all_tiles : 0);
+  parallel(weighing, [&](Work& work) {
     const FlushSubnormals flush;
-    float* const scratch = thread_scratch(scratch_floats);
+    float* const scratch = thread_scratch(scratch_floats + most_piece_floats);
     work.for_each([&](int64_t item) {
-      const int64_t index = item / spans, span = item % spans;
+      const auto& [tiles, pieces, piece_floats, first_item, first_tile, first_float] =
+          *--std::ranges::upper_bound(shares, item, {}, &Share::first_item);
+      const int64_t index = (item - first_item) / pieces, piece = (item - first_item) % pieces;
       const AttentionTile tile = tiles[index];
-      float* const own = summaries.data() + index * spans * tile_floats;
-      kernels.summarize(tile, span, span + 1, own + span * tile.queries() * tile.summary_floats(),
+      const int64_t span = tile.first_span() + piece;
+      if (pieces == 1) {
+        kernels.summarize(tile, span, tile.end_span(), scratch + scratch_floats, scratch);
+        return kernels.finish(tile, scratch + scratch_floats, 1, scratch);
+      }
+      // Whoever ends a tile's last piece finishes it.
+      float* const own = shared.data() + first_float + index * pieces * piece_floats;
+      kernels.summarize(tile, span, span + 1, own + piece * tile.queries() * tile.summary_floats(),
                         scratch);
-      if (++done[index] == spans) kernels.finish(tile, own, spans, scratch);
+      if (++done[first_tile + index] == pieces) kernels.finish(tile, own, pieces, scratch);
     });
   });
 }

@@ -1,6 +1,8 @@
 // Attention: causal, of the newest tokens to a cache that already holds them, or under a mask.
 #pragma once
 
+#include <span>
+
 #include "isa/isa.h"
 #include "plans/strided.h"
 
@@ -16,8 +18,15 @@ struct Attention {
   // Only if not causal: [batch, heads, tokens, positions], as `MaskRows` has it; may be null.
   const uint8_t* mask = nullptr;
   std::array<int64_t, 3> mask_strides = {};
-
-  void run(const Isa& isa, Strided out) const;
+  // A token sees no key this far from its own position, or further, unless it is 0. Keys that no
+  // token sees need not be in memory.
+  int64_t window = 0;
+  float softcap = 0;  // as in AttentionTile
+  Matrix sinks = {};  // likewise
+  Strided out = {};   // [batch, heads, tokens, size]
 };
+
+// All of the calls in one parallel region.
+void attend(const Isa& isa, std::span<const Attention> calls);
 
 }  // namespace cpuops

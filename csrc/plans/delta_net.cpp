@@ -13,15 +13,15 @@ constexpr int64_t kRunTokens = 32;
 
 float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
 
-float float_at(Matrix floats, int64_t row, int64_t column) {
-  return *static_cast<const float*>(floats.from(row, column).data);
+float& float_at(Matrix floats, int64_t row, int64_t column) {
+  return *static_cast<float*>(floats.from(row, column).data);
 }
 
-// One thread's way through its items.
+// One thread's way through a sequence.
 class Stepper {
  public:
-  Stepper(const Isa& isa, const DeltaNet& net, const DeltaNetCall& call)
-      : isa_(isa), net_(net), call_(call), group_(net.heads / net.key_heads) {
+  Stepper(const Isa& isa, const DeltaNet& net, const DeltaSequence& sequence)
+      : isa_(isa), net_(net), sequence_(sequence), group_(net.heads / net.key_heads) {
     conv_.channels = std::max(net.key_size, net.value_size);
     conv_.taps = conv_.history = net.taps;
     conv_.silu = true;
@@ -34,7 +34,7 @@ class Stepper {
     norm_.weight = net.norm_weight;
 
     const int64_t stride = round_up(conv_.channels, kLineFloats),
-                  run_floats = std::min(call.tokens, kRunTokens) * stride;
+                  run_floats = std::min(sequence.tokens, kRunTokens) * stride;
     scratch_ = thread_scratch(4 * run_floats + std::max({isa.conv.scratch_floats(conv_),
                                                          isa.delta_rule.scratch_floats(rule_),
                                                          norm_scratch_floats(norm_.width)}));
@@ -44,48 +44,49 @@ class Stepper {
     }
   }
 
-  void run(int64_t sequence, int64_t key_head) const {
+  void run(int64_t key_head) const {
     const int64_t keys = net_.key_size, values = net_.value_size;
-    for (int64_t first = 0; first < call_.tokens; first += kRunTokens) {
-      const Range tokens = {first, std::min(first + kRunTokens, call_.tokens)};
-      const int64_t row = sequence * call_.tokens + first;
-      convolve(sequence, tokens, key_head * keys, keys, q_);
-      convolve(sequence, tokens, (net_.key_heads + key_head) * keys, keys, k_);
+    for (int64_t token = first_recorded(); token < 0; ++token) {
+      for (int64_t member = 0; member < group_; ++member) record(key_head * group_ + member, token);
+    }
+    for (int64_t first = 0; first < sequence_.tokens; first += kRunTokens) {
+      const Range tokens = {first, std::min(first + kRunTokens, sequence_.tokens)};
+      convolve(tokens, key_head * keys, keys, q_);
+      convolve(tokens, (net_.key_heads + key_head) * keys, keys, k_);
       for (int64_t member = 0; member < group_; ++member) {
         const int64_t head = key_head * group_ + member;
-        convolve(sequence, tokens, 2 * net_.key_heads * keys + head * values, values, v_);
-        recall(sequence, tokens, head);
+        convolve(tokens, 2 * net_.key_heads * keys + head * values, values, v_);
+        recall(tokens, head);
         NormRows norm = norm_;
         norm.rows = tokens.size();
         norm.x = recalled_;
-        norm.gate = call_.z.from(row, head * values);
+        norm.gate = sequence_.z.from(first, head * values);
         const int64_t place = net_.tiles_heads ? member * net_.key_heads + key_head : head;
-        isa_.norm.forward(norm, call_.out.from(row, place * values), scratch_);
+        isa_.norm.forward(norm, sequence_.out.from(first, place * values), scratch_);
       }
     }
   }
 
  private:
-  void convolve(int64_t sequence, Range tokens, int64_t first, int64_t channels, Matrix to) const {
+  void convolve(Range tokens, int64_t first, int64_t channels, Matrix to) const {
     ConvStrip strip = conv_;
     strip.tokens = tokens.size();
     strip.channels = channels;
-    strip.x = call_.qkv.from(sequence * call_.tokens + tokens.begin, first);
+    strip.x = sequence_.qkv.from(tokens.begin, first);
     strip.weight = net_.conv_weight.from(0, first);
-    strip.initial_state = call_.conv_state.matrix(2, 1, {sequence, first});
+    strip.initial_state = sequence_.conv_state.from(0, first);
     isa_.conv.forward(strip, to, strip.initial_state, scratch_);
   }
 
-  void recall(int64_t sequence, Range tokens, int64_t head) const {
+  void recall(Range tokens, int64_t head) const {
     const float rate = -std::exp(element(net_.A_log, head)), shift = element(net_.dt_bias, head);
-    const Matrix state = call_.state.matrix(2, 3, {sequence, head});
+    const Matrix state = sequence_.state.matrix(1, 2, {head});
     const FlushSubnormals flush;
     for (int64_t i = 0; i < tokens.size(); ++i) {
-      const int64_t token = tokens.begin + i, row = sequence * call_.tokens + token;
-      if (const int64_t place = token - call_.tokens + call_.recorded_tokens; place >= 0)
-        record(state, (place * call_.batch + sequence) * net_.heads + head);
-      const float g = rate * softplus(float_at(call_.a, row, head) + shift);
-      const float beta = 1 / (1 + std::exp(-float_at(call_.b, row, head)));
+      const int64_t token = tokens.begin + i;
+      if (token >= first_recorded()) record(head, token);
+      const float g = rate * softplus(float_at(sequence_.a, token, head) + shift);
+      const float beta = 1 / (1 + std::exp(-float_at(sequence_.b, token, head)));
       const DeltaHead member = {
           v_.from(i), recalled_.from(i), float_matrix(&g, 0), float_matrix(&beta, 0), state, state};
       DeltaGroup rule = rule_;
@@ -96,10 +97,13 @@ class Stepper {
     }
   }
 
-  void record(Matrix state, int64_t index) const {
-    float* to = call_.earlier_states + index * net_.key_size * net_.value_size;
+  int64_t first_recorded() const { return sequence_.tokens - sequence_.recorded_tokens; }
+
+  void record(int64_t head, int64_t token) const {
+    const Matrix state = sequence_.state.matrix(1, 2, {head}),
+                 to = sequence_.earlier_states.matrix(2, 3, {token - first_recorded(), head});
     for (int64_t r = 0; r < net_.key_size; ++r) {
-      for (int64_t c = 0; c < net_.value_size; ++c) *to++ = float_at(state, r, c);
+      for (int64_t c = 0; c < net_.value_size; ++c) float_at(to, r, c) = float_at(state, r, c);
     }
   }
 
@@ -111,7 +115,7 @@ class Stepper {
 
   const Isa& isa_;
   const DeltaNet& net_;
-  const DeltaNetCall& call_;
+  const DeltaSequence& sequence_;
   const int64_t group_;
   // The three kernels' arguments, apart from those that differ between heads.
   ConvStrip conv_ = {};
@@ -123,11 +127,15 @@ class Stepper {
 
 }  // namespace
 
-void DeltaNet::run(const Isa& isa, const DeltaNetCall& call) const {
-  const double item_time = call.tokens * (heads / key_heads) * (1000 + 0.2 * key_size * value_size);
-  parallel(call.batch * key_heads, item_time, [&](Work& work) {
-    const Stepper stepper(isa, *this, call);
-    work.for_each([&](int64_t item) { stepper.run(item / key_heads, item % key_heads); });
+void DeltaNet::run(const Isa& isa, std::span<const DeltaSequence> sequences) const {
+  const double token_time = heads / key_heads * (1000 + 0.2 * key_size * value_size);
+  Weighing weighing;
+  for (const DeltaSequence& sequence : sequences)
+    weighing.add(key_heads, 1 + sequence.tokens * token_time);
+  parallel(weighing, [&](Work& work) {
+    work.for_each([&](int64_t item) {
+      Stepper(isa, *this, sequences[item / key_heads]).run(item % key_heads);
+    });
   });
 }
 

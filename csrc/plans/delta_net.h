@@ -5,19 +5,22 @@
 // through the rule one at a time, so their bits do not depend on how a sequence is cut into calls.
 #pragma once
 
+#include <span>
+
 #include "isa/isa.h"
 #include "plans/strided.h"
 
 namespace cpuops {
 
-struct DeltaNetCall {
-  int64_t batch, tokens;
-  Matrix qkv, z, out;  // a row for each token of each sequence
+struct DeltaSequence {
+  int64_t tokens;
+  Matrix qkv, z, out;  // a row for each token
   Matrix a, b;         // likewise; float32 with a column stride of 1
-  Strided conv_state;  // [batch, channels, taps]
-  Strided state;       // [batch, heads, key_size, value_size], float32
-  // For a rollback, the states before each of the last tokens: contiguous, oldest first.
-  float* earlier_states = nullptr;
+  Matrix conv_state;   // [taps, channels]
+  Strided state;       // [heads, key_size, value_size], float32
+  // For a rollback, the states before each of the last tokens, oldest first. Any that are for
+  // earlier tokens than these get the first state.
+  Strided earlier_states = {};  // [recorded_tokens, heads, key_size, value_size], float32
   int64_t recorded_tokens = 0;
 };
 
@@ -29,7 +32,7 @@ struct DeltaNet {
   bool tiles_heads = false;  // `out` has GGUF's order of heads, [heads / key_heads, key_heads]
 
   int64_t channels() const { return 2 * key_heads * key_size + heads * value_size; }
-  void run(const Isa& isa, const DeltaNetCall& call) const;
+  void run(const Isa& isa, std::span<const DeltaSequence> sequences) const;
 };
 
 }  // namespace cpuops

@@ -17,11 +17,15 @@ class Items {
 
   // `time_factor` is how many such products an item takes.
   void add(const Isa& isa, const Tiling& tiling, const Layer& layer, int time_factor = 1) {
-    const int64_t columns = ceil_div(layer.outputs, tiling.outputs);
+    add(isa, tiling, layer.outputs, time_factor * layer.inputs());
+  }
+
+  void add(const Isa& isa, const Tiling& tiling, int64_t outputs, int64_t inputs) {
+    const int64_t columns = ceil_div(outputs, tiling.outputs);
     const int64_t count = tiling.all_rows ? tiling.row_batches() * columns : 0;
     parts_.push_back(
-        {tiling, layer.outputs, columns, {weighing.items(), weighing.items() + count}});
-    weighing.add(count, time_factor * tiling.item_time(layer.inputs()));
+        {tiling, outputs, columns, {weighing.items(), weighing.items() + count}});
+    weighing.add(count, tiling.item_time(inputs));
     room.fit(isa, tiling);
   }
 

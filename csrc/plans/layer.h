@@ -17,6 +17,14 @@ struct Layer {
 
   int64_t inputs() const { return weights.inputs; }
 
+  // `count` outputs from `first`, which begins a strip.
+  Layer part(int64_t first, int64_t count) const {
+    Layer part = {weights, count, is_ternary, bias.from(0, first)};
+    part.weights.codes += first / kTile * weights.tile_code_bytes;
+    part.weights.scales += first / kTile * weights.tile_scale_bytes;
+    return part;
+  }
+
   // Whether one prepared copy of an input serves both.
   bool takes_input_as(const Layer& other) const {
     const uint8_t *const ours = weights.factors, *const theirs = other.weights.factors;

@@ -1,6 +1,7 @@
 #include "plans/mlp.h"
 
 #include "plans/product.h"
+#include "plans/projection.h"
 #include "plans/rows.h"
 
 namespace cpuops::linear {

@@ -71,6 +71,9 @@ class Multiplier {
   void multiply_into(Matrix out, const Layer& layer, const Tiling& tiling, Range rows,
                      Range outputs);
 
+  // Of the room's size, and free between two items.
+  float* scratch() const { return scratch_; }
+
  private:
   template <class Block>
   Inputs<Block> inputs_of(Range rows);

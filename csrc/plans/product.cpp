@@ -4,40 +4,26 @@
 
 namespace cpuops::linear {
 
-Product::Product(const Isa& isa, Precision precision, std::span<const Destination> destinations)
-    : destinations_(destinations.begin(), destinations.end()) {
+Product::Product(const Isa& isa, Precision precision, std::span<const Destination> destinations,
+ std::vector<DenseProduct> dense)
+    : destinations_(destinations.begin(), destinations.end()), dense_(std::move(dense)) {
   int64_t all_outputs = 0;
   for (const Destination& to : destinations) all_outputs += to.layer->outputs;
   for (const Destination& to : destinations)
     items_.add(isa, tiling_for(isa, precision, *to.layer, to.rows.size(), all_outputs), *to.layer);
+  for (const DenseProduct& product : dense_) product.add_to(items_, isa, all_outputs);
 }
 
 void Product::run(const Operand& x) const {
   parallel(items_.weighing, [&](Work& work) {
     Multiplier multiplier(x, items_.room, 1);
     items_.for_each(work, [&](const Items::Item& item) {
+      if (const int64_t index = item.part - std::ssize(destinations_); index >= 0)
+ return dense_[index].run(item, multiplier.scratch());
       const Destination& to = destinations_[item.part];
       multiplier.multiply_into(to.out.from(item.rows.begin, item.outputs.begin), *to.layer,
                                item.tiling, item.rows.after(to.rows.begin), item.outputs);
     });
-  });
-}
-
-void multiply(const Isa& isa, Matrix x, int64_t all_rows, Precision precision, Rotation rotation,
-              std::span<const Result> results) {
-  std::vector<Destination> left;
-  left.reserve(results.size());
-  for_each_slab(all_rows, [&](int64_t row, int64_t rows) {
-    left.clear();
-    for (const auto& [layer, out] : results) left.push_back({layer, {0, rows}, out.from(row)});
-    for (auto first = left.begin(), last = first; first != left.end(); first = last) {
-      const Layer& leader = *first->layer;
-      last = std::partition(first + 1, left.end(), [&](const Destination& to) {
-        return to.layer->takes_input_as(leader);
-      });
-      Product(isa, precision, {first, last})
-          .run(Operand(isa, x.from(row), rows, leader, precision, rotation));
-    }
   });
 }
 

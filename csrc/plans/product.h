@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "plans/items.h"
+#include "plans/dense.h"
 
 namespace cpuops::linear {
 
@@ -19,25 +19,17 @@ struct Destination {
 // destination's kernel and cuts it into items. It can then run on one operand after another.
 class Product {
  public:
-  Product(const Isa& isa, Precision precision, std::span<const Destination> destinations);
+  // The `dense` products have inputs of their own, and only share the region.
+  Product(const Isa& isa, Precision precision, std::span<const Destination> destinations,
+          std::vector<DenseProduct> dense = {});
 
   void run(const Operand& x) const;
 
  private:
   std::vector<Destination> destinations_;
+  std::vector<DenseProduct> dense_;
   Items items_;
 };
-
-// One layer's result for all the rows.
-struct Result {
-  const Layer* layer;
-  Matrix out;
-};
-
-// out = x·weightᵀ + bias for each. Layers that take their input alike share its preparation and one
-// parallel region.
-void multiply(const Isa& isa, Matrix x, int64_t rows, Precision precision, Rotation rotation,
-              std::span<const Result> results);
 
 // grad_x = Σ grad·weight over the sources, taken back through the rotation. Each source's `out` is
 // its gradient, and all have the same rows.

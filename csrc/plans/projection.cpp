@@ -1,68 +1,58 @@
 #include "plans/projection.h"
 
 #include <cstring>
+#include <utility>
 
 #include "plans/product.h"
 
 namespace cpuops {
-namespace {
 
 using namespace linear;
 
-void project_packed(const Isa& isa, Matrix x, int64_t all_rows, std::span<const Projected> alike) {
-  const Projection& first = *alike[0].by;
-  std::vector<Result> results(alike.size());
-  for (size_t i = 0; i < alike.size(); ++i) results[i] = {&alike[i].by->layer, alike[i].out};
-  multiply(isa, x, all_rows, first.precision, first.rotation, results);
+bool Projection::takes_input_as(const Projection& other) const {
+  const Rotation &ours = rotation, &theirs = other.rotation;
+  return precision == other.precision && ours.size == theirs.size &&
+         (ours.signs == theirs.signs || std::memcmp(ours.signs, theirs.signs, ours.features) == 0) &&
+         layer.takes_input_as(other.layer);
 }
 
-void project_dense(const Isa& isa, Matrix x, int64_t all_rows, std::span<const Projected> dense) {
-  constexpr int64_t kRows = 16;
-  const auto columns_of = [](const Projected& one) {
-    return ceil_div(one.by->outputs(), kDotOutputs);
-  };
-  int64_t columns = 0;
-  for (const Projected& one : dense) columns += columns_of(one);
-  const int64_t inputs = dense[0].by->inputs();
-  const double item_time = kDotOutputs * isa.dots.time(std::min(all_rows, kRows), inputs);
-  parallel(ceil_div(all_rows, kRows) * columns, item_time, [&](Work& work) {
-    float sums[kRows * kDotOutputs] = {}, bias[kDotOutputs] = {};
-    work.for_each([&](int64_t item) {
-      const Projected* one = dense.data();
-      int64_t column = item % columns;
-      while (column >= columns_of(*one)) column -= columns_of(*one++);
-      const int64_t row = item / columns * kRows, rows = std::min(kRows, all_rows - row);
-      const int64_t first = column * kDotOutputs,
-                    outputs = std::min(kDotOutputs, one->by->outputs() - first);
-      isa.dots.multiply(x.from(row), rows, one->by->dense.from(first), outputs, inputs, sums);
-      if (one->by->layer.bias.data) {
-        isa.tile.load(one->by->layer.bias.from(0, first), 1, outputs, bias, 0);
-        for (int64_t i = 0; i < rows * kDotOutputs; ++i) sums[i] += bias[i % kDotOutputs];
-      }
-      isa.tile.store(sums, kDotOutputs, rows, outputs, one->out.from(row, first));
-    });
+void project(const Isa& isa, Matrix all_x, int64_t all_rows, std::span<const Projected> all) {
+  std::vector<const Projected*> left;
+  std::vector<Destination> alike;
+  std::vector<DenseProduct> dense;
+  left.reserve(all.size());
+  alike.reserve(all.size());
+  for_each_slab(all_rows, [&](int64_t row, int64_t rows) {
+    const Matrix x = all_x.from(row);
+    for (const Projected& one : all) {
+      const Projection& by = one.by;
+      by.dense.data
+          ? dense.push_back(DenseProduct::of_floats(
+                isa, {rows, by.outputs(), by.inputs(), x, by.dense, by.layer.bias, one.out.from(row)}))
+          : left.push_back(&one);
+    }
+    if (left.empty()) multiply_dense(isa, std::exchange(dense, {}));
+    while (!left.empty()) {
+      const Projection& leader = left[0]->by;
+      const auto end = std::partition(left.begin() + 1, left.end(), [&](const Projected* one) {
+        return one->by.takes_input_as(leader);
+      });
+      alike.clear();
+      for (const Projected* one : std::span(left.begin(), end))
+        alike.push_back({&one->by.layer, {0, rows}, one->out.from(row)});
+      left.erase(left.begin(), end);
+      Product(isa, leader.precision, alike, std::exchange(dense, {}))
+          .run(Operand(isa, x, rows, leader.layer, leader.precision, leader.rotation));
+    }
   });
 }
 
-}  // namespace
-
-bool Projection::is_alike(const Projection& other) const {
-  const Rotation &ours = rotation, &theirs = other.rotation;
-  return !dense.data && !other.dense.data && precision == other.precision &&
-         ours.size == theirs.size &&
-         (ours.signs == theirs.signs || std::memcmp(ours.signs, theirs.signs, ours.features) == 0);
-}
-
-void project(const Isa& isa, Matrix x, int64_t rows, std::initializer_list<Projected> all) {
-  std::vector<Projected> left(all);
-  std::erase_if(left, [](const Projected& one) { return !one.by; });
-  for (auto first = left.begin(), last = first; first != left.end(); first = last) {
-    const Projection& leader = *first->by;
-    last = std::partition(first + 1, left.end(), [&](const Projected& one) {
-      return leader.dense.data ? one.by->dense.data != nullptr : leader.is_alike(*one.by);
-    });
-    (leader.dense.data ? project_dense : project_packed)(isa, x, rows, {first, last});
-  }
+void linear::multiply(const Isa& isa, Matrix x, int64_t rows, Precision precision,
+                      Rotation rotation, std::span<const Result> results) {
+  std::vector<Projected> all;
+  all.reserve(results.size());
+  for (const auto& [layer, out] : results) all.push_back({{*layer, precision, rotation}, out});
+  project(isa, x, rows, all);
 }
 
 }  // namespace cpuops

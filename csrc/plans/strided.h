@@ -12,6 +12,11 @@ struct Strided {
   DType dtype = {};
   std::array<int64_t, 4> strides = {};
 
+  // The other axes, at one place of the first.
+  Strided operator[](int64_t index) const {
+    return {matrix(0, 0, {index}).data, dtype, {strides[1], strides[2], strides[3]}};
+  }
+
   // The matrix along two axes whose corner is at `index`.
   Matrix matrix(int row_axis, int column_axis, std::array<int64_t, 4> index = {}) const {
     if (!data) return {};

@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "plans/packing.h"
 #include "plans/product.h"
+#include "plans/projection.h"
 
 namespace cpuops::test {
 namespace {

@@ -78,7 +78,7 @@ void AttentionMixer::run(const Step& step, const Cache& cache, const Activations
   const auto by_head = [&](float* data, int64_t stride, int64_t head_stride) {
     return Strided{data, DType::kFloat32, {step.tokens * stride, head_stride, stride, 1}};
   };
-  const Attention attention = {
+  Attention attention = {
       step.batch,
       heads,
       key_heads,
@@ -94,7 +94,8 @@ void AttentionMixer::run(const Step& step, const Cache& cache, const Activations
       step.starts};
   {
     const Stopwatch watch(step.times.attention);
-    attention.run(isa, by_head(mixed[0], mixed.stride, size));
+    attention.out = by_head(mixed[0], mixed.stride, size);
+ attend(isa, {&attention, 1});
   }
   step.project(mixed, rows, {{&o, out}});
 }
@@ -116,8 +117,15 @@ void DeltaMixer::run(const Step& step, const Cache& cache, const Activations& x,
   }
   {
     const Stopwatch watch(step.times.delta_nets);
-    net.run(step.isa, {step.batch, step.tokens, conv_inputs, gates, mixed, decays, strengths,
-                       cache.first, cache.second, cache.earlier_states, cache.recorded_tokens});
+    const int64_t head = net.key_size * net.value_size, whole = net.heads * head;
+    std::vector<DeltaSequence> sequences;
+    for (int64_t i = 0; i < step.batch; ++i) {
+      const auto own = [&](Matrix all) { return all.from(i * step.tokens); };
+      const Strided earlier = {cache.earlier_states ? cache.earlier_states + i * whole : nullptr, DType::kFloat32, {step.batch * whole, head, net.value_size, 1}};
+      sequences.push_back({step.tokens, own(conv_inputs), own(gates), own(mixed), own(decays), own(strengths),
+                       cache.first[i].matrix(1, 0), cache.second[i], earlier, cache.recorded_tokens});
+    }
+    net.run(step.isa, sequences);
   }
   step.project(mixed, rows, {{&o, out}});
 }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <vector>
 
 #include "plans/memory.h"
 #include "plans/projection.h"
@@ -41,8 +42,10 @@ struct Step {
 
   int64_t rows() const { return batch * tokens; }
 
-  void project(Matrix x, int64_t rows, std::initializer_list<Projected> all) const {
+  void project(Matrix x, int64_t rows, std::initializer_list<std::pair<const Projection*, Matrix>> given) const {
     const Stopwatch watch(times.products);
+    std::vector<Projected> all;
+    for (const auto& [by, out] : given) { if (by) all.push_back({*by, out}); }
     cpuops::project(isa, x, rows, all);
   }
 };
