@@ -26,10 +26,13 @@ void project(const Isa& isa, Matrix all_x, int64_t all_rows, std::span<const Pro
     const Matrix x = all_x.from(row);
     for (const Projected& one : all) {
       const Projection& by = one.by;
-      by.dense.data
-          ? dense.push_back(DenseProduct::of_floats(
-                isa, {rows, by.outputs(), by.inputs(), x, by.dense, by.layer.bias, one.out.from(row)}))
-          : left.push_back(&one);
+      if (!by.dense.data) {
+        left.push_back(&one);
+        continue;
+      }
+      Matrix bias = by.layer.bias;
+      bias.row_stride = 0;
+      dense.push_back(DenseProduct::of_floats(isa, {rows, by.outputs(), by.inputs(), x, by.dense, bias, one.out.from(row)}));
     }
     if (left.empty()) multiply_dense(isa, std::exchange(dense, {}));
     while (!left.empty()) {

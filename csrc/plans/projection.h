@@ -8,7 +8,7 @@
 namespace cpuops {
 
 struct Projection {
-  linear::Layer layer = {};  // of a dense one, only the sizes and the bias, whose row stride is 0
+  linear::Layer layer = {};  // of a dense one, only the sizes and the bias
   linear::Precision precision = {};
   linear::Rotation rotation = {};
   Matrix dense = {};  // [outputs, inputs], or absent

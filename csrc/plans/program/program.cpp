@@ -1,0 +1,172 @@
+#include "plans/program/program.h"
+
+#include <cstring>
+
+#include "plans/program/cache_steps.h"
+#include "plans/program/row_steps.h"
+#include "plans/scheduler.h"
+#include "plans/team.h"
+
+namespace cpuops::program {
+namespace {
+
+// All the steps of a pass take so many rows at a time, which stay in the cache.
+constexpr int64_t kPassRows = 8;
+
+std::vector<Sequence> sequences_of(std::span<const Part> parts) {
+  std::vector<Sequence> sequences;
+  int64_t rows = 0, given_rows = 0;
+  for (const Part& part : parts) {
+    for (int64_t index = 0; index < part.batch; ++index) {
+      Sequence& sequence = sequences.emplace_back(Sequence{&part, index, {rows, rows}, given_rows += part.tokens});
+      rows = sequence.rows.end += part.tokens - sequence.padding();
+    }
+  }
+  return sequences;
+}
+
+// Moves each sequence's rows to the end of its kept ones, and fills the gaps with zeros.
+void restore_padding(const Run& run) {
+  const Matrix out = run.call.out;
+  const int64_t row_bytes = out.row_stride * size_of(out.dtype);
+  int64_t end = 0;
+  for (const Part& part : run.call.parts) end += part.batch * part.kept;
+  for (auto sequence = run.sequences.rbegin(); sequence != run.sequences.rend(); ++sequence) {
+    const Range rows = sequence->rows;
+    if (end == rows.end) return;
+    std::memmove(out.from(end - rows.size()).data, out.from(rows.begin).data, rows.size() * row_bytes);
+    end -= sequence->part->kept;
+    std::memset(out.from(end).data, 0, (sequence->part->kept - rows.size()) * row_bytes);
+  }
+}
+
+}  // namespace
+
+// The buffers of one run. One that is dead serves the next of its width.
+class Program::Memory {
+ public:
+  explicit Memory(Run& run) : run_(run) {}
+
+  // The threads of a pass are at different steps, so only what died before the `stage` is free.
+  void place(const Birth& birth, const Stage& stage) {
+    Matrix& buffer = run_.buffers[birth.buffer];
+    if (birth.over >= 0 || birth.stride == 0) {
+      buffer = birth.over >= 0 ? run_.buffers[birth.over] : run_.call.out;
+      return;
+    }
+    auto block = std::ranges::find_if(blocks_, [&](const Block& block) {
+      return block.stride == birth.stride && block.last_step < stage.steps.begin;
+    });
+    if (block == blocks_.end())
+      block = blocks_.insert(block, {Buffer(run_.rows() * birth.stride + kLineFloats), birth.stride, 0});
+    block->last_step = birth.last_step;
+    buffer = float_matrix(block->memory.data(), birth.stride);
+  }
+
+  // Leaves only the kept rows, in the buffers that `step` or a later one reads.
+  void keep_last_rows(int64_t step) {
+    std::erase_if(blocks_, [&](const Block& block) { return block.last_step < step; });
+    int64_t rows = 0;
+    for (Sequence& sequence : run_.sequences) {
+      const int64_t count = std::min(sequence.part->kept, sequence.rows.size()), first = sequence.rows.end - count;
+      for (size_t i = 0; first != rows && i < blocks_.size(); ++i) {
+        const auto& [memory, stride, last_step] = blocks_[i];
+        std::copy_n(memory.data() + first * stride, count * stride, memory.data() + rows * stride);
+      }
+      sequence.rows = {rows, rows + count};
+      rows += count;
+    }
+  }
+
+ private:
+  struct Block {
+    Buffer memory;
+    int64_t stride, last_step;
+  };
+
+  Run& run_;
+  std::vector<Block> blocks_;
+};
+
+int64_t Program::width(int64_t buffer) const {
+  return buffer >= 0 && buffer < std::ssize(lives_) ? lives_[buffer].width : 0;
+}
+
+Columns Program::read(Columns columns) {
+  Life& life = lives_[columns.buffer];
+  const int64_t step = steps_.size();
+  life.last_reads = life.last_reader == step ? life.last_reads + 1 : 1;
+  life.last_reader = step;
+  return columns;
+}
+
+Columns Program::write(int64_t buffer, int64_t width, std::optional<Columns> over) {
+  const int64_t step = steps_.size();
+  const bool fits = over && over->width == width && this->width(over->buffer) == width;
+  lives_.resize(std::max(buffer + 1, std::ssize(lives_)));
+  lives_[buffer] = {width, step, step, 0};
+  births_.push_back({buffer, step, fits ? over->buffer : -1, round_up(width, kLineFloats)});
+  return {buffer, 0, width};
+}
+
+void Program::finish(Columns result) {
+  // The logits are large, so their product stores them where the caller wants them.
+  const Life life = lives_[result.buffer];
+  const bool is_direct = steps_[life.writer].writes_any_matrix && life.writer >= cut_ &&
+                         life.width == result.width && life.last_reads == 0;
+  if (!is_direct) add(Output{read(result)});
+  plan_memory(is_direct ? result.buffer : -1);
+
+  for (int64_t step = 0; step < std::ssize(steps_); ++step) {
+    const double row_time = steps_[step].row_time;
+    if (step == 0 || step == cut_ || !row_time || !stages_.back().row_time)
+      stages_.push_back({{step, step}, 0});
+    ++stages_.back().steps.end;
+    stages_.back().row_time += row_time;
+  }
+}
+
+void Program::plan_memory(int64_t direct) {
+  std::vector<int64_t> heirs_last_step(lives_.size());
+  for (auto birth = births_.rbegin(); birth != births_.rend(); ++birth) {
+    birth->last_step = std::max(lives_[birth->buffer].last_reader, heirs_last_step[birth->buffer]);
+    if (birth->buffer == direct) birth->stride = 0;
+    if (birth->over < 0) continue;
+    const Life& earlier = lives_[birth->over];
+    if (earlier.last_reader == birth->step && earlier.last_reads == 1) {
+      heirs_last_step[birth->over] = birth->last_step;
+    } else {
+      birth->over = -1;
+    }
+  }
+}
+
+void Program::run_stage(const Stage& stage, const Run& run) const {
+  const auto run_steps = [&](Range rows) {
+    for (int64_t step = stage.steps.begin; step < stage.steps.end; ++step) steps_[step].run(run, rows);
+  };
+  if (!stage.row_time) return run_steps({0, run.rows()});
+  parallel(run.rows(), stage.row_time, [&](Work& work) {
+    for (Range rows; work.next(rows);) {
+      for (int64_t first = rows.begin; first < rows.end; first += kPassRows)
+        run_steps({first, std::min(first + kPassRows, rows.end)});
+    }
+  });
+}
+
+int64_t Program::run(const Call& call) const {
+  Run run = {.call = call, .sequences = sequences_of(call.parts), .buffers = std::vector<Matrix>(lives_.size())};
+  return Team::run([&] {
+    clear_padding(run);
+    Memory memory(run);
+    auto birth = births_.begin();
+    for (const Stage& stage : stages_) {
+      if (stage.steps.begin == cut_) memory.keep_last_rows(cut_);
+      for (; birth != births_.end() && birth->step < stage.steps.end; ++birth) memory.place(*birth, stage);
+      run_stage(stage, run);
+    }
+    restore_padding(run);
+  });
+}
+
+}  // namespace cpuops::program
