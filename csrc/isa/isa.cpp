@@ -20,8 +20,8 @@
   extern const ConvKernels conv_kernels;                                     \
   extern const NormKernels norm_kernels;                                     \
   extern const AttentionKernels attention_kernels;                           \
-  extern const DenseKernels dot_kernels;                                       \
-  extern const DenseKernels widened_kernels;                               \
+  extern const DenseKernels dot_kernels;                                     \
+  extern const DenseKernels widened_kernels;                                 \
   extern const linear::FormatTable format_table;                             \
   extern const linear::RotationKernels rotation_kernels;                     \
   extern const linear::FloatKernels float_kernels;                           \

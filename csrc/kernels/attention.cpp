@@ -184,7 +184,7 @@ void finish(const AttentionTile& tile, float* summaries, int64_t count, float* s
   for (int64_t query = 0; query < tile.queries(); ++query) {
     const Summary summary = summary_of(tile, summaries, query);
     if (tile.sinks.data && summary.total() != 0)
- summary.total() += sink_weight(tile.sinks.from(0, query % tile.heads), summary, scratch);
+      summary.total() += sink_weight(tile.sinks.from(0, query % tile.heads), summary, scratch);
     const bool is_gated = tile.gate.first.data;
     if (is_gated)
       load_tile(tile.gate.across(query % tile.heads).from(query / tile.heads), 1, tile.value_size,

@@ -46,7 +46,8 @@ struct AttentionTile {
   TokenHeads gate;      // its sigmoid multiplies the result; may be absent
   Matrix keys, values;  // a row for each position
   MaskRows mask;        // hides some of the keys that a token sees
-  Matrix sinks;  // a row with each head's score for one more key, whose value is zero; may be absent
+  Matrix
+      sinks;  // a row with each head's score for one more key, whose value is zero; may be absent
 
   CPUOPS_SHARED int64_t queries() const { return tokens * heads; }
   CPUOPS_SHARED int64_t begin(int64_t token) const { return within_keys(first_begin + token); }

@@ -44,7 +44,8 @@ template <int Height, class T>
 CPUOPS_INLINE void band(Matrix x, int64_t rows, const T* const (&weights)[kWidth],
                         int64_t next_bytes, int64_t inputs, float* sums) {
   for (; rows >= Height; rows -= Height, x = x.from(Height), sums += Height * kOutputs)
-    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs, sums);
+    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs,
+                 sums);
   if constexpr (Height > 1) band<(Height + 1) / 2>(x, rows, weights, next_bytes, inputs, sums);
 }
 

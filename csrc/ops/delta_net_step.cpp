@@ -111,8 +111,9 @@ Tensor delta_net_step(const Tensor& x, const Tensor& qkv, const Tensor& z, const
   const View inputs(qkv), gate(z), result(out);
   std::vector<DeltaSequence> sequences;
   for (int64_t i = 0; i < batch; ++i) {
-    sequences.push_back({1, inputs[i].matrix(0, 1), gate[i].matrix(0, 1), result[i].matrix(0, 1), both.from(i),
-                         both.from(i, net.heads), conv_view[i].matrix(1, 0), state_view[i]});
+    sequences.push_back({1, inputs[i].matrix(0, 1), gate[i].matrix(0, 1), result[i].matrix(0, 1),
+                         both.from(i), both.from(i, net.heads), conv_view[i].matrix(1, 0),
+                         state_view[i]});
   }
   net.run(isa, sequences);
   return out;

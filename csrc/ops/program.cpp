@@ -14,21 +14,25 @@ Columns BoundProgram::checked(const char* name, const SpanFields& span) const {
   const auto [buffer, first, width] = span;
   const int64_t whole = program.width(buffer);
   TORCH_CHECK_VALUE(whole > 0 && !routes.contains(buffer), name,
-                    " must be in the buffer of an earlier step that is no Store or Route, got ", buffer);
-  TORCH_CHECK_VALUE(first >= 0 && width > 0 && width <= whole - first, name, " must be some of the ",
-                    whole, " columns of buffer ", buffer, ", got ", width, " from ", first);
+                    " must be in the buffer of an earlier step that is no Store or Route, got ",
+                    buffer);
+  TORCH_CHECK_VALUE(first >= 0 && width > 0 && width <= whole - first, name,
+                    " must be some of the ", whole, " columns of buffer ", buffer, ", got ", width,
+                    " from ", first);
   return {buffer, first, width};
 }
 
 Columns BoundProgram::read(const char* name, const SpanFields& span, std::optional<int64_t> width) {
   const Columns columns = checked(name, span);
-  TORCH_CHECK_VALUE(!width || columns.width == *width, name, " must have ", *width, " columns, got ", columns.width);
+  TORCH_CHECK_VALUE(!width || columns.width == *width, name, " must have ", *width,
+                    " columns, got ", columns.width);
   return program.read(columns);
 }
 
 Columns BoundProgram::write(int64_t buffer, int64_t width, std::optional<Columns> over) {
-  TORCH_CHECK_VALUE(buffer >= 0 && buffer < kMostBuffers && !program.width(buffer) && !result_width_,
-                    "a step must write a new buffer of an unfinished program, got ", buffer);
+  TORCH_CHECK_VALUE(
+      buffer >= 0 && buffer < kMostBuffers && !program.width(buffer) && !result_width_,
+      "a step must write a new buffer of an unfinished program, got ", buffer);
   TORCH_CHECK_VALUE(width > 0 && width <= kMostColumns, "a buffer must have 1 to ", kMostColumns,
                     " columns, got ", width);
   return program.write(buffer, width, over);
@@ -43,10 +47,12 @@ Matrix BoundProgram::vector(const char* name, const OptionalTensor& given,
                     " elements, got ", tensor.sizes());
   int64_t stride = 1;
   if (!tensor.is_contiguous()) {
-    const auto axis = std::ranges::find(tensor.sizes(), size);
-    TORCH_CHECK_VALUE(axis != tensor.sizes().end(), name, " is read in place, so it must be contiguous or a vector, got shape ",
+    const int64_t axis =
+        std::find(tensor.sizes().begin(), tensor.sizes().end(), size) - tensor.sizes().begin();
+    TORCH_CHECK_VALUE(axis < tensor.dim(), name,
+                      " is read in place, so it must be contiguous or a vector, got shape ",
                       tensor.sizes(), " with strides ", tensor.strides());
-    stride = tensor.stride(axis - tensor.sizes().begin());
+    stride = tensor.stride(axis);
   }
   return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor.scalar_type()), 0, stride};
 }
@@ -57,8 +63,8 @@ Projection BoundProgram::projection(const MatrixFields& matrix, const OptionalTe
   if (format) {
     projection.layer = linear::CheckedLayer(held_bytes("data", data), *format, outputs);
     projection.precision = linear::checked_precision(activations);
-    projection.rotation = linear::CheckedRotation(signs ? held_bytes("signs", *signs, at::kChar) : signs,
-                                                  block_size, projection.inputs());
+    projection.rotation = linear::CheckedRotation(
+        signs ? held_bytes("signs", *signs, at::kChar) : signs, block_size, projection.inputs());
   } else {
     check_rank("data", held_floats("data", data), 2, "[N, K]");
     check_shape("data", data, {outputs, data.size(1)}, "[N, K]");

@@ -21,8 +21,9 @@ namespace cpuops::program {
 using SpanFields = std::tuple<int64_t, int64_t, int64_t>;
 using MatrixFields =
     std::tuple<Tensor, std::optional<std::string>, int64_t, std::string, OptionalTensor, int64_t>;
-using PartFields = std::tuple<int64_t, int64_t, int64_t, OptionalTensor, int64_t, std::vector<Tensor>,
-                              std::vector<int64_t>, std::vector<Tensor>, std::vector<Tensor>>;
+using PartFields =
+    std::tuple<int64_t, int64_t, int64_t, OptionalTensor, int64_t, std::vector<Tensor>,
+               std::vector<int64_t>, std::vector<Tensor>, std::vector<Tensor>>;
 
 struct KeyValueShape {
   int64_t layer, heads, key_size, value_size;
@@ -45,7 +46,8 @@ class BoundProgram : public torch::CustomClassHolder {
   Columns write(int64_t buffer, int64_t width, std::optional<Columns> over = {});
 
   // One row with all the elements of a tensor, which must have one of these `sizes`.
-  Matrix vector(const char* name, const OptionalTensor& tensor, std::initializer_list<int64_t> sizes);
+  Matrix vector(const char* name, const OptionalTensor& tensor,
+                std::initializer_list<int64_t> sizes);
   Projection projection(const MatrixFields& matrix, const OptionalTensor& bias = {});
   const Tensor& held_floats(const char* name, const Tensor& tensor);
   Tensor held_bytes(const char* name, const Tensor& tensor, at::ScalarType type = at::kByte);

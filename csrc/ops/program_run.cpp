@@ -20,7 +20,8 @@ struct Totals {
 };
 thread_local Totals totals;
 
-Room checked_room(const Part& part, const Tensor& tensor, int64_t heads, int64_t size, int64_t first) {
+Room checked_room(const Part& part, const Tensor& tensor, int64_t heads, int64_t size,
+                  int64_t first) {
   check_rank("the cache", tensor, 4, "[B, HK, room, D]");
   check_shape("the cache", tensor, {part.batch, heads, tensor.size(2), size}, "[B, HK, room, D]");
   TORCH_CHECK_VALUE(tensor.size(2) >= part.end() - first, "the cache must have room for ",
@@ -29,8 +30,10 @@ Room checked_room(const Part& part, const Tensor& tensor, int64_t heads, int64_t
   return {View::writable(tensor), heads, size, first};
 }
 
-KeyValues checked_key_values(const Part& part, const KeyValueShape& shape, const Tensor* rooms, int64_t first) {
-  const int64_t earliest_seen = std::max(std::ranges::min(part.starts), part.past - (shape.reach - 1));
+KeyValues checked_key_values(const Part& part, const KeyValueShape& shape, const Tensor* rooms,
+                             int64_t first) {
+  const int64_t earliest_seen =
+      std::max(std::ranges::min(part.starts), part.past - (shape.reach - 1));
   const int64_t needed = std::min(earliest_seen, part.past);
   TORCH_CHECK_VALUE(first >= 0 && first <= needed, "the cache of layer ", shape.layer,
                     " must begin at a position from 0 to ", needed, ", got ", first);
@@ -38,10 +41,11 @@ KeyValues checked_key_values(const Part& part, const KeyValueShape& shape, const
           checked_room(part, rooms[1], shape.heads, shape.value_size, first)};
 }
 
-void add_records(const Part& part, const DeltaNet& net, at::ScalarType conv_type, const Tensor& inputs,
-                 const Tensor& rules, States& states) {
+void add_records(const Part& part, const DeltaNet& net, at::ScalarType conv_type,
+                 const Tensor& inputs, const Tensor& rules, States& states) {
   check_dtype("the recorded inputs", inputs, conv_type);
-  check_shape("the recorded inputs", inputs, {part.batch, part.tokens, net.channels()}, "[B, T, C]");
+  check_shape("the recorded inputs", inputs, {part.batch, part.tokens, net.channels()},
+              "[B, T, C]");
   check_dtype("the recorded states", rules, at::kFloat);
   check_rank("the recorded states", rules, 5, "[at most T, B, HV, K, V]");
   states.recorded_tokens = std::min(rules.size(0), part.tokens);
@@ -51,25 +55,33 @@ void add_records(const Part& part, const DeltaNet& net, at::ScalarType conv_type
   TORCH_CHECK_VALUE(inputs.is_contiguous() && rules.is_contiguous(), "records must be contiguous");
   const int64_t head = net.key_size * net.value_size;
   states.conv_inputs = View::writable(inputs);
-  states.earlier_rules = {rules.mutable_data_ptr(), DType::kFloat32, {part.batch * net.heads * head, head, net.value_size, 1}};
+  states.earlier_rules = {rules.mutable_data_ptr(),
+                          DType::kFloat32,
+                          {part.batch * net.heads * head, head, net.value_size, 1}};
 }
 
 Part checked_part(const PartFields& fields, const Expectations& expected, HeldMemory& held) {
   const auto& [batch, tokens, past, starts, kept, caches, firsts, counts, records] = fields;
   TORCH_CHECK_VALUE(batch > 0 && tokens > 0 && tokens <= kMostPositions / batch,
-                    "a part must have 1 to ", kMostPositions, " tokens, got ", batch, " x ", tokens);
-  TORCH_CHECK_VALUE(past >= 0 && past <= kMostPositions, "past must be from 0 to ", kMostPositions, ", got ", past);
+                    "a part must have 1 to ", kMostPositions, " tokens, got ", batch, " x ",
+                    tokens);
+  TORCH_CHECK_VALUE(past >= 0 && past <= kMostPositions, "past must be from 0 to ", kMostPositions,
+                    ", got ", past);
   TORCH_CHECK_VALUE(kept >= 0 && kept <= tokens, "kept must be from 0 to ", tokens, ", got ", kept);
   Part part = {batch, tokens, past, kept, std::vector<int64_t>(batch)};
   if (starts)
-    std::copy_n(checked_starts(starts, batch, kMostPositions).const_data_ptr<int64_t>(), batch, part.starts.begin());
+    std::copy_n(checked_starts(starts, batch, kMostPositions).const_data_ptr<int64_t>(), batch,
+                part.starts.begin());
 
   const size_t entries = expected.caches.size();
   TORCH_CHECK_VALUE(caches.size() == 2 * entries && firsts.size() == entries, "a part must have ",
-                    2 * entries, " caches and ", entries, " firsts, got ", caches.size(), " and ", firsts.size());
-  const size_t nets = std::ranges::count_if(expected.caches, [](const auto& shape) { return std::holds_alternative<DeltaNet>(shape); });
+                    2 * entries, " caches and ", entries, " firsts, got ", caches.size(), " and ",
+                    firsts.size());
+  const size_t nets = std::ranges::count_if(
+      expected.caches, [](const auto& shape) { return std::holds_alternative<DeltaNet>(shape); });
   TORCH_CHECK_VALUE(records.empty() || records.size() == 2 * nets,
-                    "records must be empty, or have two tensors for each delta net, got ", records.size());
+                    "records must be empty, or have two tensors for each delta net, got ",
+                    records.size());
   for (const Tensor& tensor : caches) check_float("the cache", tensor);
   for (const Tensor& tensor : records) check_float("a record", tensor);
   for (const Tensor& count : counts) {
@@ -93,20 +105,23 @@ Part checked_part(const PartFields& fields, const Expectations& expected, HeldMe
     const size_t record = 2 * part.states.size();
     part.states.push_back({View::writable(conv), View::writable(rule)});
     if (!records.empty())
-      add_records(part, net, conv.scalar_type(), records[record], records[record + 1], part.states.back());
+      add_records(part, net, conv.scalar_type(), records[record], records[record + 1],
+                  part.states.back());
   }
   return part;
 }
 
 // A copy, so that nobody can change it once it has been checked.
-std::vector<int64_t> checked_tokens(const OptionalTensor& tokens, int64_t rows, int64_t vocabulary) {
+std::vector<int64_t> checked_tokens(const OptionalTensor& tokens, int64_t rows,
+                                    int64_t vocabulary) {
   check_dtype("tokens", or_undefined(tokens), at::kLong);
   check_shape("tokens", *tokens, {rows}, "[rows]");
   const int64_t *const given = tokens->const_data_ptr<int64_t>(), stride = tokens->stride(0);
   std::vector<int64_t> copy(rows);
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t token = copy[row] = given[row * stride];
-    TORCH_CHECK_INDEX(token >= 0 && token < vocabulary, "tokens must be from 0 to ", vocabulary - 1, ", got ", token);
+    TORCH_CHECK_INDEX(token >= 0 && token < vocabulary, "tokens must be from 0 to ", vocabulary - 1,
+                      ", got ", token);
   }
   return copy;
 }
@@ -114,8 +129,9 @@ std::vector<int64_t> checked_tokens(const OptionalTensor& tokens, int64_t rows, 
 std::vector<Matrix> checked_inputs(const std::vector<Tensor>& inputs, int64_t rows,
                                    const Expectations& expected, HeldMemory& held) {
   std::vector<Matrix> matrices(inputs.size());
-  for (const auto [index, width] : expected.input_widths) {
-    TORCH_CHECK_VALUE(index < std::ssize(inputs), "inputs must have at least ", index + 1, " tensors, got ", inputs.size());
+  for (const auto& [index, width] : expected.input_widths) {
+    TORCH_CHECK_VALUE(index < std::ssize(inputs), "inputs must have at least ", index + 1,
+                      " tensors, got ", inputs.size());
     check_float("an input", inputs[index]);
     check_shape("an input", inputs[index], {rows, width}, "[rows, width]");
     held.hold(inputs[index]);
@@ -147,11 +163,17 @@ Tensor BoundProgram::run(const OptionalTensor& tokens, const std::vector<Tensor>
     rows += part.batch * part.tokens;
     kept_rows += part.batch * part.kept;
   }
-  const auto ids = expected.vocabulary ? checked_tokens(tokens, rows, *expected.vocabulary) : std::vector<int64_t>();
+  const auto ids = expected.vocabulary ? checked_tokens(tokens, rows, *expected.vocabulary)
+                                       : std::vector<int64_t>();
   const std::vector<Matrix> matrices = checked_inputs(inputs, rows, expected, read);
 
   Tensor out = new_tensor({kept_rows, result_width_}, dtype);
-  const Call call = {active_isa(), parts, ids, matrices, {out.mutable_data_ptr(), dtype_of(dtype), result_width_, 1}, totals.times};
+  const Call call = {active_isa(),
+                     parts,
+                     ids,
+                     matrices,
+                     {out.mutable_data_ptr(), dtype_of(dtype), result_width_, 1},
+                     totals.times};
   check_unmoved(written);  // so the views are of the memory that is held
   totals.waits += program.run(call);
   check_unmoved(written);
@@ -159,7 +181,8 @@ Tensor BoundProgram::run(const OptionalTensor& tokens, const std::vector<Tensor>
               "a float16 cache holds at most 65,504, and this model computed more, or NaN; "
               "use bfloat16 or float32 for the cache, and for the model if that is float16");
   for (size_t i = 0; i < parts.size(); ++i) {
-    const auto& [batch, tokens, past, starts, kept, caches, firsts, counts, records] = given_parts[i];
+    const auto& [batch, tokens, past, starts, kept, caches, firsts, counts, records] =
+        given_parts[i];
     for (const Tensor& count : counts) *count.mutable_data_ptr<int64_t>() += tokens;
   }
   totals.mixers += mixers;

@@ -24,9 +24,10 @@ Tensor widened_linear(const Tensor& x, const Tensor& weight, const OptionalTenso
 
   const Isa& isa = active_isa();
   const RowMajor input(x);
-  const DenseProduct product = {&isa.widened,
-                                {input.rows, outputs, input.columns, input.matrix, View(weight).matrix(0, 1),
-                                 row_of(or_undefined(bias)), RowMajor(out).matrix}};
+  const DenseProduct product = {
+      &isa.widened,
+      {input.rows, outputs, input.columns, input.matrix, View(weight).matrix(0, 1),
+       row_of(or_undefined(bias)), RowMajor(out).matrix}};
   multiply_dense(isa, {&product, 1});
   return out;
 }

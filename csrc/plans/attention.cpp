@@ -75,21 +75,21 @@ class AttentionTiles {
     const int64_t positions = call_.positions - start, own = positions - call_.tokens + token;
     const int64_t reach = call_.window ? call_.window : call_.positions + call_.tokens;
     AttentionTile tile = {.tokens = std::min(tokens_, call_.tokens - token),
-        .heads = group_,
-        .key_size = call_.key_size,
-        .value_size = call_.value_size,
-        .positions = positions,
-        .first_begin = own + 1 - reach,
-        .first_end = own + (call_.is_causal ? 1 : reach),
-        .scale = call_.scale,
-        .softcap = call_.softcap,
-        .q = heads_of(call_.q),
-        .out = heads_of(call_.out),
-        .gate = heads_of(call_.gate),
-        .keys = call_.keys.matrix(2, 3, {row, key_head, start}),
-        .values = call_.values.matrix(2, 3, {row, key_head, start}),
-        .mask = {},
-        .sinks = call_.sinks.from(0, key_head * group_)};
+                          .heads = group_,
+                          .key_size = call_.key_size,
+                          .value_size = call_.value_size,
+                          .positions = positions,
+                          .first_begin = own + 1 - reach,
+                          .first_end = own + (call_.is_causal ? 1 : reach),
+                          .scale = call_.scale,
+                          .softcap = call_.softcap,
+                          .q = heads_of(call_.q),
+                          .out = heads_of(call_.out),
+                          .gate = heads_of(call_.gate),
+                          .keys = call_.keys.matrix(2, 3, {row, key_head, start}),
+                          .values = call_.values.matrix(2, 3, {row, key_head, start}),
+                          .mask = {},
+                          .sinks = call_.sinks.from(0, key_head * group_)};
     if (call_.mask) {
       const auto [row_stride, head_stride, token_stride] = call_.mask_strides;
       tile.mask = {call_.mask + row * row_stride + key_head * group_ * head_stride +
@@ -135,7 +135,8 @@ void attend(const Isa& isa, std::span<const Attention> calls) {
     share.first_item = weighing.items();
     share.first_float = shared_floats;
     const int64_t items = share.tiles.count() * share.pieces;
-    const double key_time = kernels.key_time(largest.queries(), largest.key_size + largest.value_size);
+    const double key_time =
+        kernels.key_time(largest.queries(), largest.key_size + largest.value_size);
     weighing.add(items, (200 + share.tiles.most_keys() * key_time) / share.pieces);
     if (share.pieces > 1) shared_floats += items * share.piece_floats;
     scratch_floats = std::max(scratch_floats, kernels.scratch_floats(largest));

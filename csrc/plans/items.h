@@ -23,8 +23,7 @@ class Items {
   void add(const Isa& isa, const Tiling& tiling, int64_t outputs, int64_t inputs) {
     const int64_t columns = ceil_div(outputs, tiling.outputs);
     const int64_t count = tiling.all_rows ? tiling.row_batches() * columns : 0;
-    parts_.push_back(
-        {tiling, outputs, columns, {weighing.items(), weighing.items() + count}});
+    parts_.push_back({tiling, outputs, columns, {weighing.items(), weighing.items() + count}});
     weighing.add(count, tiling.item_time(inputs));
     room.fit(isa, tiling);
   }

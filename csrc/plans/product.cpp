@@ -5,7 +5,7 @@
 namespace cpuops::linear {
 
 Product::Product(const Isa& isa, Precision precision, std::span<const Destination> destinations,
- std::vector<DenseProduct> dense)
+                 std::vector<DenseProduct> dense)
     : destinations_(destinations.begin(), destinations.end()), dense_(std::move(dense)) {
   int64_t all_outputs = 0;
   for (const Destination& to : destinations) all_outputs += to.layer->outputs;
@@ -19,7 +19,7 @@ void Product::run(const Operand& x) const {
     Multiplier multiplier(x, items_.room, 1);
     items_.for_each(work, [&](const Items::Item& item) {
       if (const int64_t index = item.part - std::ssize(destinations_); index >= 0)
- return dense_[index].run(item, multiplier.scratch());
+        return dense_[index].run(item, multiplier.scratch());
       const Destination& to = destinations_[item.part];
       multiplier.multiply_into(to.out.from(item.rows.begin, item.outputs.begin), *to.layer,
                                item.tiling, item.rows.after(to.rows.begin), item.outputs);

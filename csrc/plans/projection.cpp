@@ -12,7 +12,8 @@ using namespace linear;
 bool Projection::takes_input_as(const Projection& other) const {
   const Rotation &ours = rotation, &theirs = other.rotation;
   return precision == other.precision && ours.size == theirs.size &&
-         (ours.signs == theirs.signs || std::memcmp(ours.signs, theirs.signs, ours.features) == 0) &&
+         (ours.signs == theirs.signs ||
+          std::memcmp(ours.signs, theirs.signs, ours.features) == 0) &&
          layer.takes_input_as(other.layer);
 }
 
@@ -32,7 +33,8 @@ void project(const Isa& isa, Matrix all_x, int64_t all_rows, std::span<const Pro
       }
       Matrix bias = by.layer.bias;
       bias.row_stride = 0;
-      dense.push_back(DenseProduct::of_floats(isa, {rows, by.outputs(), by.inputs(), x, by.dense, bias, one.out.from(row)}));
+      dense.push_back(DenseProduct::of_floats(
+          isa, {rows, by.outputs(), by.inputs(), x, by.dense, bias, one.out.from(row)}));
     }
     if (left.empty()) multiply_dense(isa, std::exchange(dense, {}));
     while (!left.empty()) {
@@ -44,7 +46,7 @@ void project(const Isa& isa, Matrix all_x, int64_t all_rows, std::span<const Pro
       for (const Projected* one : std::span(left.begin(), end))
         alike.push_back({&one->by.layer, {0, rows}, one->out.from(row)});
       left.erase(left.begin(), end);
-      Product(isa, leader.precision, alike, std::exchange(dense, {}))
+      linear::Product(isa, leader.precision, alike, std::exchange(dense, {}))
           .run(Operand(isa, x, rows, leader.layer, leader.precision, leader.rotation));
     }
   });

@@ -87,12 +87,13 @@ void for_each_row(const Recurrence& layer, Matrix x, Matrix sums, int64_t rows, 
 // Leaves the products with the hidden states in `sums`.
 void advance(const Group& group, Matrix x, int64_t rows, Matrix sums) {
   const Recurrence& layer = group.layer;
-  project(layer.isa, group.hidden.matrix(), rows, {{&layer.gates, sums}});
+  project(layer.isa, group.hidden.matrix(), rows, {{Projected{layer.gates, sums}}});
   for_each_row(layer, x, sums, rows, 0, [&](int64_t r, Gates gates, float*) {
     layer.kernels().forward(gates, group.state()[r], group.emitted()[r]);
   });
   if (layer.narrowing)
-    project(layer.isa, group.wide.matrix(), rows, {{&*layer.narrowing, group.hidden.matrix()}});
+    project(layer.isa, group.wide.matrix(), rows,
+            {{Projected{*layer.narrowing, group.hidden.matrix()}}});
 }
 
 void multiply_back(const Isa& isa, const Projection& by, Matrix grad, int64_t rows, Matrix to) {

@@ -120,7 +120,9 @@ def _caches(steps: Sequence[Step]) -> list[KeyValues | States]:
         if isinstance(step, Store):
             sizes = step.keys.width // step.heads, step.values.width // step.heads
             own = windows.get(step.layer, [None])
-            caches.append(KeyValues(step.layer, step.heads, sizes, None if None in own else max(own)))
+            caches.append(
+                KeyValues(step.layer, step.heads, sizes, None if None in own else max(own))
+            )
         elif isinstance(step, DeltaNet):
             channels, _, taps = step.conv_weight.shape
             caches.append(States(step.layer, (channels, taps), step.state_shape))

@@ -132,7 +132,9 @@ def _fuse_mlp(steps: Steps, index: int, private: set[int]) -> Steps:
     if not is_whole or x != up_x or not _rotate_alike(gate.matrix, up.matrix):
         return {}
     curve = act.curve, act.beta, act.linear_beta
-    return {index: GatedMlp(x, hidden, gate, up if act.up else None, down.matrix, down.bias, *curve)}
+    return {
+        index: GatedMlp(x, hidden, gate, up if act.up else None, down.matrix, down.bias, *curve)
+    }
 
 
 def _rotate_alike(first: Matrix, second: Matrix) -> bool:
@@ -144,7 +146,11 @@ def _rotate_alike(first: Matrix, second: Matrix) -> bool:
 def _fuse_adapter(steps: Steps, index: int, private: set[int]) -> Steps:
     """Adds a widening product where it is computed. Its factor moves to its few inputs."""
     add = steps[index]
-    if not isinstance(add, Add) or not isinstance(add.other, Span):
+    if (
+        not isinstance(add, Add)
+        or not isinstance(add.other, Span)
+        or add.x.buffer == add.other.buffer
+    ):
         return {}
     for base, span in ((add.x, add.other), (add.other, add.x)):
         term, factors = steps[span.buffer], None

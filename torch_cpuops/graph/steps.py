@@ -145,7 +145,7 @@ class Attend(Step):
     window: int | None = None  # a token sees this many keys, with its own
     softcap: float | None = None  # scores become `softcap * tanh(score / softcap)`
     sinks: Tensor | None = None  # each head's score for one more key, whose value is zero
-    is_causal: bool = True
+    is_causal: bool = True  # If not, a window reaches as far ahead as it does back.
 
 
 @dataclass(frozen=True)

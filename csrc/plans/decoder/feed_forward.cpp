@@ -37,7 +37,8 @@ void route(std::span<const float> scores, bool renormalizes, std::span<int64_t> 
 }  // namespace
 
 void GatedMlp::run(const Step& step, Matrix x, int64_t rows, Matrix out) const {
-  if (!gate.dense.data && !up.dense.data && gate.takes_input_as(up) && !down.dense.data && down.precision == gate.precision) {
+  if (!gate.dense.data && !up.dense.data && gate.takes_input_as(up) && !down.dense.data &&
+      down.precision == gate.precision) {
     const Stopwatch watch(step.times.products);
     const linear::Mlp fused = {{gate.layer, up.layer, down.layer},
                                step.isa,

@@ -78,24 +78,23 @@ void AttentionMixer::run(const Step& step, const Cache& cache, const Activations
   const auto by_head = [&](float* data, int64_t stride, int64_t head_stride) {
     return Strided{data, DType::kFloat32, {step.tokens * stride, head_stride, stride, 1}};
   };
-  Attention attention = {
-      step.batch,
-      heads,
-      key_heads,
-      step.tokens,
-      step.past + step.tokens,
-      size,
-      size,
-      scale,
-      by_head(queries[0], queries.stride, pitch),
-      by_head(is_gated ? queries[0] + size : nullptr, queries.stride, pitch),
-      cache.first,
-      cache.second,
-      step.starts};
+  Attention attention = {step.batch,
+                         heads,
+                         key_heads,
+                         step.tokens,
+                         step.past + step.tokens,
+                         size,
+                         size,
+                         scale,
+                         by_head(queries[0], queries.stride, pitch),
+                         by_head(is_gated ? queries[0] + size : nullptr, queries.stride, pitch),
+                         cache.first,
+                         cache.second,
+                         step.starts};
   {
     const Stopwatch watch(step.times.attention);
     attention.out = by_head(mixed[0], mixed.stride, size);
- attend(isa, {&attention, 1});
+    attend(isa, {&attention, 1});
   }
   step.project(mixed, rows, {{&o, out}});
 }
@@ -121,9 +120,12 @@ void DeltaMixer::run(const Step& step, const Cache& cache, const Activations& x,
     std::vector<DeltaSequence> sequences;
     for (int64_t i = 0; i < step.batch; ++i) {
       const auto own = [&](Matrix all) { return all.from(i * step.tokens); };
-      const Strided earlier = {cache.earlier_states ? cache.earlier_states + i * whole : nullptr, DType::kFloat32, {step.batch * whole, head, net.value_size, 1}};
-      sequences.push_back({step.tokens, own(conv_inputs), own(gates), own(mixed), own(decays), own(strengths),
-                       cache.first[i].matrix(1, 0), cache.second[i], earlier, cache.recorded_tokens});
+      const Strided earlier = {cache.earlier_states ? cache.earlier_states + i * whole : nullptr,
+                               DType::kFloat32,
+                               {step.batch * whole, head, net.value_size, 1}};
+      sequences.push_back({step.tokens, own(conv_inputs), own(gates), own(mixed), own(decays),
+                           own(strengths), cache.first[i].matrix(1, 0), cache.second[i], earlier,
+                           cache.recorded_tokens});
     }
     net.run(step.isa, sequences);
   }

@@ -42,10 +42,13 @@ struct Step {
 
   int64_t rows() const { return batch * tokens; }
 
-  void project(Matrix x, int64_t rows, std::initializer_list<std::pair<const Projection*, Matrix>> given) const {
+  void project(Matrix x, int64_t rows,
+               std::initializer_list<std::pair<const Projection*, Matrix>> given) const {
     const Stopwatch watch(times.products);
     std::vector<Projected> all;
-    for (const auto& [by, out] : given) { if (by) all.push_back({*by, out}); }
+    for (const auto& [by, out] : given) {
+      if (by) all.push_back({*by, out});
+    }
     cpuops::project(isa, x, rows, all);
   }
 };

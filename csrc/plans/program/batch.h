@@ -28,7 +28,8 @@ struct States {
   Strided conv;  // [batch, channels, taps]
   Strided rule;  // [batch, heads, key_size, value_size]
   // For a rollback, or else absent: the convolution's new inputs, [batch, tokens, channels], and
-  // the rule's states before the last tokens, [recorded_tokens, batch * heads, key_size, value_size].
+  // the rule's states before the last tokens, [recorded_tokens, batch * heads, key_size,
+  // value_size].
   Strided conv_inputs = {}, earlier_rules = {};
   int64_t recorded_tokens = 0;
 };

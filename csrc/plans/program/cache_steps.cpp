@@ -49,7 +49,8 @@ void clear_padding(const Run& run) {
       for (const auto& [keys, values] : sequence.part->key_values) {
         for (int64_t i = 0; i < sequence.padding(); ++i) {
           for (const Room* room : {&keys, &values})
-            store_zeros(run.isa, room->heads, room->size, room->at(sequence.index, sequence.part->past + i));
+            store_zeros(run.isa, room->heads, room->size,
+                        room->at(sequence.index, sequence.part->past + i));
         }
       }
     });
@@ -63,10 +64,13 @@ void Attend::run(const Run& run) const {
   for (const Sequence& sequence : run.sequences) {
     if (sequence.rows.size() == 0) continue;
     const auto by_head = [&](Columns all) {
-      return Strided{run.at(all, sequence.rows.begin), DType::kFloat32, {0, all.width / heads, run[all].row_stride, 1}};
+      return Strided{run.at(all, sequence.rows.begin),
+                     DType::kFloat32,
+                     {0, all.width / heads, run[all].row_stride, 1}};
     };
     const auto from_start = [&](const Room& room) {
-      return Strided{room.at(sequence.index, sequence.start()).data, room.data.dtype, room.data.strides};
+      return Strided{room.at(sequence.index, sequence.start()).data, room.data.dtype,
+                     room.data.strides};
     };
     const auto& [keys, values] = sequence.part->key_values[cache];
     calls.push_back({.batch = 1,

@@ -41,7 +41,8 @@ void apply_curve(Route::Curve curve, std::span<const float> scores, float* share
 }
 
 // The groups whose best two ranks have the highest sums, in their own order.
-void choose_groups(const float* ranks, int64_t size, std::span<float> sums, std::span<int64_t> kept) {
+void choose_groups(const float* ranks, int64_t size, std::span<float> sums,
+                   std::span<int64_t> kept) {
   for (int64_t group = 0; group < std::ssize(sums); ++group) {
     int64_t two[2];
     Best(ranks, two).offer({group * size, (group + 1) * size});

@@ -18,7 +18,8 @@ std::vector<Sequence> sequences_of(std::span<const Part> parts) {
   int64_t rows = 0, given_rows = 0;
   for (const Part& part : parts) {
     for (int64_t index = 0; index < part.batch; ++index) {
-      Sequence& sequence = sequences.emplace_back(Sequence{&part, index, {rows, rows}, given_rows += part.tokens});
+      Sequence& sequence =
+          sequences.emplace_back(Sequence{&part, index, {rows, rows}, given_rows += part.tokens});
       rows = sequence.rows.end += part.tokens - sequence.padding();
     }
   }
@@ -34,7 +35,8 @@ void restore_padding(const Run& run) {
   for (auto sequence = run.sequences.rbegin(); sequence != run.sequences.rend(); ++sequence) {
     const Range rows = sequence->rows;
     if (end == rows.end) return;
-    std::memmove(out.from(end - rows.size()).data, out.from(rows.begin).data, rows.size() * row_bytes);
+    std::memmove(out.from(end - rows.size()).data, out.from(rows.begin).data,
+                 rows.size() * row_bytes);
     end -= sequence->part->kept;
     std::memset(out.from(end).data, 0, (sequence->part->kept - rows.size()) * row_bytes);
   }
@@ -58,7 +60,8 @@ class Program::Memory {
       return block.stride == birth.stride && block.last_step < stage.steps.begin;
     });
     if (block == blocks_.end())
-      block = blocks_.insert(block, {Buffer(run_.rows() * birth.stride + kLineFloats), birth.stride, 0});
+      block = blocks_.insert(block,
+                             {Buffer(run_.rows() * birth.stride + kLineFloats), birth.stride, 0});
     block->last_step = birth.last_step;
     buffer = float_matrix(block->memory.data(), birth.stride);
   }
@@ -68,7 +71,8 @@ class Program::Memory {
     std::erase_if(blocks_, [&](const Block& block) { return block.last_step < step; });
     int64_t rows = 0;
     for (Sequence& sequence : run_.sequences) {
-      const int64_t count = std::min(sequence.part->kept, sequence.rows.size()), first = sequence.rows.end - count;
+      const int64_t count = std::min(sequence.part->kept, sequence.rows.size()),
+                    first = sequence.rows.end - count;
       for (size_t i = 0; first != rows && i < blocks_.size(); ++i) {
         const auto& [memory, stride, last_step] = blocks_[i];
         std::copy_n(memory.data() + first * stride, count * stride, memory.data() + rows * stride);
@@ -143,7 +147,8 @@ void Program::plan_memory(int64_t direct) {
 
 void Program::run_stage(const Stage& stage, const Run& run) const {
   const auto run_steps = [&](Range rows) {
-    for (int64_t step = stage.steps.begin; step < stage.steps.end; ++step) steps_[step].run(run, rows);
+    for (int64_t step = stage.steps.begin; step < stage.steps.end; ++step)
+      steps_[step].run(run, rows);
   };
   if (!stage.row_time) return run_steps({0, run.rows()});
   parallel(run.rows(), stage.row_time, [&](Work& work) {
@@ -155,14 +160,17 @@ void Program::run_stage(const Stage& stage, const Run& run) const {
 }
 
 int64_t Program::run(const Call& call) const {
-  Run run = {.call = call, .sequences = sequences_of(call.parts), .buffers = std::vector<Matrix>(lives_.size())};
+  Run run = {.call = call,
+             .sequences = sequences_of(call.parts),
+             .buffers = std::vector<Matrix>(lives_.size())};
   return Team::run([&] {
     clear_padding(run);
     Memory memory(run);
     auto birth = births_.begin();
     for (const Stage& stage : stages_) {
       if (stage.steps.begin == cut_) memory.keep_last_rows(cut_);
-      for (; birth != births_.end() && birth->step < stage.steps.end; ++birth) memory.place(*birth, stage);
+      for (; birth != births_.end() && birth->step < stage.steps.end; ++birth)
+        memory.place(*birth, stage);
       run_stage(stage, run);
     }
     restore_padding(run);

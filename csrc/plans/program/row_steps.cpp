@@ -47,7 +47,7 @@ void Output::run(const Run& run, Range rows) const {
 void Join::run(const Run& run, Range rows) const {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     float* __restrict to = run.at(out, row);
-    for (const auto [part, factor] : parts) {
+    for (const auto& [part, factor] : parts) {
       const float* const from = run.at(part, row);
       for (int64_t i = 0; i < part.width; ++i) *to++ = from[i] * factor;
     }
@@ -86,8 +86,16 @@ void Activate::run(const Run& run, Range rows) const {
 void Norm::run(const Run& run, Range rows) const {
   float* const scratch = thread_scratch(norm_scratch_floats(size));
   const auto normalize = [&](int64_t count, Matrix from, Matrix to, int64_t which) {
-    run.isa.norm.forward({count, size, eps, zero_centered, false, from, weight.from(which), {},
-                          subtracts_mean, bias.from(which)},
+    run.isa.norm.forward({count,
+                          size,
+                          eps,
+                          zero_centered,
+                          false,
+                          from,
+                          weight.from(which),
+                          {},
+                          subtracts_mean,
+                          bias.from(which)},
                          to, scratch);
   };
   // A call widens its weight once, so the calls go the longer way.
@@ -97,7 +105,8 @@ void Norm::run(const Run& run, Range rows) const {
       normalize(runs, float_matrix(run.at(x, row), size), float_matrix(run.at(out, row), size), 0);
   } else {
     for (int64_t i = 0; i < runs; ++i)
-      normalize(rows.size(), run[x].from(rows.begin, i * size), run[out].from(rows.begin, i * size), i);
+      normalize(rows.size(), run[x].from(rows.begin, i * size), run[out].from(rows.begin, i * size),
+                i);
   }
 }
 

@@ -5,8 +5,8 @@
 //   a row step, with `run(const Run&, Range rows)` and `row_time()` in rough nanoseconds. Adjacent
 //     ones share a pass over the rows, so it starts no job and touches no other row;
 //   a job, with `run(const Run&)`, which shares its own work out.
-// A step that must see every token has `kTakesAllRows`. After the last of those, only the rows whose
-// result is wanted go on.
+// A step that must see every token has `kTakesAllRows`. After the last of those, only the rows
+// whose result is wanted go on.
 #pragma once
 
 #include <atomic>
@@ -63,14 +63,17 @@ struct Run {
 
   int64_t rows() const { return sequences.empty() ? 0 : sequences.back().rows.end; }
 
-  Matrix operator[](Columns columns) const { return buffers[columns.buffer].from(0, columns.first); }
+  Matrix operator[](Columns columns) const {
+    return buffers[columns.buffer].from(0, columns.first);
+  }
   float* at(Columns columns, int64_t row) const {
     const Matrix& buffer = buffers[columns.buffer];
     return static_cast<float*>(buffer.data) + row * buffer.row_stride + columns.first;
   }
 
   const Sequence& sequence_of(int64_t row) const {
-    return *std::ranges::partition_point(sequences, [&](const Sequence& s) { return s.rows.end <= row; });
+    return *std::ranges::partition_point(sequences,
+                                         [&](const Sequence& s) { return s.rows.end <= row; });
   }
 };
 
