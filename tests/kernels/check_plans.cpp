@@ -124,7 +124,7 @@ void check_dense(const Isa& isa, DType dtype, int64_t rows, int64_t outputs, int
   const Tensor out(any(DType::kFloat32), rows, outputs);
   Projection dense = Projection::of_dense(weight, outputs, inputs);
   dense.layer.bias = bias;
-  project(isa, x, rows, {{&dense, out}});
+  project(isa, x, rows, {{Projected{dense, out}}});
   const auto expected = [&](int64_t r, int64_t n) {
     double sum = bias(0, n);
     for (int64_t k = 0; k < inputs; ++k) sum += x(r, k) * weight(n, k);
