@@ -72,9 +72,16 @@ class Builder:
 
     def experts(self, x, route, count, **options):
         arguments = {"hidden_features": 32, "out_features": x.width}
-        for name, shape in {"gate": (32, x.width), "up": (32, x.width), "down": (x.width, 32)}.items():
+        for name, shape in {
+            "gate": (32, x.width),
+            "up": (32, x.width),
+            "down": (x.width, 32),
+        }.items():
             blocks = torch.stack([random_blocks("Q8_0", *shape) for _ in range(count)])
-            arguments |= {f"{name}_data": packed.pack(blocks, "Q8_0").data, f"{name}_format": "Q8_0"}
+            arguments |= {
+                f"{name}_data": packed.pack(blocks, "Q8_0").data,
+                f"{name}_format": "Q8_0",
+            }
         arguments |= {"activations": self.activations, **options}
         return self(s.Experts(x, route.buffer, tuple(arguments.items())))
 
@@ -110,7 +117,9 @@ class Conversation:
         for shape in program.caches:
             if isinstance(shape, KeyValues):
                 for size in shape.sizes:
-                    self.caches.append(torch.full((batch, shape.heads, room, size), torch.nan, dtype=dtype))
+                    self.caches.append(
+                        torch.full((batch, shape.heads, room, size), torch.nan, dtype=dtype)
+                    )
             else:
                 self.caches.append(torch.zeros(batch, *shape.conv_shape, dtype=dtype))
                 self.caches.append(torch.zeros(batch, *shape.state_shape))

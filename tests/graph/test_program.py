@@ -81,12 +81,16 @@ def test_inputs_and_results_have_any_dtype_and_strides(b, dtype):
 def test_a_product_stores_the_result_in_its_dtype(b, dtype):
     out = b.linear(b.input(64), 70)
     program, (tokens, inputs) = Program(b.steps, out), draw(b, 5)
-    assert_same_bits(run_whole(program, tokens, inputs, dtype), run_whole(program, tokens, inputs).to(dtype))
+    assert_same_bits(
+        run_whole(program, tokens, inputs, dtype), run_whole(program, tokens, inputs).to(dtype)
+    )
 
 
 def test_embed(b, dtype):
     signs = (torch.randint(2, (64,)) * 2 - 1).to(torch.int8)
-    tables = [b.matrix(VOCABULARY, 64, format, given) for format, given in (("R8", None), ("Q4_0", signs))]
+    tables = [
+        b.matrix(VOCABULARY, 64, format, given) for format, given in (("R8", None), ("Q4_0", signs))
+    ]
     tables.append(s.Matrix(relaid(torch.randn(VOCABULARY, 64).to(dtype)), None, VOCABULARY))
     check(b, b.join(*(b(s.Embed(table), 64) for table in tables)))
 
@@ -149,7 +153,11 @@ def test_the_products_of_one_input_share_a_job(b):
     program, arguments = Program(b.steps, out), draw(b, 1)
     # Padding, the input, the products and the rest.
     assert count_jobs(program, *arguments) == 4
-    others = [b.linear(x, 33, format="R8"), b.linear(x, 9, format="R8"), b.linear(x, 40, signs=signs)]
+    others = [
+        b.linear(x, 33, format="R8"),
+        b.linear(x, 9, format="R8"),
+        b.linear(x, 40, signs=signs),
+    ]
     check(b, b.join(out, *others), rows=600)
 
 
@@ -196,7 +204,9 @@ def test_adapters_whose_parts_are_read_again(b):
     term = b.project(b.project(x, dense(4, 32)), dense(32, 4))
     scaled = b.join(b.project(b.project(x, dense(4, 32)), dense(32, 4)), factor=3.0)
     twice = b.adapt(b.adapt(x, x, 8), x, 8)
-    check(b, b.join(b(s.Add(x, b.join(term, factor=2.0))), term, b(s.Add(scaled, scaled)), twice, x))
+    check(
+        b, b.join(b(s.Add(x, b.join(term, factor=2.0))), term, b(s.Add(scaled, scaled)), twice, x)
+    )
 
 
 @pytest.mark.parametrize(
@@ -206,7 +216,12 @@ def test_adapters_whose_parts_are_read_again(b):
         {"curve": "softmax", "renormalizes": True, "expert_scales": torch.arange(12.0)},
         {"curve": "sigmoid", "renormalizes": False, "bias": torch.linspace(0.3, -0.3, 12)},
         {"curve": "sigmoid", "renormalizes": True, "scale": 2.5, "groups": 4, "kept_groups": 2},
-        {"curve": "sigmoid", "renormalizes": True, "bias": torch.linspace(-1.2, -0.9, 12), "groups": 2},
+        {
+            "curve": "sigmoid",
+            "renormalizes": True,
+            "bias": torch.linspace(-1.2, -0.9, 12),
+            "groups": 2,
+        },
     ],
 )
 def test_experts(b, options):
@@ -242,7 +257,12 @@ def attention(b, heads=4, sizes=(32, 16), **options):
 
 @pytest.mark.parametrize(
     ("window", "softcap", "has_sinks", "sizes"),
-    [(None, 2.0, True, (32, 16)), (1, None, True, (5, 3)), (37, 2.0, False, (19, 40)), (300, None, False, (32, 16))],
+    [
+        (None, 2.0, True, (32, 16)),
+        (1, None, True, (5, 3)),
+        (37, 2.0, False, (19, 40)),
+        (300, None, False, (32, 16)),
+    ],
 )
 def test_attention_past_several_spans(b, isa, window, softcap, has_sinks, sizes):
     sinks = torch.tensor([3.0, -1.0, -torch.inf, 200.0]).bfloat16() if has_sinks else None
@@ -292,7 +312,9 @@ def test_bits_depend_on_neither_threads_nor_cuts(model, dtype):
     assert whole.isfinite().all()
     for count in (2, 5):
         with threads(count):
-            assert_same_bits(run_in_cuts(program, tokens, inputs, [1, 2, 7, 270, 271], dtype), whole)
+            assert_same_bits(
+                run_in_cuts(program, tokens, inputs, [1, 2, 7, 270, 271], dtype), whole
+            )
 
 
 def test_ragged_parts_give_each_sequence_its_own_bits(model, dtype):
@@ -314,7 +336,10 @@ def test_ragged_parts_give_each_sequence_its_own_bits(model, dtype):
             talk.drop_hidden()
         parts = [talk.part(*plan[call]) for talk, plan in zip(talks, plans, strict=True)]
         owners = [part for part in parts for _ in range(part.batch)]
-        rows = [[x[p.past : p.past + p.tokens] for x in own] for p, own in zip(owners, sequences, strict=True)]
+        rows = [
+            [x[p.past : p.past + p.tokens] for x in own]
+            for p, own in zip(owners, sequences, strict=True)
+        ]
         tokens, cos, sin, _ = map(torch.cat, zip(*rows, strict=True))
         expected = [own[-1][p.tokens - p.kept :] for p, own in zip(owners, rows, strict=True)]
         assert_same_bits(program.run(tokens, [cos, sin], parts, F32), torch.cat(expected))
@@ -331,7 +356,10 @@ def test_records_hold_the_states_before_the_last_tokens(model, dtype):
     builder, program = model
     tokens, inputs = draw(builder, 12)
     talk, single = (Conversation(program, 2, [0, 4], dtype) for _ in range(2))
-    records = torch.full((2, 6, 128), torch.nan, dtype=dtype), torch.full((3, 2, 4, 16, 16), torch.nan)
+    records = (
+        torch.full((2, 6, 128), torch.nan, dtype=dtype),
+        torch.full((3, 2, 4, 16, 16), torch.nan),
+    )
     out = program.run(tokens, inputs, [talk.part(6, 1, records)], F32)
     for token in range(6):
         if token >= 3:
@@ -416,7 +444,11 @@ STORE, ROUTE = s.Store(HALF, HALF, 2, 0), s.Route(s.Span(0, 0, 4), 2, "softmax",
         ([s.Norm(X, 16, 1e-6, False, ONES[:32], False, None)], ValueError, "16 or 64 elements"),
         ([s.Project(X, dense(4, 32))], ValueError, "x must have 32 columns"),
         ([s.Project(X, dense(4, 64), ONES)], ValueError, "bias must have 4 elements"),
-        ([s.Project(X, s.Matrix(ONES.byte(), "Q8_0", 4))], ValueError, "must come from packed.pack"),
+        (
+            [s.Project(X, s.Matrix(ONES.byte(), "Q8_0", 4))],
+            ValueError,
+            "must come from packed.pack",
+        ),
         ([s.Rotate(X, 32, 1, HALF, HALF, False)], ValueError, "a head's 32 columns, got 32 from 1"),
         ([s.Attend(X, 4, 0, 1.0)], ValueError, "layer 0 must have a Store"),
         ([STORE, STORE, s.Add(X, X)], ValueError, "layer 0 must have one Store"),

@@ -28,8 +28,8 @@ class Part(NamedTuple):
     caches: list[Tensor]
     firsts: list[int]  # one for each: the position at index 0 of its rooms
     counts: list[Tensor]  # scalars, to which `tokens` is added
-    # None, or two for each delta net: its convolution's new inputs, `[batch, tokens, channels]`, and
-    # its states before each of the last tokens, `[at most tokens, batch, *state_shape]`.
+    # Empty, or two for each delta net: its convolution's new inputs, `[batch, tokens, channels]`,
+    # and its states before each of the last tokens, `[at most tokens, batch, *state_shape]`.
     records: list[Tensor]
 
 
@@ -53,7 +53,7 @@ class Program:
         self._inputs = [index for index, step in enumerate(steps) if isinstance(step, Input)]
         native = torch.classes.cpuops._Program()
         for job in schedule(steps, result):
-            (index, first), *_ = job.items()
+            first, *_ = job.values()
             name = type(first).__name__
             try:
                 calls = [(index, *self._fields(index, step)) for index, step in job.items()]

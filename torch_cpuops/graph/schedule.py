@@ -1,4 +1,4 @@
-"""From primitive steps to the jobs that run them: what is fused, what is dropped, and in what order.
+"""From steps to the jobs that run them: what is fused, what is dropped, and in what order.
 
 Threads wait at the end of each job, and once for each run of row-wise steps between two jobs.
 """

@@ -90,7 +90,7 @@ class Activate(Step):
 
 @dataclass(frozen=True)
 class Norm(Step):
-    """RMSNorm of each run of `size` columns. `weight` and `bias` are as long as a run, or as `x`."""
+    """RMSNorm of each run of `size` columns. `weight` and `bias` are as long as a run or `x`."""
 
     x: Span
     size: int
