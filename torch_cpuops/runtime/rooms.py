@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.checks import has_values
 from .._core.dispatch import KERNEL_DTYPES
 
-_SPARE_ROWS = 256  # shared by a batch's sequences
+_SPARE_FOR_ONE_ROW = 256
 _SPARE_BESIDE_A_WINDOW = 16
 
 
@@ -83,7 +83,8 @@ class Rooms:
         self.rooms, self.first, self._capacity = rooms, first, capacity
 
     def _spare(self, batch: int, first: int, needed: int) -> int:
-        spare = max((needed - first) // 8, _SPARE_ROWS // max(batch, 1))
+        # A batch's step takes longer, so that a copy counts for less and its memory for more.
+        spare = max((needed - first) // 8, _SPARE_FOR_ONE_ROW // max(batch, 1) ** 2)
         if self.window is not None:
             spare = min(spare, max(self.window // 8, _SPARE_BESIDE_A_WINDOW))
         return min(spare, self.limit - needed) if needed <= self.limit else spare

@@ -3,11 +3,13 @@
 import copy
 from types import SimpleNamespace
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
+import torch_cpuops as cpuops
 from torch_cpuops.transformers.generation.decoding import with_our_sampler
 
 from .models import GREEDY, answer, assert_alike, fresh, pair, planned, prompt
@@ -142,3 +144,18 @@ def test_a_method_that_a_library_has_replaced_is_called(name, monkeypatch):
     with planned() as counts:
         assert_alike(answer(model, prompt(7)), expected)
     assert calls and counts.calls == 4
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_pefts_learned_prompts(kind):
+    def generated(model, wrap=lambda model: model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        inputs = {"input_ids": prompt(7), "attention_mask": torch.ones(1, 7).long()}
+        return answer(wrap(model.eval()), None, **inputs)
+
+    with planned() as counts:
+        found = generated(fresh("qwen2"), cpuops.PrefixCache)
+    assert counts.calls >= 3
+    assert_alike(found, generated(copy.deepcopy(pair("qwen2")[1])))

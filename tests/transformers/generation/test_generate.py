@@ -157,3 +157,15 @@ def test_an_error_in_an_ordinary_layer_empties_the_callers_cache():
     with model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(ValueError):
         answer(model, prompt(9), cache=cache)
     assert_same_bits(answer(model, prompt(9), cache=cache), answer(model, prompt(9)))
+
+
+def test_ctrl_c_while_the_whole_model_runs_its_own_code():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, cache = fresh("qwen35"), DynamicCache(config=pair("qwen35")[0].config)
+    answer(model, prompt(6), 1, cache=cache)
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with hook, cpuops.disabled(), pytest.raises(KeyboardInterrupt):
+        answer(model, prompt(9), cache=cache)
+    assert_same_bits(answer(model, prompt(9), cache=cache), answer(model, prompt(9)))

@@ -21,8 +21,8 @@ def is_known(cache: Any) -> bool:
 
     from .growing_layer import GrowingLayer
 
-    kinds = stock.DynamicLayer, stock.DynamicSlidingWindowLayer, GrowingLayer
-    kinds += stock.LinearAttentionLayer, stock.DummyLayer
+    attentions = stock.DynamicLayer, stock.DynamicSlidingWindowLayer, GrowingLayer
+    kinds = *attentions, stock.LinearAttentionLayer, stock.DummyLayer
     is_dynamic = type(cache) is stock.DynamicCache and not cache.offloading
     return is_dynamic and all(type(layer) in kinds for layer in cache.layers)
 

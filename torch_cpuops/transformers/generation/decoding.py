@@ -43,7 +43,7 @@ def with_our_sampler(processors: Any) -> Any:
 def decode(
     streamer: Any,
     model: Any,
-    input_ids: Tensor,
+    input_ids: Any,
     logits_processor: Any,
     stopping_criteria: Any,
     generation_config: Any,
@@ -54,8 +54,7 @@ def decode(
     embeds, positions = kwargs.get("inputs_embeds"), kwargs.get("position_ids")
     length = (embeds if embeds is not None and is_first else input_ids).size(1)
     new = length - (0 if kwargs.get("cache") is None else int(kwargs["cache"].get_seq_length()))
-    are_implied = positions is not None and positions.size(-1) == length and new > 0
-    if are_implied and not prepares_itself and (positions == torch.arange(length)).all():
+    if new > 0 and not prepares_itself and _counts_to(length, positions):
         del kwargs["position_ids"]  # They follow from the cache, with no upkeep.
     inputs = prepare(input_ids, next_sequence_length=new, is_first_iteration=is_first, **kwargs)
 
@@ -108,6 +107,12 @@ def _chooser(processors: Any, shows_scores: bool) -> Callable[[Tensor], Tensor]:
     if ours[-1] is processors[-1] and not shows_scores:
         return processors.pop().draw
     return Sampling(temperature=1, top_k=ours[-1].top_k).draw
+
+
+def _counts_to(length: int, positions: Tensor | None) -> bool:
+    if positions is None or positions.size(-1) != length:
+        return False
+    return bool((positions == torch.arange(length)).all())
 
 
 def _appended(kept: Any, last: Tensor) -> Any:

@@ -2,6 +2,8 @@
 
 import functools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ from .plan import Plan
 
 # What `decode` does in their place.
 _LOOP = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
+
+# Each cache's own layers. One that nobody keeps is dropped, and so never copied back.
+_Loans = weakref.WeakKeyDictionary[Any, dict[int, Any]]
 
 
 class PlannedGenerate(Replacement):
@@ -83,53 +88,68 @@ def describe_plan(model: nn.Module, **arguments: Any) -> Report:
 
 
 def generate_with(model: Any, plan: Plan | None, /, *args: Any, **kwargs: Any) -> Any:
-    if plan is None:
-        return type(model).generate(model, *args, **kwargs)
-    from transformers import StopStringCriteria
-
-    from .decoding import decode, with_our_sampler
-
-    call, kind = Call(model, args, kwargs), type(model)
-    are_stock = is_stock(kind.generate) and all(is_stock(getattr(model, x, None)) for x in _LOOP)
-    if are_stock and call.is_plain() and not call["prefill_chunk_size"]:
-        if call["stop_strings"] and "tokenizer" in kwargs and len(args) < 4:
-            # `generate` drops the tokenizer that they need when it has a `custom_generate`.
-            stops = StopStringCriteria(kwargs["tokenizer"], call["stop_strings"])
-            criteria = [stops, *(call["stopping_criteria"] or ())]
-            kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
-        if not kwargs.get("stop_strings", call["stop_strings"]):
-            kwargs["custom_generate"] = functools.partial(decode, call["streamer"])
-
-    steps = _Steps(plan, call)
-    no_hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
-    twin = _with_attributes(kind, vars(model) | no_hooks | {"_compiled_call_impl": None})
-    if processors := getattr(twin, "_get_logits_processor", None):  # beams and drafts use it too
-        twin._get_logits_processor = lambda *a, **k: with_our_sampler(processors(*a, **k))
-    twin.forward = steps
+    call, loans = Call(model, args, kwargs), _Loans()
     try:
-        return kind.generate(twin, *args, **kwargs)
+        if plan is None:
+            return type(model).generate(model, *args, **kwargs)
+        with _twin(model, _Steps(plan, call, loans)) as twin:
+            return type(model).generate(twin, *args, **kwargs | _for_our_loop(call, args, kwargs))
     except KeyboardInterrupt:  # Even between two steps, the cache has tokens that nobody got.
-        for cache in list(steps.loans):
-            void(cache)
+        if is_known(call.cache):
+            void(call.cache)
         raise
     finally:
-        vars(twin).pop("_get_logits_processor", None)  # whose cycle would keep the weights
-        for cache, originals in list(steps.loans.items()):
+        for cache, originals in list(loans.items()):
             give_back(cache, originals)
 
 
-class _Steps:
-    """Calls the plan, and lends it each cache that it meets. One that nobody keeps is dropped."""
+@contextmanager
+def _twin(model: Any, forward: "_Steps") -> Iterator[Any]:
+    """It has no hooks, since the plan calls the model itself if that has any."""
+    from .decoding import with_our_sampler
 
-    def __init__(self, plan: Plan, call: Call) -> None:
+    no_hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
+    own = no_hooks | {"_compiled_call_impl": None, "forward": forward}
+    twin = _with_attributes(type(model), vars(model) | own)
+    if processors := getattr(twin, "_get_logits_processor", None):  # beams and drafts use it too
+        twin._get_logits_processor = lambda *a, **k: with_our_sampler(processors(*a, **k))
+    try:
+        yield twin
+    finally:
+        vars(twin).pop("_get_logits_processor", None)  # whose cycle would keep the weights
+
+
+def _for_our_loop(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that make `decode` the loop, if it does what transformers' would."""
+    from transformers import StopStringCriteria
+
+    from .decoding import decode
+
+    methods = type(call.model).generate, *(getattr(call.model, name, None) for name in _LOOP)
+    if not (call.is_plain() and all(map(is_stock, methods))) or call["prefill_chunk_size"]:
+        return {}
+    ours: dict[str, Any] = {"custom_generate": functools.partial(decode, call["streamer"])}
+    if call["stop_strings"] is None:
+        return ours
+    if kwargs.get("tokenizer") is None or len(args) > 3:
+        return {}
+    # With a `custom_generate`, `generate` drops the tokenizer before it has made this criterion.
+    stops = StopStringCriteria(kwargs["tokenizer"], call["stop_strings"])
+    criteria = [stops, *(call["stopping_criteria"] or ())]
+    return ours | {"stop_strings": None, "stopping_criteria": criteria}
+
+
+class _Steps:
+    """Calls the plan, and lends it each cache that it meets."""
+
+    def __init__(self, plan: Plan, call: Call, loans: _Loans) -> None:
         self._plan, self.__wrapped__ = plan, plan.model.forward  # whose signature `generate` reads
-        self.loans: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
         length, new = [*getattr(call.prompt, "shape", ()), 1, 1][1], call["max_new_tokens"]
-        self._limit = (length + new if new else call["max_length"] or 1) - 1
+        self._loans, self._limit = loans, (length + new if new else call["max_length"] or 1) - 1
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cache: Any = kwargs.get("cache")
-        if cache is None or not (cache in self.loans or self._borrow(cache)):
+        if cache is None or not (cache in self._loans or self._borrow(cache)):
             return self._plan(*args, **kwargs)
         with voiding([cache]):
             return self._plan(*args, **kwargs)
@@ -140,7 +160,7 @@ class _Steps:
         if kind := cache.layer_class_to_replicate:
             count = self._plan.model.config.get_text_config(decoder=True).num_hidden_layers
             cache.layers += [kind() for _ in range(len(cache), count)]
-        lend(cache, self.loans.setdefault(cache, {}))
-        for index in self.loans[cache]:
+        lend(cache, self._loans.setdefault(cache, {}))
+        for index in self._loans[cache]:
             cache.layers[index].limit = self._limit
         return True

@@ -1,6 +1,7 @@
 """The prefix cache and the engine, for a model of transformers."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,8 +41,12 @@ class PrefixCache(Prefixes):
         if not _is_one_text(call) or call.obstacle() or not (plan := plan_of(model)):
             self.reused = 0
             return self.model.generate(inputs, generation_config, **kwargs)
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            # With a warm cache, a model that takes images would shift them as for the last image.
+            kwargs["position_ids"] = torch.arange(call.prompt.size(1))[None]
         with self.resume(call.prompt[0].tolist(), plan) as turn:
-            out = generate_with(model, plan, inputs, generation_config, cache=turn.cache, **kwargs)
+            kwargs["cache"] = turn.cache
+            out = generate_with(model, plan, inputs, generation_config, **kwargs)
             turn.tokens = (out if isinstance(out, Tensor) else out.sequences)[0].tolist()
             if not isinstance(out, Tensor):
                 out.cache = copy.deepcopy(out.cache)  # ours will be overwritten
@@ -80,7 +85,7 @@ class _OwnCode:
 
 def _without_lora_wrapper(model: Any) -> Any:
     """For other methods, peft's `generate` adds prompts or hooks, and must be the one to run."""
-    config = getattr(model, "active_peft_config", None)
+    config: Any = getattr(model, "active_peft_config", None)
     if getattr(config, "peft_type", None) != "LORA" or config.alora_invocation_tokens:
         return model
     inner = model.get_base_model()
