@@ -1,7 +1,8 @@
-"""Each folder uses only those before it, and a package only through its `__init__`."""
+"""Each folder uses only those before it, a package only through its `__init__`, and no circle."""
 
 import ast
 import re
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -76,3 +77,62 @@ def test_a_wrong_import_is_found(find, place, text):
 def test_modules_lie_in_packages_and_carry_no_mark():
     assert sorted(path.name for path in PACKAGE.glob("*.py")) == ["__init__.py", "__main__.py"]
     assert not list(PACKAGE.glob("**/_[!_]*.py"))
+
+
+def circles(sources):
+    """Among the modules and subfolders of any one folder. `sources` has each module's text.
+
+    An import inside a function counts too. One of a folder's own `__init__` is a part of it.
+    """
+    folders = {}
+    for name, text in sources.items():
+        package = name.rpartition(".")[0]
+        for node in ast.walk(ast.parse(text)):
+            if not isinstance(node, ast.ImportFrom):
+                continue
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                candidates = f"{base}.{alias.name}", f"{base}.{alias.name}.__init__", base
+                target = next((c for c in (*candidates, f"{base}.__init__") if c in sources), name)
+                own, other = name.split("."), target.split(".")
+                if own != other:
+                    depth = next(i for i, part in enumerate(own) if part != other[i])
+                    uses = folders.setdefault(".".join(own[:depth]), {})
+                    uses.setdefault(own[depth], set()).add(other[depth])
+    for folder, uses in folders.items():
+        try:
+            TopologicalSorter(uses).prepare()
+        except CycleError as error:
+            yield folder, error.args[1]
+
+
+def test_no_package_has_a_circle():
+    paths = {path: path.relative_to(ROOT).with_suffix("") for path in PACKAGE.glob("**/*.py")}
+    assert not dict(circles({".".join(n.parts): path.read_text() for path, n in paths.items()}))
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"p.a": "from .b import x", "p.b": "def f():\n from . import a"},
+        {"p.a": "from .s.b import x", "p.s.b": "", "p.s.c": "from ..a import y"},
+        {"p.__init__": "from .a import x", "p.a": "from . import y"},
+    ],
+)
+def test_a_circle_is_found(sources):
+    assert [folder for folder, _ in circles(sources)] == ["p"]
+
+
+def test_modules_are_swapped_in_one_place():
+    swap = re.compile(r"\.(set_submodule|add_module|register_module)\(")
+    found = [path.name for path in PACKAGE.glob("**/*.py") if swap.search(path.read_text())]
+    assert found == ["conversion.py"]
+
+
+def test_the_tests_mirror_the_package_and_hide_no_library():
+    """pytest would import a folder with an `__init__` under its bare name, such as `gguf`."""
+    loose = {path.stem for path in ROOT.glob("tests/test_*.py")}
+    assert loose == {
+        f"test_{n}" for n in ("docs", "examples", "layout", "pairwise", "private_names")
+    }
+    assert [path.parent.name for path in ROOT.glob("tests/**/__init__.py")] == ["samples"]

@@ -221,3 +221,11 @@ def test_a_compiled_model_notices(place, steer):
     steer(holder, name)
     assert not torch.allclose(stock(x), before)
     assert_same(compiled(x), stock(x))
+
+
+@pytest.mark.parametrize("place", ["the experts' gate", "an MLP's activation"])
+def test_experts_with_replaced_code_stay_dense(place, steer):
+    model = build("mixtral", intermediate_size=64)
+    steer(*PLACES[place][1:3], is_on=False)
+    left = [entry for entry in cpuops.quantize(model).left if entry.name.endswith("experts")]
+    assert ["other code has replaced" in entry.detail for entry in left] == [True, True]

@@ -19,12 +19,12 @@ def register_rule(op: torch._ops.OpOverload, otherwise: Callable[..., Any] | Non
     """`otherwise` functionalizes the op outside an ONNX export, if torch's own way will not do."""
 
     def rule(mode: Any, _op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if op._opname in ONNX_FORMS and torch.onnx.is_in_onnx_export():
+        if op.overloadpacket.__name__ in ONNX_FORMS and torch.onnx.is_in_onnx_export():
             arguments = op._schema.arguments
             named = {argument.name: argument.default_value for argument in arguments}
             named.update(zip(list(named), args, strict=False), **kwargs)
             with mode:
-                return ONNX_FORMS[op._opname](**named)
+                return ONNX_FORMS[op.overloadpacket.__name__](**named)
         if otherwise is None:
             return mode.__torch_dispatch__(op, types, args, kwargs)
         return otherwise(mode, op, types, args, kwargs)

@@ -31,7 +31,7 @@ def register_twin(op: torch._ops.OpOverload, fake: Callable[..., Any]) -> Callab
     written = [i for i, argument in enumerate(schema.arguments) if argument.is_write]
     if not written:
         return None
-    name = f"_{op._opname}_in_base"
+    name = f"_{op.overloadpacket.__name__}_in_base"
     # For each written argument in turn: its rank, offset, sizes and strides.
     signature = f"(SymInt[] places, {str(schema).partition('(')[2]}"
     torch.library.define(f"cpuops::{name}", signature, tags=torch.Tag.pt2_compliant_tag)

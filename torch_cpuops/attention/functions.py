@@ -79,3 +79,15 @@ def may_replace_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and q.size(-1) <= _LARGEST_HEAD
     )
+
+
+def has_plain_shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """PyTorch also broadcasts, takes other ranks, and adds a float mask to the scores."""
+    if q.is_nested or not q.dim() == k.dim() == v.dim() == 4:
+        return False
+    (batch, heads, _, _), (key_batch, key_heads, positions, _) = q.shape, k.shape
+    if batch != key_batch or heads % key_heads or v.shape[:3] != k.shape[:3]:
+        return False
+    if mask is None:
+        return True
+    return mask.dtype is torch.bool and mask.dim() == 4 and mask.size(3) == positions

@@ -43,7 +43,7 @@ def _run(_kind: type, op: Any, _types: Any, args: tuple[Any, ...], _kwargs: Any)
     with _disable_current_modes():  # On the whole shapes, so that all ranks raise or none does.
         wholes = op(*tree_map_only(Tensor, _on_meta, args))
     written = [argument.name for argument in schema.arguments if argument.is_write]
-    split = _Split(mesh, AXES[op._opname](arguments), arguments, written)
+    split = _Split(mesh, AXES[op.overloadpacket.__name__](arguments), arguments, written)
     shards = op(*(split.shard(name, value) for name, value in arguments.items()))
 
     names = [result.name or _RESULTS[i] for i, result in enumerate(schema.returns)]

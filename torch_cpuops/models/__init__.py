@@ -20,6 +20,7 @@ from .probing import twin as twin
 from .quantizing import quantize as quantize
 from .rebinding import globals_used as globals_used
 from .rebinding import rebind as rebind
+from .recognisers.curves import identify_curve as identify_curve
 from .recognisers.linear import is_slow_in_torch as is_slow_in_torch
 from .recognisers.mlp import GatedMLP as GatedMLP
 from .recognisers.norms import KernelNorm as KernelNorm
@@ -29,10 +30,13 @@ from .replacement import installed as installed
 from .replacement import is_overridden as is_overridden
 from .report import Entry as Entry
 from .report import Report as Report
+from .sequence_groups import PackedRow as PackedRow
 from .shared_inputs import SharedInputs as SharedInputs
 from .shortcut import Shortcut as Shortcut
 from .stored.checkpoint import Checkpoint as Checkpoint
 from .stored.checkpoint import listed as listed
+from .stored.folder import replacing_model_in as replacing_model_in
+from .stored.layers import StoredLayers as StoredLayers
 from .stored.manifest import METHOD as METHOD
 from .stored.manifest import PACKED_KEY as PACKED_KEY
 from .stored.manifest import VERSION as VERSION

@@ -140,7 +140,8 @@ class ConvKind(Kind):
     def examine(self, layer: Any) -> dict[str, Any]:
         axes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
         is_tiled = all(size == 1 or (step, gap) == (size, 1) for size, step, gap in axes)
-        if not is_tiled or any(layer._reversed_padding_repeated_twice):
+        padded_by_name = {"valid": False, "same": max(layer.kernel_size) > 1}
+        if not is_tiled or padded_by_name.get(layer.padding, any(layer.padding)):
             raise ValueError("only 1x1 and patch convolutions without padding are packed")
         # Rounding gives an image's flat patches a texture, which doubles a ViT's error.
         takes_pixels = layer.in_channels < _FEWEST_CHANNELS and max(layer.kernel_size) > 1

@@ -268,7 +268,6 @@ def weight_from_buffers(layer: Any) -> PackedTensor:
     )
     contents = Contents(*matrix, buffers["signs"], own.pop("block_size"), heads)
     like = buffers.get("dtype_carrier", layer._parameters.get("bias"))
-    for name in ("packed_data", "signs", "dtype_carrier"):
-        buffers.pop(name, None)
-        layer._non_persistent_buffers_set.discard(name)
+    for name in buffers.keys() & {"packed_data", "signs", "dtype_carrier"}:
+        delattr(layer, name)
     return PackedTensor.parameter(contents, torch.float32 if like is None else like.dtype)

@@ -100,7 +100,7 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
         heads: list[Tensor] = []
         first = 0
         for last in (1, 2, 3):
-            if last == 3 or inputs[last] is not inputs[first] or not self._qkv_same_embed_dim:
+            if last == 3 or inputs[last] is not inputs[first] or not _has_one_input_matrix(self):
                 projected = self._in_projection(inputs[first], first, last, adapter)
                 heads += self._heads(projected, last - first, is_time_major)
                 first = last
@@ -112,7 +112,7 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
             self._tensor("in_proj_bias"),
             slice(first * self.embed_dim, last * self.embed_dim),
         )
-        if not self._qkv_same_embed_dim:
+        if not _has_one_input_matrix(self):
             out = self._product(_SEPARATE[first], x, None if bias is None else bias[part])
         elif last - first == 3:
             out = self._product("in_proj_weight", x, bias)
@@ -163,7 +163,7 @@ class PackedMultiheadAttention(MatricesModule, nn.MultiheadAttention):
                 f"query must have 2 or 3 axes, and embed_dim = {self.embed_dim} features in the "
                 f"last, got {list(query.shape)}"
             )
-        if key is query and value is query and self._qkv_same_embed_dim:
+        if key is query and value is query and _has_one_input_matrix(self):
             return
         check_float("key", key)
         check_float("value", value)
@@ -226,4 +226,8 @@ class AttentionKind(Kind):
     read_children = ("out_proj",)
 
     def weight_names(self, layer: Any) -> Sequence[str]:
-        return ("in_proj_weight",) if layer._qkv_same_embed_dim else _SEPARATE
+        return ("in_proj_weight",) if _has_one_input_matrix(layer) else _SEPARATE
+
+
+def _has_one_input_matrix(layer: nn.MultiheadAttention) -> bool:
+    return layer.kdim == layer.vdim == layer.embed_dim

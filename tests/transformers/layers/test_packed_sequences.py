@@ -6,7 +6,7 @@ import transformers
 
 from tests.models.small_models import DELTA_FAMILIES, assert_same, logits, stock_and_patched, tokens
 from torch_cpuops import patch
-from torch_cpuops.transformers.layers import packed_groups
+from torch_cpuops.models import sequence_groups
 
 LENGTHS = [6, 1, 14]
 CU_SEQLENS = torch.tensor([0, 6, 7, 21], dtype=torch.int32)
@@ -128,7 +128,7 @@ def attended_lengths(model):
 
 @pytest.mark.parametrize("family", DELTA_FAMILIES)
 def test_a_long_row_runs_in_groups_of_whole_sequences(family, monkeypatch):
-    monkeypatch.setattr(packed_groups, "_MOST_TOKENS", 8)
+    monkeypatch.setattr(sequence_groups, "_MOST_TOKENS", 8)
     stock, patched = stock_and_patched(family)
     lengths = attended_lengths(patched)
     assert_same(logits(patched, PACKED, cu_seq_lens_q=CU_SEQLENS), one_by_one(stock))
@@ -145,7 +145,7 @@ def test_groups_give_the_outputs_and_gradients_of_one_row(monkeypatch):
         return dict(out), torch.autograd.grad(out.loss, model.get_input_embeddings().weight)
 
     whole = run()
-    monkeypatch.setattr(packed_groups, "_MOST_TOKENS", 8)
+    monkeypatch.setattr(sequence_groups, "_MOST_TOKENS", 8)
     assert_same(run(), whole)
 
 

@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models import Replacement, install, installed, is_overridden
-from .packed_groups import run_in_groups
+from ...models import PackedRow, Replacement, install, installed, is_overridden
 
 # The keyword by which the text model tells its layers that it keeps the sequences apart.
 SEPARATED = "cpuops_separated"
+_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}
+_ROW = PackedRow("seq_idx", ("cu_seq_lens_q", "cu_seq_lens_k"), _TOKEN_AXES)
 
 
 class PackedSequences(Replacement):
@@ -24,7 +25,10 @@ class PackedSequences(Replacement):
         module = self.module()
         if (separated := _separated(module, args, kwargs)) is None:
             return self.stock(*args, **kwargs)
-        return run_in_groups(self.stock, getattr(module, "config", None), separated)
+        by_default = getattr(getattr(module, "config", None), "output_attentions", False)
+        if separated.get("output_attentions") or by_default:  # These maps are of the whole row.
+            return self.stock(**separated)
+        return _ROW.run_in_groups(self.stock, separated)
 
 
 def allow_around(model: nn.Module, layer_name: str) -> None:
@@ -32,7 +36,7 @@ def allow_around(model: nn.Module, layer_name: str) -> None:
     while layer_name:
         layer_name = layer_name.rpartition(".")[0]
         parent = model.get_submodule(layer_name)
-        if {"input_ids", "inputs_embeds", "position_ids"} <= set(_argument_names(parent)):
+        if _TOKEN_AXES.keys() <= set(_argument_names(parent)):
             allow_in(parent)
             return
 

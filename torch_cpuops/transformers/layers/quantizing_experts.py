@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from ..._core.fusing import may_fuse
 from ...graph import NotEquivalent, failure_means, laboratory
-from ...models import is_overridden, own_tensors, twin
+from ...models import CodeWatch, identify_curve, is_overridden, own_tensors, twin
 from ...packed import Kind, PackedExperts, PackedTensor, register
-from .expert_curves import identify_curve
 
 
 @register
@@ -33,6 +32,10 @@ class ExpertsKind(Kind):
             raise ValueError("it has a forward of its own, which may compute something else")
         if not may_fuse(layer, for_good=True):
             raise ValueError("its activation has hooks or a replaced forward, which would be lost")
+        watches = [CodeWatch(type(part), "forward") for part in layer.children()]
+        watches += [CodeWatch(type(layer), "_apply_gate")] if _has_gate(layer) else []
+        if intruder := next((each.intruder for each in watches if each.intruder), None):
+            raise ValueError(f"other code has replaced {intruder}, which would be lost")
         names = self.weight_names(layer)
         if set(own_tensors(layer)) != set(names) or any(
             True for child in layer.children() for _ in child.parameters()

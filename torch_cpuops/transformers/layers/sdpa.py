@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...attention import decode_attention, encoder_attention, may_replace_sdpa
+from ...attention import decode_attention, encoder_attention, has_plain_shapes, may_replace_sdpa
 from ...models import CodeWatch, is_slow_in_torch
 from ..releases import is_tested_release
 
@@ -75,8 +75,9 @@ def _on_kernel(
         or options.get("softcap") is not None
         or options.get("output_attentions")
         or not (scaling is None or isinstance(scaling, float | int))
-        or not _is_faster(query, key, value)
-        or not _fits(query, key, value, attention_mask)
+        or not (query.dtype is torch.float32 or is_slow_in_torch(query.dtype))
+        or not may_replace_sdpa(query, key, value)
+        or not has_plain_shapes(query, key, value, attention_mask)
     ):
         return None
     if not (module.is_causal if is_causal is None else is_causal):
@@ -85,19 +86,3 @@ def _on_kernel(
     if attention_mask is None and query.size(2) in (1, key.size(2)):
         return decode_attention(query, key, value, scale=scaling).transpose(1, 2).contiguous()
     return None
-
-
-def _is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return (q.dtype is torch.float32 or is_slow_in_torch(q.dtype)) and may_replace_sdpa(q, k, v)
-
-
-def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """PyTorch also broadcasts, takes other ranks, and adds a float mask to the scores."""
-    if q.is_nested or not q.dim() == k.dim() == v.dim() == 4:
-        return False
-    (batch, heads, _, _), (key_batch, key_heads, positions, _) = q.shape, k.shape
-    if batch != key_batch or heads % key_heads or v.shape[:3] != k.shape[:3]:
-        return False
-    if mask is None:
-        return True
-    return mask.dtype is torch.bool and mask.dim() == 4 and mask.size(3) == positions

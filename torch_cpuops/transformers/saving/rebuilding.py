@@ -17,21 +17,12 @@ from ...models import (
     PACKED_KEY,
     Checkpoint,
     Manifest,
+    StoredLayers,
     TileValueHeads,
     listed,
     matrix_name,
-    tiled_linear,
 )
-from ...packed import (
-    Contents,
-    Kind,
-    PackedTensor,
-    check_activations,
-    kind_of_dense,
-    kinds_for,
-    put_layer,
-    tie_shared_matrices,
-)
+from ...packed import Kind, put_layer, tie_shared_matrices
 
 
 class Rebuilding:
@@ -41,7 +32,7 @@ class Rebuilding:
         self._ignored_keys = model._keys_to_ignore_on_load_unexpected
         self.keeps_dtypes = manifest.dtype == str(model.config.dtype)
         self._saved_names: dict[str, str] = {}  # by the name in this model
-        self._kinds: dict[nn.Module, Kind] = {}
+        self._layers = StoredLayers(checkpoint, manifest)
         self._ties = model.all_tied_weights_keys
         # These find a text model in the folder of a multimodal one.
         conversions = [] if self._is_saved_class else get_model_conversion_mapping(model)
@@ -59,7 +50,7 @@ class Rebuilding:
         for name in manifest.layers:
             if (place := self._place(name, modules)) is not None:
                 dense = modules[place]
-                kind = self._kinds[dense] = self._kinds.get(dense) or self._kind(name, dense)
+                kind = self._layers.kind(name, dense)
                 matrices |= {matrix_name(name, kind.key_prefix(m)) for m in kind.matrices(dense)}
                 hidden |= {f"{place}.{weight}" for weight in kind.weight_names(dense)}
                 _hide_weights(dense, kind)
@@ -82,7 +73,7 @@ class Rebuilding:
         for place, name in self._saved_names.items():
             try:
                 if (dense := stock[place]) not in packed:
-                    packed[dense] = self._packed_layer(name, dense, dtype)
+                    packed[dense] = self._layers.build(name, dense, dtype, self.keeps_dtypes)
                     packed[dense].training = dense.training
             except (TypeError, ValueError) as error:
                 raise ValueError(f"the packed {name} cannot be loaded: {error}") from None
@@ -129,43 +120,6 @@ class Rebuilding:
             f"{model.base_model_prefix}."
         )
         return is_outside and not self._is_saved_class and model.get_output_embeddings() is None
-
-    def _kind(self, name: str, dense: nn.Module) -> Kind:
-        format = self._checkpoint.format(name)
-        if (kind := kind_of_dense(dense, kinds_for(format))) is None:
-            raise ValueError(
-                f"the checkpoint has a packed {name}, but the model's is a "
-                f"{type(dense).__name__}, which cannot be packed"
-            )
-        return kind
-
-    def _packed_layer(self, name: str, dense: Any, dtype: torch.dtype) -> nn.Module:
-        kind, settings = self._kinds[dense], dict(self.manifest.layers[name])
-        if (saved_dtype := settings.pop("dtype", None)) and self.keeps_dtypes:
-            dtype = getattr(torch, saved_dtype)
-        if unknown := settings.keys() - kind.packed.settings:
-            raise ValueError(f"a {type(dense).__name__} has no setting {listed(unknown)}")
-        check_activations(settings.get("activations", "int8"))
-        if "activations" in kind.packed.settings:
-            settings.setdefault("activations", "int8")
-        weights = {
-            weight: self._weight(matrix_name(name, kind.key_prefix(weight)), like, dtype)
-            for weight, like in kind.matrices(dense).items()
-        }
-        layer: Any = kind.build(dense, weights, **settings)
-        if layer.dense_subclass and name not in self.manifest.subclasses:
-            layer.__class__ = kind.packed  # Somebody had put a plain packed layer in its place.
-        heads = self.manifest.tiled_heads.get(name)
-        return layer if heads is None else tiled_linear(TileValueHeads(*heads), layer)
-
-    def _weight(self, name: str, like: Any, dtype: torch.dtype) -> PackedTensor:
-        matrix = self._checkpoint.matrix(self.manifest.ties.get(name, name))
-        contents = Contents(*matrix).rotated(self._checkpoint.rotation(name))
-        if contents.shape != like.shape:
-            raise ValueError(
-                f"its shape is {list(contents.shape)}, but the config gives {list(like.shape)}"
-            )
-        return PackedTensor.parameter(contents, dtype)
 
 
 def _hide_weights(dense: Any, kind: Kind) -> None:

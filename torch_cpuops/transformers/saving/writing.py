@@ -1,17 +1,18 @@
 """`save_pretrained` for a model with packed layers, however they got there."""
 
 import inspect
-import re
-import shutil
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from ...models import manifest_of, needs_manifest, stored_metadata, stored_tensors
+from ...models import (
+    manifest_of,
+    needs_manifest,
+    replacing_model_in,
+    stored_metadata,
+    stored_tensors,
+)
 from .quantizer import PackedQuantizer, mark, unmark
 
-_STAGING = ".saving-"
 _KNOWN_HOMES = ("torch.", "torch_cpuops.", "transformers.models.")
 
 
@@ -38,29 +39,10 @@ def save_pretrained(stock: Callable[..., Any], model: Any, *args: Any, **kwargs:
     )
     options["save_original_format"] = False  # which would cut blocks up as if they were dense
 
-    folder = Path(options["save_directory"]).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=_STAGING, dir=folder, ignore_cleanup_errors=True
-    ) as own:
-        options["save_directory"] = staged = Path(own, folder.name)  # it names a Hub repository
+    with replacing_model_in(options["save_directory"], options.get("variant")) as staged:
+        options["save_directory"] = staged
         stock(*call.args, **call.kwargs)
-        if any(staged.glob("*.safetensors")):  # Only one process of a group writes.
-            _put_in_place(staged, folder, options.get("variant"))
     return None
-
-
-def _put_in_place(staged: Path, folder: Path, variant: str | None) -> None:
-    """At any moment the folder opens as the old model, as the new one, or not at all."""
-    dot = f".{variant}" if variant else ""
-    entries = [f"model{dot}.safetensors", f"model.safetensors.index{dot}.json"]
-    shard = re.compile(rf"model{re.escape(dot)}-\d+-of-\d+\.safetensors")
-    for name in (*entries, *(path.name for path in folder.iterdir() if shard.fullmatch(path.name))):
-        (folder / name).unlink(missing_ok=True)
-    for path in sorted(staged.iterdir(), key=lambda path: path.name in entries):
-        path.replace(folder / path.name)
-    for abandoned in folder.glob(f"{_STAGING}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
 
 
 def _check_no_other_quantizer(model: Any) -> None:

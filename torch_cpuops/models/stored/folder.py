@@ -1,0 +1,36 @@
+"""Writes a model beside an earlier one in its folder, which a failed save thus leaves whole."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_STAGING = ".saving-"
+
+
+@contextmanager
+def replacing_model_in(directory: str | Path, variant: str | None) -> Iterator[Path]:
+    """Gives the folder to write to. Its files take their places if the block succeeds."""
+    folder = Path(directory).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix=_STAGING, dir=folder, ignore_cleanup_errors=True
+    ) as own:
+        yield (staged := Path(own, folder.name))  # That name may name a Hub repository.
+        if any(staged.glob("*.safetensors")):  # Only one process of a group writes.
+            _put_in_place(staged, folder, variant)
+
+
+def _put_in_place(staged: Path, folder: Path, variant: str | None) -> None:
+    """At any moment the folder opens as the old model, as the new one, or not at all."""
+    dot = f".{variant}" if variant else ""
+    entries = [f"model{dot}.safetensors", f"model.safetensors.index{dot}.json"]
+    shard = re.compile(rf"model{re.escape(dot)}-\d+-of-\d+\.safetensors")
+    for name in (*entries, *(path.name for path in folder.iterdir() if shard.fullmatch(path.name))):
+        (folder / name).unlink(missing_ok=True)
+    for path in sorted(staged.iterdir(), key=lambda path: path.name in entries):
+        path.replace(folder / path.name)
+    for abandoned in folder.glob(f"{_STAGING}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
