@@ -344,10 +344,9 @@ def a_quantizers_steps():
         assert f"self._process_model_{when}_weight_loading(model" in source_of(HfQuantizer, step)
 
 
-@uses("_sample", "_get_logits_processor", "_prepare_cache_for_generation")
-@uses("_prepare_position_ids_for_generation")
+@uses("_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_logits_processor")
 def the_steps_of_generate():
-    """`custom_generate` replaces only the loop, and comes too late to choose the cache."""
+    """Our loop must not skip somebody's override of these, and beams have no public sampler."""
     model, called = build("llama"), []
 
     class Own(type(model)):
@@ -357,7 +356,7 @@ def the_steps_of_generate():
         stock = getattr(Own, name)
         setattr(Own, name, lambda *a, _n=name, _f=stock, **k: called.append(_n) or _f(*a, **k))
     model.__class__ = Own
-    model.generate(torch.tensor([[3]]), max_new_tokens=1)
+    model.generate(torch.tensor([[3]]), max_new_tokens=2)
     assert set(called) == set(ROWS[the_steps_of_generate])
 
 

@@ -114,7 +114,8 @@ def test_every_foreign_name_is_listed(names):
 
 
 def test_every_listed_name_is_used(names):
-    assert not (LISTED | OUR_OWN) - names.all
+    unused = sorted((LISTED | OUR_OWN) - names.all)
+    assert not unused, f"remove from tests/private_names.py: {unused}"
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

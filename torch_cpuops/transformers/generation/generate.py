@@ -20,7 +20,7 @@ _LOOP = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
 
 class PlannedGenerate(Replacement):
     __name__ = "generate"
-    method, is_reported = "generate", False
+    method = "generate"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "a native plan for generate")
@@ -38,7 +38,7 @@ class PlannedGenerate(Replacement):
         return generate_with(model, None if runs_stock else plan_of(model, self), *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module(), "description": self.description, "bypassed": {}}
+        return {"module": self.module(), "description": self.description}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
