@@ -25,7 +25,7 @@ _Loans = weakref.WeakKeyDictionary[Any, dict[int, Any]]
 
 class PlannedGenerate(Replacement):
     __name__ = "generate"
-    method, is_reported = "generate", False
+    method = "generate"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "a native plan for generate")
@@ -43,7 +43,7 @@ class PlannedGenerate(Replacement):
         return generate_with(model, None if runs_stock else plan_of(model, self), *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module(), "description": self.description, "bypassed": {}}
+        return {"module": self.module(), "description": self.description}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
