@@ -9,13 +9,13 @@ from tests.models.small_models import assert_same, build, logits, native_calls, 
 from torch_cpuops.transformers import fuse
 
 
-def test_generate_is_planned_on_each_packed_decoder_inside():
+def test_generate_is_planned_on_each_decoder_inside():
     families = "llama", "gpt2", "kimi_linear", "t5", "qwen3"
     models = nn.ModuleDict({family: build(family) for family in families})
     classes = [type(module) for module in models.modules() if "MLP" in type(module).__name__]
     cpuops.quantize(models, skip=["qwen3.*"], activations="float")
     planned = [name for name, model in models.items() if "generate" in vars(model)]
-    assert planned == ["llama", "gpt2", "kimi_linear"]
+    assert planned == ["llama", "gpt2", "kimi_linear", "qwen3"]
     assert classes == [type(m) for m in models.modules() if "MLP" in type(m).__name__]
     for name in planned:
         model, prompt = models[name], tokens(1, 4)

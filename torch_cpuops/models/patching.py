@@ -77,8 +77,8 @@ def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> Repor
 def fuse(model: nn.Module) -> Report:
     """`patch`, and what only a packed model gains from.
 
-    In transformers' models, layers with the same input take it in one call, attention that is not
-    causal runs on `encoder_attention`, and `generate` runs in a native plan.
+    In transformers' models, layers with the same input take it in one call, attention runs on
+    the kernels, and `generate` runs in a native plan.
 
     Returns:
         The report of `patch`.

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..models import EXTENSIONS, Extension, Report, SharedInputs, install, installed, is_overridden
-from ..packed import PackedLinear, PackedModule
+from ..packed import PackedLinear
 from .generation.generate import PlannedGenerate
 from .layers import delta_net, experts, packed_sequences, sdpa
 from .releases import is_tested_release, release_notes, warn_once
@@ -33,15 +33,15 @@ def _fuse(model: nn.Module) -> None:
         if installed(module):
             continue
         if isinstance(module, modeling.PreTrainedModel):  # whose heads have inputs of their own
-            if _is_packed_decoder(module) and not is_overridden(module, "generate"):
+            if _is_decoder(module) and not is_overridden(module, "generate"):
                 install(PlannedGenerate(module))
         elif _may_share_inputs(module) and not is_overridden(module):
             install(SharedInputs(module))
 
 
-def _is_packed_decoder(model: Any) -> bool:
-    is_decoder = hasattr(type(model), "generate") and not model.config.is_encoder_decoder
-    return is_decoder and any(isinstance(part, PackedModule) for part in model.modules())
+def _is_decoder(model: Any) -> bool:
+    """Dense ones too, as from an F16 file."""
+    return hasattr(type(model), "generate") and not model.config.is_encoder_decoder
 
 
 def _may_share_inputs(module: nn.Module) -> bool:

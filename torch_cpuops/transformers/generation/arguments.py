@@ -131,7 +131,7 @@ def _mlp(module: Any) -> Arguments:
     if is_kind(module, PackedMLP):
         activation = activation_arguments(module.activation)
     else:
-        gated = installed(module)
+        gated: Any = installed(module)
         is_gated = isinstance(gated, GatedMLP) and is_stock(module, "MLP")
         activation = gated.curve if is_gated and gated.can_bypass(module) else None
     _require(activation is not None, module)
