@@ -37,7 +37,7 @@ def runs_own_code(
     """As `may_fuse`, of this module alone. `is_idle` picks out hooks that may be skipped."""
     if _has_own_hooks(module) and not (is_idle and all(map(is_idle, _own_hooks(module)))):
         return False
-    if _are_hooks_global() and not for_good:
+    if are_hooks_global() and not for_good:
         return False
     if "forward" not in module.__dict__:
         return True
@@ -64,7 +64,7 @@ def _own_hooks(module: nn.Module) -> list[Any]:
     return [hook for kind in kinds for hook in getattr(module, kind).values()]
 
 
-def _are_hooks_global() -> bool:
+def are_hooks_global() -> bool:
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

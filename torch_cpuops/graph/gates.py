@@ -11,13 +11,11 @@ from torch import Tensor
 
 from .._core.fx import is_traced, record
 from ..activations import gelu, gelu_and_mul, silu_and_mul, situ_glu
-from .probes import close, same_gradients
+from .probes import HUGE, magnitudes, close, same_gradients
 
 Gated = Callable[[Tensor, Tensor], Tensor]
 Candidates = Callable[[Gated], Iterable[partial[Tensor]]]
 
-_HUGE = 1e9  # beyond any clamp or cap, while the cube in GELU stays finite
-_MAGNITUDES = (1e-3, 0.1, 0.5, 1.0, 1.7, 2.7, 4.0, 6.0, 9.0, 30.0, 300.0, 1e5, _HUGE)
 _GELUS = ("none", "tanh", "quick")
 
 
@@ -55,7 +53,7 @@ def identify_gated(stock: Gated, others: Candidates = lambda _: ()) -> Activatio
 
     `others` gives more functions to try, for a `stock` that takes the gate first.
     """
-    values = _values()
+    values = magnitudes()
     gate, up = (grid.contiguous()[None] for grid in torch.meshgrid(values, values, indexing="ij"))
     # A stock GELU cancels in its negative tail, which costs it absolute accuracy there.
     slack = 1e-6 * up.abs() * gate.abs().clamp(max=10)
@@ -74,17 +72,13 @@ def identify_fused(stock: Callable[[Tensor], Tensor]) -> Activation | None:
 
 
 def identify_gelu(stock: Callable[[Tensor], Tensor]) -> Activation | None:
-    x = _values().repeat(1, 2, 1)
+    x = magnitudes().repeat(1, 2, 1)
     actual = stock(x.clone())
     for approximate in _GELUS:
         function = partial(gelu, approximate=approximate)
         if close(actual, function(x), 1e-6 * x.abs().clamp(max=10)) and _agree(stock, function, x):
             return Activation(function)
     return None
-
-
-def _values() -> Tensor:
-    return torch.tensor([0.0, *_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=torch.float32)
 
 
 def _reversed(function: Gated) -> Gated:
@@ -100,13 +94,13 @@ def _gated_candidates(stock: Gated, output: object) -> Iterator[partial[Tensor]]
 
     # A huge gate leaves SiTU at `beta * cap(up)`, and the cap is linear for a tiny `up`.
     tiny = 2.0**-20
-    up = torch.tensor([[[tiny, _HUGE]]], dtype=torch.float32)
-    saturated = stock(torch.full_like(up, _HUGE), up).flatten().tolist()
+    up = torch.tensor([[[tiny, HUGE]]], dtype=torch.float32)
+    saturated = stock(torch.full_like(up, HUGE), up).flatten().tolist()
     if len(saturated) == 2 and all(0 < value < math.inf for value in saturated):
         beta = _round(saturated[0] / tiny)
         linear_beta = _round(saturated[1] / beta)
-        if beta < _HUGE / 10:
-            capped = linear_beta < _HUGE / 10
+        if beta < HUGE / 10:
+            capped = linear_beta < HUGE / 10
             yield partial(situ_glu, beta=beta, linear_beta=linear_beta if capped else None)
 
 

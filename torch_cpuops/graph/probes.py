@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+HUGE = 1e9  # beyond any clamp or cap, while the cube in GELU stays finite
+_MAGNITUDES = (1e-3, 0.1, 0.5, 1.0, 1.7, 2.7, 4.0, 6.0, 9.0, 30.0, 300.0, 1e5, HUGE)
+
 
 class NotEquivalent(Exception):
     """A module looks like one that has a kernel, but could not be shown to equal it."""
@@ -39,6 +42,10 @@ def failure_means(reason: str) -> Iterator[None]:
 
 def noise(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float32)
+
+
+def magnitudes() -> Tensor:
+    return torch.tensor([0.0, *_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=torch.float32)
 
 
 def close(actual: Any, expected: Tensor, slack: Tensor | float = 1e-6) -> bool:

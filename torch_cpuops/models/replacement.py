@@ -31,6 +31,12 @@ class Replacement(EquivalentForward):
         module = self.module()
         return getattr(type(module), self.method)(module, *args, **kwargs)
 
+    def bound_to(self, twin: nn.Module) -> "Replacement":
+        """The same for a shallow copy of its module."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), module=weakref.ref(twin))
+        return other
+
     @property
     def __code__(self) -> CodeType:
         """torch.export reads this from the `forward` of the module that it is given."""

@@ -1,38 +1,25 @@
-"""A causal LM's forward pass for generation, with its unchanged layers in native decoders.
+"""A causal LM's forward pass for generation: one native program, or one for each layer that can.
 
 A plan sees the model as it was when it was made. So each `generate` call makes its own, and makes
 it again after a change between two steps.
 """
 
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..._core import changes
 from ..._core.dispatch import uses_kernel
-from ..._core.fusing import may_fuse
-from ...graph import NotEquivalent
+from ..._core.fusing import are_hooks_global
+from ...graph import Bound, KeyValues, NotEquivalent, Reading, at, with_forwards
 from ...models import Entry, Report
-from ...packed import PackedEmbedding, PackedTensor
-from . import arguments
-from .angles import Angles
-from .memory import hold_memory
-from .segment import Inputs, Segment
+from ...runtime import Rectangle, Rooms, Tables, advance, advance_in_pieces, hold_memory
 
-# Of one native call: bounds a long prompt's activations, and how long Ctrl-C waits.
-_MOST_ROWS = 1024
-# With more rows than this, PyTorch's product beats the plan's on a large dense matrix.
-_MOST_DENSE_ROWS = 16
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
-_LAYER_TYPES = {"full_attention", "linear_attention"}
-
-
-_signatures: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class _Output(dict[str, Any]):
@@ -49,201 +36,159 @@ class Plan:
         self._read_model()
 
     def _read_model(self) -> None:
-        self._stamp, self._is_valid, model = changes.stamp(), False, self.model
+        from .seams import Seams
+
+        self._stamp, model = changes.stamp(), self.model
+        self._whole: Bound | None = None
+        self._layers: dict[str, Bound] = {}
         _require_plannable(model)
-        text, config = model.model, model.config
-        table, self.angles = text.embed_tokens, Angles(text.rotary_emb)
-        self._embed = table.forward_cpu if may_fuse(table, PackedEmbedding) else table
-        self._layer_count = config.num_hidden_layers
-        self.halves: list[arguments.Half] = []
-        self._stages: list[Segment | int] = []  # or the index of a layer that runs its own code
-        entries = [
-            self._add(f"model.layers.{index}", layer, index)
-            for index, layer in enumerate(text.layers[: config.num_hidden_layers])
-        ]
-        entries.append(self._add("lm_head", model.lm_head, None))
-        self.report = Report(tuple(entries))
-        self.has_all_layers = all(entry.replaced for entry in entries[:-1])
-        self._has_head = entries[-1].replaced
-        self._segments = [stage for stage in self._stages if isinstance(stage, Segment)]
-        ends = [] if self._has_head else [text.norm, model.lm_head]
-        others = [text.layers[stage] for stage in self._stages if isinstance(stage, int)]
-        self._memory = hold_memory(table, text.rotary_emb, *others, *ends)
-        self._is_dense = any(map(_has_dense_matrix, self.halves))
-        self._is_valid = True
+        reading = self._reading = Reading(model, Seams(model.dtype))
+        self._dtype, self.signature, self.constants = reading.dtype, reading.signature, reading.weights
+        if isinstance(reading.whole, Bound):
+            self._whole, self.embeddings = reading.whole, reading.whole.embeddings
+            self._tables = Tables(model, reading.regions, reading.whole.match.inputs)
+            self._memory = hold_memory(*self._tables.modules)
+        else:
+            self._use_layers()
+
+    def _use_layers(self) -> None:
+        self._layers = {k: v for k, v in self._reading.layers.items() if isinstance(v, Bound)}
+        self._memory = hold_memory(self.model)
 
     @property
     def is_repeatable(self) -> bool:
-        is_whole = self._is_valid and self.has_all_layers and self.angles.are_fixed
-        table = self.model.model.embed_tokens
-        return is_whole and isinstance(table, torch.nn.Embedding) and may_fuse(table)
+        """Whether a token's states depend on nothing but the weights and the tokens up to it."""
+        return self._whole is not None and self._tables.are_fixed
 
     @property
-    def constants(self) -> list[Tensor]:
-        text = self.model.model
-        ends = [[*x.parameters(), *x.buffers()] for x in (text.embed_tokens, text.rotary_emb)]
-        leaves = [x for x in tree_leaves([self.halves, ends]) if isinstance(x, Tensor)]
-        return [x.packed_data if isinstance(x, PackedTensor) else x for x in leaves]
-
-    @property
-    def signature(self) -> object:
-        settings = [x for x in tree_leaves(self.halves) if not isinstance(x, Tensor)]
-        if _signatures.get(self.model) != settings:
-            _signatures[self.model] = settings
-        return _signatures[self.model]
-
-    @property
-    def embeddings(self) -> list[Tensor]:
-        table = self.model.model.embed_tokens
-        return [] if isinstance(table, PackedEmbedding) else list(table.parameters())
-
-    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
-        outs = [self(input_ids=torch.tensor([x]), cache=c, logits_to_keep=1) for x, c in chunks]
-        return torch.cat([out.logits[:, -1] for out in outs])
-
-    def _add(self, name: str, module: Any, index: int | None) -> Entry:
-        last = self._stages[-1] if self._stages else None
-        segment = last if isinstance(last, Segment) else Segment(self.model.config.hidden_size)
-        try:
-            if index is None:
-                segment.add(arguments.head(self.model))
-            else:
-                halves = arguments.layer(module)
-                segment.add_layer(index, module, halves)
-                self.halves += halves
-        except NotEquivalent as reason:
-            self._stages += [] if index is None else [index]
-            return Entry(name, type(module).__name__, False, str(reason))
-        if segment is not last:
-            self._stages.append(segment)
-        return Entry(name, type(module).__name__, True, "the native plan")
+    def report(self) -> Report:
+        reading, entries = self._reading, []
+        found = dict.fromkeys(reading.layer_names, reading.whole) if self._whole else reading.layers
+        for name, each in {**found, "": reading.whole}.items():
+            is_native, kind = isinstance(each, Bound), type(self.model.get_submodule(name))
+            entries.append(Entry(name, kind.__name__, is_native, "the native plan" if is_native else each))
+        is_explained = any(not entry.replaced for entry in entries[:-1])
+        return Report(tuple(entries[:-1] if is_explained else entries))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As calling the model, which it does with arguments that the plan does not take."""
+        self._keep_up()
+        rectangle = None if args else _rectangle(**kwargs)
+        if rectangle is None:
+            return self.model(*args, **kwargs)
+        tokens, positions = kwargs.get("input_ids"), _positions(kwargs.get("position_ids"))
+        if self._whole and tokens is not None and positions is not False:
+            if not _can_advance(self._whole, rectangle):
+                return self.model(**kwargs)
+            return _Output(logits=self._logits(tokens, positions, rectangle), cache=kwargs["cache"])
+        if self._whole and not self._layers:
+            self._use_layers()
+        usable = [(k, v) for k, v in self._layers.items() if _can_advance(v, rectangle)]
+        forwards = {name: partial(self._run_layer, bound, rectangle) for name, bound in usable}
+        return (with_forwards(self.model, forwards) if forwards else self.model)(**kwargs)
+
+    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
+        """The logits after each chunk of tokens, each of which goes on in its own cache."""
+        self._keep_up()
+        whole, tables = self._whole, self._whole and self._tables
+        parts = [Rectangle(c.layers, 1, len(x), int(c.get_seq_length()), None, 1) for x, c in chunks]
+        if not (whole and tables and tables.are_fixed and all(_can_advance(whole, p) for p in parts)):
+            given = {"use_cache": True, "logits_to_keep": 1}
+            outs = [self(input_ids=torch.tensor([x]), cache=c, **given) for x, c in chunks]
+            return torch.cat([out.logits[:, -1] for out in outs])
+        tokens = torch.tensor([token for own, _ in chunks for token in own], device="cpu")
+        positions = tuple(at for p in parts for at in range(p.past, p.past + p.tokens))
+        if len(positions) == len(parts):
+            inputs = tables.of_step(positions)
+        else:
+            inputs = [table[0] for table in tables(torch.tensor([positions], device="cpu"))]
+        return advance(whole.program, tokens, inputs, parts, (self._dtype, whole.match.dtype))
+
+    def _keep_up(self) -> None:
         if self._stamp != changes.stamp():
             with suppress(NotEquivalent):
                 self._read_model()
-        logits = self._logits(**kwargs) if self._is_valid and not args else None
-        if logits is None:
-            return self.model(*args, **kwargs)
-        return _Output(logits=logits, cache=kwargs["cache"])
 
-    def _logits(
-        self,
-        input_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        attention_mask: Any = None,
-        position_ids: Tensor | None = None,
-        cache: Any = None,
-        logits_to_keep: Any = 0,
-        use_cache: bool | None = None,
-        return_dict: bool | None = None,
-        **others: Any,
-    ) -> Tensor | None:
-        given = input_ids if inputs_embeds is None else inputs_embeds
-        if (
-            given is None
-            or (input_ids is not None and (input_ids is not given or input_ids.dim() != 2))
-            or not (given.numel() and given.is_cpu and type(logits_to_keep) is int)
-            or (position_ids is not None and position_ids.dim() != 2)
-            or return_dict is False
-            or torch.is_grad_enabled()
-            or any(value is not None and value is not False for value in others.values())
-            or len(getattr(cache, "layers", ())) < self._layer_count
-        ):
-            return None
-        batch, tokens = given.shape[:2]
-        past = int(cache.get_seq_length())
-        starts = None if attention_mask is None else _starts(attention_mask, batch, past + tokens)
-        if (
-            (attention_mask is not None and starts is None)
-            or (self._is_dense and batch * tokens > _MOST_DENSE_ROWS)
-            or not all(segment.can_advance(cache.layers, past) for segment in self._segments)
-        ):
-            return None
+    def _logits(self, tokens: Tensor, positions: Any, rectangle: Rectangle) -> Tensor:
+        (program, match, _), (_, batch, length, past, _, _) = self._whole, rectangle  # type: ignore[misc]
+        tokens, dtypes = tokens.long(), (self._dtype, match.dtype)
+        if length == 1:
+            now = [past] if positions is None else positions[:, 0].tolist()
+            inputs = self._tables.of_step(tuple(now * (batch // len(now))))
+            return advance(program, tokens[:, 0], inputs, [rectangle], dtypes)[:, None]
+        if positions is None:
+            positions = torch.arange(past, past + length, device="cpu")[None]
+        inputs = [table.expand(batch, -1, -1) for table in self._tables(positions)]
+        return advance_in_pieces(program, tokens, inputs, rectangle, dtypes)
 
-        x = self._embed(input_ids) if inputs_embeds is None else inputs_embeds
-        cos, sin = self.angles(x, position_ids, past)
-        inputs = Inputs(cos, sin, starts, past)
-        kept = min(logits_to_keep or tokens, tokens)
-        if self.has_all_layers and self._has_head:
-            pieces = list(self._run_in_pieces(x, inputs, cache, kept))
-            return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
-        if position_ids is None:
-            position_ids = torch.arange(past, past + tokens)[None]
-        return self._run_mixed(x, inputs, cache, kept, attention_mask, position_ids)
-
-    def _run_in_pieces(self, x: Tensor, inputs: Inputs, cache: Any, kept: int) -> Iterator[Tensor]:
-        (segment,), (batch, tokens, _) = self._segments, x.shape
-        length = max(_MOST_ROWS // batch, 1)
-        if tokens <= length or any(getattr(each, "record_past", False) for each in cache.layers):
-            yield segment.run(x, inputs, cache.layers, kept)
-            return
-        for first in range(0, tokens, length):
-            piece, cos, sin = (t[:, first : first + length] for t in (x, inputs.cos, inputs.sin))
-            own_kept = min(max(first + piece.size(1) - (tokens - kept), 0), piece.size(1))
-            own_inputs = Inputs(cos, sin, inputs.starts, inputs.past + first)
-            yield segment.run(piece, own_inputs, cache.layers, own_kept)
-
-    def _run_mixed(
-        self, x: Tensor, inputs: Inputs, cache: Any, kept: int, mask: Any, positions: Tensor
-    ) -> Tensor:
-        """A changed layer gets the arguments that the model would give it, and all the tokens."""
-        from transformers.masking_utils import create_causal_mask, create_recurrent_attention_mask
-
-        model, shared = self.model, {"position_ids": positions, "cache": cache}
-        mask_options = {"config": model.config, "inputs_embeds": x, "attention_mask": mask}
-        masks = {
-            "full_attention": create_causal_mask(**mask_options, **shared),
-            "linear_attention": create_recurrent_attention_mask(**mask_options, **shared),
-        }
-        for stage in self._stages:
-            if isinstance(stage, Segment):
-                is_last = self._has_head and stage is self._stages[-1]
-                x = stage.run(x, inputs, cache.layers, kept if is_last else x.size(1))
-            else:
-                x = model.model.layers[stage](
-                    x,
-                    attention_mask=masks[_layer_types(model.config)[stage]],
-                    position_embeddings=(inputs.cos, inputs.sin),
-                    use_cache=True,
-                    **shared,
-                )
-        return x if self._has_head else model.lm_head(model.model.norm(x)[:, x.size(1) - kept :])
-
-
-def _layer_types(config: Any) -> list[str]:
-    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    def _run_layer(self, bound: Bound, call: Rectangle, /, *args: Any, **kwargs: Any) -> Any:
+        match, inputs = bound.match, []
+        for path in match.inputs:
+            x = at((args, kwargs), path)
+            if type(x) is not Tensor:  # such as a sharded layer's pending result, without memory
+                x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
+            inputs.append(x.expand(call.batch, *x.shape[1:]).flatten(2))
+        # A model may drop the tokens whose logits are not wanted, once no cache needs them.
+        whole = call._replace(tokens=inputs[0].size(1), kept=inputs[0].size(1))
+        whole = whole._replace(past=call.past + call.tokens - whole.tokens)
+        out = advance_in_pieces(bound.program, None, inputs, whole, (self._dtype, match.dtype))
+        out = out.unflatten(2, match.trailing)
+        return (out, None) if match.result_path else out
 
 
 def _require_plannable(model: Any) -> None:
-    arguments.require_stock(model, "ForCausalLM")
-    arguments.require_stock(model.model, "Model", "TextModel")
-    config = model.config
-    if not uses_kernel(next(model.model.norm.parameters(), None)):
+    if not uses_kernel(next((p for p in model.parameters() if p.is_floating_point()), None)):
         raise NotEquivalent("the kernels are off, or its device or dtype has none")
     if torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack():
         raise NotEquivalent("autocast or a dispatch mode wants to see each op")
-    if any(getattr(config, name, None) for name in _OUTPUTS):
+    if are_hooks_global():
+        raise NotEquivalent("a global hook wants to see each module")
+    if any(getattr(model.config, name, None) for name in _OUTPUTS):
         raise NotEquivalent("its configuration asks for the layers' outputs")
-    if len(model.model.layers) < config.num_hidden_layers:
-        raise NotEquivalent("it has fewer layers than its configuration's num_hidden_layers")
-    for index, layer in enumerate(model.model.layers):
-        if any(vars(part).get("layer_idx", index) != index for part in layer.modules()):
-            raise NotEquivalent(f"layer {index} has another layer_idx, and so another's cache")
-    has_window = getattr(config, "sliding_window", None) or set(_layer_types(config)) - _LAYER_TYPES
-    if has_window or not getattr(config, "is_causal", True):
-        raise NotEquivalent("it has sliding windows or attention that is not causal")
 
 
-def _has_dense_matrix(half: arguments.Half) -> bool:
-    """Routers and a delta net's gates aside, which are small."""
-    method, (_, *parts) = half
-    large = {"add_attention": parts[:4], "add_delta_net": parts[:2] + parts[4:5]}
-    return any(
-        linear[1] is None
-        for linear in (parts[0][:3] if method == "add_mlp" else large.get(method, ()))
-    )
+def _rectangle(
+    input_ids: Tensor | None = None,
+    inputs_embeds: Tensor | None = None,
+    attention_mask: Any = None,
+    position_ids: Tensor | None = None,
+    cache: Any = None,
+    logits_to_keep: Any = 0,
+    use_cache: bool | None = None,
+    return_dict: bool | None = None,
+    **others: Any,
+) -> Rectangle | None:
+    """None for a call that is not like the recorded ones."""
+    given = input_ids if inputs_embeds is None else inputs_embeds
+    if (
+        given is None
+        or (input_ids is not None and (input_ids is not given or input_ids.dim() != 2))
+        or not (given.numel() and given.is_cpu and type(logits_to_keep) is int)
+        or return_dict is False
+        or torch.is_grad_enabled()
+        or not hasattr(cache, "layers")
+        or not all(_is_unset(name, value) for name, value in others.items())
+    ):
+        return None
+    batch, tokens = given.shape[:2]
+    past = int(cache.get_seq_length())
+    starts = None if attention_mask is None else _starts(attention_mask, batch, past + tokens)
+    if attention_mask is not None and starts is None:
+        return None
+    return Rectangle(cache.layers, batch, tokens, past, starts, min(logits_to_keep or tokens, tokens))
+
+
+def _is_unset(name: str, value: Any) -> bool:
+    if name == "mm_token_type_ids" and isinstance(value, Tensor):  # A processor gives it for text.
+        return not value.any()
+    return value is None or (value is False and name in _OUTPUTS) or value == {}
+
+
+def _positions(given: Tensor | None) -> Any:
+    """`[B, T]`. Models for images have several sets, which are equal on text; if not, False."""
+    if given is None or given.dim() == 2:
+        return given
+    return given[0] if given.dim() == 3 and bool((given == given[0]).all()) else False
 
 
 def _starts(mask: Any, batch: int, positions: int) -> Tensor | None:
@@ -253,3 +198,19 @@ def _starts(mask: Any, batch: int, positions: int) -> Tensor | None:
     is_real = mask != 0
     starts = positions - is_real.sum(1)
     return starts if torch.equal(is_real, torch.arange(positions) >= starts[:, None]) else None
+
+
+def _can_advance(bound: Bound, call: Rectangle) -> bool:
+    from transformers.cache_utils import LinearAttentionLayer
+
+    layers, past = call.layers, call.past
+    for cache in bound.program.caches:
+        layer = layers[cache.layer] if cache.layer < len(layers) else None
+        if type(cache) is not KeyValues:
+            if type(layer) is not LinearAttentionLayer:
+                return False
+        elif not isinstance(layer, Rooms) or layer.length != past:
+            return False
+        elif layer.window is not None and layer.window < (cache.window or torch.inf):
+            return False
+    return True

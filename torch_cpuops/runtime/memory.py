@@ -1,9 +1,9 @@
-"""Keeps the memory of the modules that a plan calls, as its decoders keep that of their own."""
+"""Keeps the memory of the modules that a plan calls, as a program keeps that of its own."""
 
 import torch
 from torch import Tensor, nn
 
-from ...packed import PackedTensor
+from ..packed import PackedTensor
 
 
 def hold_memory(*modules: nn.Module) -> object:

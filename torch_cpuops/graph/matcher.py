@@ -1,0 +1,181 @@
+"""From recordings of a model to the steps of each layer, and of the whole if that is possible.
+
+Python may branch on a shape, so a model is recorded at several, and all must give the same steps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .builder import Builder, Constant, inline, rebuilt
+from .patterns import PATTERNS
+from .patterns.attention import add_store
+from .places import in_span, leading_rows, rows_of
+from .probes import NotEquivalent, failure_means
+from .recorder import Recorder
+from .steps import DeltaNet, Span, Step
+from .tape import Node, Path, Region, Source, Value, at, mapped
+
+Constants = Sequence[dict[int, Any]]
+
+
+class Match:
+    """Steps whose constants are yet to be bound."""
+
+    def __init__(self, builder: Builder, result: Span, path: Path) -> None:
+        self.steps, self.inputs = builder.steps, builder.inputs
+        self.result, self.result_path = result, path
+        value = builder.region.results[path]
+        self.dtype, self.trailing = value.dtype, value.shape[2:]
+        self._has_constants = ["Constant(" in repr(step) for step in self.steps]
+
+    def bound(self, constants: Constants, region: int) -> list[Step]:
+        def bind(part: Any) -> Any:
+            return part.bound(constants, region) if type(part) is Constant else part
+
+        pairs = zip(self.steps, self._has_constants, strict=True)
+        return [rebuilt(step, bind) if has_constants else step for step, has_constants in pairs]
+
+
+@dataclass(frozen=True)
+class Stand:
+    """For an argument of a table's module: the positions, or hidden states that lend a dtype."""
+
+    leading: tuple[int, ...]  # axes before the batch
+    trailing: tuple[int, ...]  # and after the tokens
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class Table:
+    """An input that depends on the positions alone, and that the model's own module computes."""
+
+    region: int
+    call: Any  # its args and kwargs
+    path: Path  # into its result
+
+
+class Matches:
+    """Each region's `Match` or the reason that it has none. The first is the whole model's."""
+
+    def __init__(self, recorders: Sequence[Recorder], shapes: Sequence[tuple[int, int]]) -> None:
+        with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+            self.found, *others = map(_match_all, recorders, shapes)
+        first = recorders[0]
+        for recorder, found in zip(recorders[1:], others, strict=True):
+            if [r.name for r in recorder.regions] != [r.name for r in first.regions]:
+                raise NotEquivalent("it calls other layers for one token than for several")
+            for number, (ours, theirs) in enumerate(zip(self.found, found, strict=True)):
+                if not isinstance(ours, Match):
+                    continue
+                if not isinstance(theirs, Match):
+                    self.found[number] = theirs
+                elif not _are_equal(_facts(ours, first, number), _facts(theirs, recorder, number)):
+                    self.found[number] = "what it computes depends on the shape of the call"
+
+
+def is_table(region: Region) -> bool:
+    sources = {value.source for value in region.results.values()}
+    return region.refusal is None and sources == {Source.POSITIONS}
+
+
+def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str | None]:
+    whole, *inner = recorder.regions
+    by_key: dict[str, Match | str] = {}
+    found: list[Match | str | None] = [None]
+    for region in inner:
+        if region.refusal is not None or is_table(region):
+            found.append(region.refusal)
+        elif region.reads_positions:
+            found.append("it reads the positions in Python")
+        else:
+            if (key := region.key()) not in by_key:
+                by_key[key] = _match(Builder(region, shape, PATTERNS))
+            found.append(by_key[key])
+
+    def match_call(builder: Builder, value: Value) -> Tensor | None:
+        node: Any = value.node
+        if not isinstance(node.function, Region):
+            return None
+        path = list(node.function.results)[node.outputs.index(value)]
+        if is_table(node.function):
+            return builder.input(_table(builder, node, path), value.shape)
+        return _call(builder, node, found[node.function.number], path, value)
+
+    found[0] = whole.refusal or _match(Builder(whole, shape, (match_call, *PATTERNS)))
+    return found
+
+
+def _match(builder: Builder) -> Match | str:
+    region = builder.region
+    try:
+        with failure_means("it could not be matched"):
+            for node in region.nodes:  # in their order, and whether or not the result needs them
+                if node.name == "store":
+                    add_store(builder, *node.args[:3])
+                elif isinstance(node.function, Region) and not is_table(node.function):
+                    builder.places(node.outputs[0])
+            path, result = next(iter(region.results.items()))
+            places = builder.places(result)
+            if not torch.equal(rows_of(places), leading_rows(result.shape, *builder.shape)):
+                raise NotEquivalent("it gives the tokens in another order")
+            kept = sum(node.name == "keep_state" for node in region.nodes)
+            if region.number and kept != sum(isinstance(step, DeltaNet) for step in builder.steps):
+                raise NotEquivalent("it keeps a state that no step does")
+            return Match(builder, builder.span(places), path)
+    except NotEquivalent as reason:
+        return str(reason)
+
+
+def _call(builder: Builder, node: Node, match: Any, path: Path, value: Value) -> Tensor:
+    region: Region = node.function
+    if not isinstance(match, Match):
+        raise NotEquivalent(f"{region.name} runs as ordinary modules")
+    if path != match.result_path:
+        raise NotEquivalent(f"it takes a second result from {region.name}")
+    inputs = []
+    for argument in match.inputs:
+        given = at((node.args, node.kwargs), argument)
+        places = builder.places(given)
+        if not torch.equal(rows_of(places), leading_rows(given.shape, *builder.shape)):
+            raise NotEquivalent(f"it gives {region.name} the tokens in another order")
+        inputs.append(builder.span(places))
+    ours = inline(builder, match.steps, inputs, region.number)
+    return in_span(ours(match.result), leading_rows(value.shape, *builder.shape), builder.rows)
+
+
+def _table(builder: Builder, node: Node, path: Path) -> Table:
+    def stand(x: Any) -> Any:
+        if x is ... or (isinstance(x, Value) and not x.source):
+            raise NotEquivalent(f"it gives {node.function.name} more than the positions")
+        if not isinstance(x, Value):
+            return x
+        if x.source is Source.TOKENS:
+            return Stand((), x.shape[2:], x.dtype)
+        rows = builder.rows_moved_to(x, builder.region.arguments[0, 1])
+        in_order = torch.arange(builder.rows).view(builder.shape)
+        if rows.shape[-2:] != in_order.shape or not bool((rows == in_order).all()):
+            raise NotEquivalent("it rearranges the positions")
+        return Stand(x.shape[:-2], (), x.dtype)
+
+    return Table(node.function.number, mapped((node.args, node.kwargs), stand), path)
+
+
+def _facts(match: Match, recorder: Recorder, number: int) -> Any:
+    steps = match.bound(recorder.constants, number)
+    return steps, match.inputs, match.result, match.result_path, match.dtype, match.trailing
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, Tensor):
+        return a.is_set_to(b) or (a.dtype is b.dtype and torch.equal(a, b))
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(_are_equal, a, b))
+    if is_dataclass(a) and not isinstance(a, Span):
+        return _are_equal([*vars(a).values()], [*vars(b).values()])
+    return bool(a == b)

@@ -1,0 +1,16 @@
+"""A file for each kind of step. Structure nominates a part of a recording, and its values decide."""
+
+from .arithmetic import match_arithmetic
+from .attention import match_attention, match_store
+from .curves import match_curve, match_gated
+from .delta_net import match_delta_net
+from .experts import match_experts
+from .norm import match_norm
+from .products import match_embedding, match_product
+from .rotary import match_rotary
+
+# The first that takes a value has it, so those that span more calls come first.
+PATTERNS = (
+    *(match_product, match_embedding, match_experts, match_store, match_attention),
+    *(match_delta_net, match_rotary, match_norm, match_curve, match_gated, match_arithmetic),
+)

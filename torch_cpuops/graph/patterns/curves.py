@@ -1,0 +1,116 @@
+"""Functions of each element alone, a scale among them, and such a function times another value."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..builder import Builder
+from ..islands import Island, dominators, keeps_values, only_moves
+from ..places import rows_of
+from ..probes import HUGE, close, magnitudes
+from ..steps import Activate, Join
+from ..tape import Source, Value
+
+_FORMULAS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "silu": lambda x, _: F.silu(x),
+    "gelu_none": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "gelu_quick": lambda x, _: x * torch.sigmoid(1.702 * x),
+    "relu": lambda x, _: x.relu(),
+    "relu2": lambda x, _: x.relu().square(),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, beta: beta * torch.tanh(x / beta),
+    "situ": lambda x, beta: beta * torch.tanh(x / beta) * x.sigmoid(),
+}
+
+
+class Curve(NamedTuple):
+    name: str
+    beta: float
+
+
+def match_curve(builder: Builder, value: Value) -> Tensor | None:
+    for x in reversed(pointwise_sources(value)):
+        island, probe = Island([value], [x]), magnitudes()
+        if (found := island.run({x: probe})) is None or found[0].shape != probe.shape:
+            continue
+        factor = float(found[0][probe == 1])
+        if close(found[0], factor * probe, 0):
+            places = builder.places(x)
+            return builder.result(Join((builder.span(places),), (factor,)), places)
+        if (curve := identify(found[0])) is not None:
+            places = builder.places(x)
+            return builder.result(Activate(builder.span(places), None, *curve), places)
+    return None
+
+
+def match_gated(builder: Builder, value: Value) -> Tensor | None:
+    probe = magnitudes()
+    for gate, up in _halves(value):
+        island = Island([value], [gate, up])
+        pairs = {gate: probe.repeat(len(probe)), up: probe.repeat_interleave(len(probe))}
+        if (found := island.run(pairs)) is None or found[0].shape != pairs[up].shape:
+            continue
+        by_up = found[0].view(len(probe), -1)
+        # SiTU may cap `up` too, which is linear for a tiny one.
+        tiny = island.run({gate: probe, up: torch.full_like(probe, 2.0**-20)})
+        curve = None if tiny is None else identify(tiny[0] * 2.0**20)
+        if curve is None or curve.name == "sigmoid":  # which gates attention, in another kernel
+            continue
+        cap = float(by_up[probe == HUGE, probe == HUGE]) / curve.beta
+        linear_beta = cap if curve.name == "situ" and 0 < cap < HUGE / 10 else None
+        ups = probe if linear_beta is None else _FORMULAS["tanh"](probe, linear_beta)
+        expected = ups[:, None] * _FORMULAS[curve.name](probe, curve.beta)
+        if not close(by_up, expected, ups[:, None].abs() * _slack(probe)):
+            continue
+        places = builder.places(gate), builder.places(up)
+        if torch.equal(*map(rows_of, places)):
+            step = Activate(*map(builder.span, places), *curve, linear_beta)  # type: ignore[arg-type, call-arg]
+            return builder.result(step, places[0])
+    return None
+
+
+def identify(results: Tensor) -> Curve | None:
+    """From its values at `magnitudes`. A cap shows at the largest."""
+    probe = magnitudes()
+    limit = float(results[probe == HUGE])
+    for name, formula in _FORMULAS.items():
+        is_capped = name in ("tanh", "situ")
+        curve = Curve(name, limit if is_capped else 1.0)
+        if 0 < curve.beta < HUGE / 10 and close(results, formula(probe, curve.beta), _slack(probe)):
+            return curve
+    return None
+
+
+def pointwise_sources(value: Value) -> list[Value]:
+    """Its dominators from which no element changes its place, and no weight comes in."""
+    node: Any = value.node
+    found = []
+    for x in [] if node is None or only_moves(node) else dominators(value):
+        island = Island([value], [x])
+        moves = any(only_moves(each) and not keeps_values(each) for each in island.nodes)
+        if moves or island.shore or x.shape != value.shape:
+            break
+        found.append(x)
+    return found
+
+
+def _halves(value: Value) -> Iterator[tuple[Value, Value]]:
+    node: Any = value.node
+    inputs = node.inputs
+    if len(inputs) != 2 or inputs[0] is inputs[1] or only_moves(node):
+        return
+    if all(each.source is Source.TOKENS and each.shape == value.shape for each in inputs):
+        for first, second in (inputs, reversed(inputs)):
+            for gate in reversed([first, *pointwise_sources(first)]):
+                for up in reversed([second, *pointwise_sources(second)]):
+                    if gate is not up:
+                        yield gate, up
+
+
+def _slack(probe: Tensor) -> Tensor:
+    """GELU's spellings cancel differently below zero."""
+    return 1e-6 * probe.abs().clamp(max=10)
