@@ -15,6 +15,11 @@ from .tape import CacheLayer, Node, Region, Source, Value
 
 # The places of a value that it has made steps for, or None if the value is not of its kind.
 Pattern = Callable[["Builder", Value], Tensor | None]
+_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "flat": Tensor.flatten,
+    "transposed": Tensor.t,
+    "depthwise": lambda taps: taps[:, None],
+}
 
 
 @dataclass(frozen=True)
@@ -22,14 +27,12 @@ class Constant:
     """Stands in a step for a weight or a layer of the cache, until the step is bound."""
 
     index: int
-    form: str = ""  # "flat", or "transposed"
+    form: str = ""  # a key of `_FORMS`
     region: int | None = None  # None is the one that the steps are bound to
 
     def bound(self, constants: Sequence[dict[int, Any]], region: int) -> Any:
         x = constants[region if self.region is None else self.region][self.index]
-        if self.form == "flat" and x.dim() != 1:
-            return x.flatten()
-        return x.T if self.form == "transposed" else x
+        return _FORMS[self.form](x) if self.form else x
 
 
 class Builder:

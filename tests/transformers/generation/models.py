@@ -62,7 +62,7 @@ def assert_alike(found, expected, tolerance=1e-4):
 @contextlib.contextmanager
 def planned():
     """Yields what holds, after the block, the native plan's `calls`, `layers` and `waits`."""
-    counts, before = SimpleNamespace(), torch.ops.cpuops._decoder_totals()
+    counts, before = SimpleNamespace(), torch.ops.cpuops._program_totals()
     yield counts
-    after = torch.ops.cpuops._decoder_totals()
+    after = torch.ops.cpuops._program_totals()
     counts.calls, counts.layers, counts.waits = (int(after[i] - before[i]) for i in range(3))

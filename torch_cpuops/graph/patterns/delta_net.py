@@ -39,7 +39,8 @@ def match_delta_net(builder: Builder, value: Value) -> Tensor | None:
     inputs = builder.places(conv["x"]).mT, *map(builder.places, (z, a, _strength(given["beta"])))
     step = DeltaNet(
         *(_in_order(builder, places) for places in inputs),  # type: ignore[arg-type]
-        *map(builder.constant, (conv["weight"], A_log, dt_bias, form.weight)),
+        builder.constant(conv["weight"], "depthwise"),
+        *map(builder.constant, (A_log, dt_bias, form.weight)),
         form.eps,
         (heads, given["q"].shape[3], value_size),
         builder.constant(layer),
