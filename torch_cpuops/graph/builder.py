@@ -47,7 +47,9 @@ class Builder:
     def places(self, value: Value) -> Tensor:
         """Makes the steps that compute `value`."""
         if value not in self._places:
-            self._places[value] = self._argument(value) if value.node is None else self._match(value)
+            self._places[value] = (
+                self._argument(value) if value.node is None else self._match(value)
+            )
         return self._places[value]
 
     def span(self, places: Tensor, signs: Tensor | None = None) -> Span:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.fx import is_traced, record
 from ..activations import gelu, gelu_and_mul, silu_and_mul, situ_glu
-from .probes import HUGE, magnitudes, close, same_gradients
+from .probes import HUGE, close, magnitudes, same_gradients
 
 Gated = Callable[[Tensor, Tensor], Tensor]
 Candidates = Callable[[Gated], Iterable[partial[Tensor]]]

@@ -246,12 +246,20 @@ class Recorder(TorchFunctionMode):
         region, results = frame.region, {path: self._value(x) for path, x in tensors.items()}
         if self._is_replay:
             found = arguments, results, writes_arguments, frame.calls
-            if found != (region.arguments, region.results, region.writes_arguments, len(region.nodes)):
+            if found != (
+                region.arguments,
+                region.results,
+                region.writes_arguments,
+                len(region.nodes),
+            ):
                 raise Changed
             if frame.refusal != region.refusal and region.refusal not in (_KEEPS, _OVERWRITES):
                 raise Changed
         else:
-            if any(frame.versions.get(results[at], x._version) != x._version for at, x in tensors.items()):
+            if any(
+                frame.versions.get(results[at], x._version) != x._version
+                for at, x in tensors.items()
+            ):
                 frame.refusal = frame.refusal or _OVERWRITES
             region.arguments, region.results = arguments, results
             region.refusal, region.writes_arguments = frame.refusal, writes_arguments

@@ -72,7 +72,11 @@ def advance(
 def _part(program: Program, rectangle: Rectangle, dtype: torch.dtype) -> Part:
     layers, batch, tokens, *_ = rectangle
     part = Part(*rectangle[1:], [], [], [], [])  # type: ignore[call-arg]
-    like, caches, firsts = torch.empty(batch, 0, dtype=dtype, device="cpu"), part.caches, part.firsts
+    like, caches, firsts = (
+        torch.empty(batch, 0, dtype=dtype, device="cpu"),
+        part.caches,
+        part.firsts,
+    )
     for cache in program.caches:
         layer = layers[cache.layer]
         if type(cache) is KeyValues:

@@ -17,7 +17,9 @@ _FAR = 1 << 24  # beyond any context
 
 
 class Tables:
-    def __init__(self, model: nn.Module, regions: Sequence[Region], tables: Sequence[Table]) -> None:
+    def __init__(
+        self, model: nn.Module, regions: Sequence[Region], tables: Sequence[Table]
+    ) -> None:
         self._tables = tables
         self._calls = {
             table.region: (model.get_submodule(regions[table.region].name), table.call)

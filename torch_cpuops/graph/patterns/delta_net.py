@@ -69,7 +69,9 @@ def _origins(value: Value) -> list[Value]:
 def _numbered(value: Value, origin: Value) -> Tensor | None:
     """Which of `origin`'s elements it has."""
     numbers = torch.arange(torch.Size(origin.shape).numel()).view(origin.shape)
-    found = Island([value], [origin]).run({origin: numbers}) if _origins(value) == [origin] else None
+    found = (
+        Island([value], [origin]).run({origin: numbers}) if _origins(value) == [origin] else None
+    )
     return None if found is None else found[0]
 
 
@@ -118,7 +120,10 @@ def _convolution(rule: dict[str, Any]) -> dict[str, Any]:
     heads, value_size = rule["v"].shape[2:]
     keys = (channels.size(2) - heads * value_size) // 2
     for name, part in zip("qkv", channels.tensor_split([keys, 2 * keys], 2), strict=True):
-        found, expected = _numbered(rule[name], result), part.unflatten(2, (-1, rule[name].shape[3]))
+        found, expected = (
+            _numbered(rule[name], result),
+            part.unflatten(2, (-1, rule[name].shape[3])),
+        )
         expected = expected.repeat_interleave(rule[name].shape[2] // expected.size(2), 2)
         _require(found is not None and torch.equal(found, expected), "heads have another order")
     return conv
@@ -149,7 +154,9 @@ def _decay(g: Value, heads: int) -> tuple[Value, Value, Value]:
         probes = {each: noise(each.shape) for each in (a, *island.shore)}
         trials = [probes | {a: scale * probes[a].abs()} for scale in (1, -3, 1e4)]
         for A_log, dt_bias in itertools.permutations(island.shore):
-            if all(island.gives(p, -p[A_log].exp() * F.softplus(p[a] + p[dt_bias])) for p in trials):
+            if all(
+                island.gives(p, -p[A_log].exp() * F.softplus(p[a] + p[dt_bias])) for p in trials
+            ):
                 return a, A_log, dt_bias
     raise NotEquivalent("its delta net's decay is not -exp(A_log) * softplus(a + dt_bias)")
 

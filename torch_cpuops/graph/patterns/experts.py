@@ -61,7 +61,9 @@ def _candidates(island: Island, count: int, top_k: int) -> Iterator[Route]:
     groupings = [(1, 1)] + [
         (groups, kept)
         for groups, kept in itertools.product(numbers, repeat=2)
-        if 0 < kept < groups <= count // 2 and count % groups == 0 and count // groups * kept >= top_k
+        if 0 < kept < groups <= count // 2
+        and count % groups == 0
+        and count // groups * kept >= top_k
     ]
     scales = dict.fromkeys([1.0, *island.numbers(float), *map(float, numbers)])
     for curve, renormalizes, scale, vectors, grouping in itertools.product(

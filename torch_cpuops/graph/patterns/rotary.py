@@ -68,11 +68,15 @@ def _identify(builder: Builder, island: Island, x: Value, cos: Value, sin: Value
         for table, own in zip((cos, sin), columns, strict=True)
     ]
     for is_interleaved in (False, True):
-        partners = torch.arange(count) ^ 1 if is_interleaved else torch.arange(count).roll(count // 2)
+        partners = (
+            torch.arange(count) ^ 1 if is_interleaved else torch.arange(count).roll(count // 2)
+        )
 
         def holds(heads: Tensor, partners: Tensor = partners) -> bool:
             expected, part = heads.clone(), heads[..., first : first + count]
-            expected[..., first : first + count] = part * angles[0] + part[..., partners] * angles[1]
+            expected[..., first : first + count] = (
+                part * angles[0] + part[..., partners] * angles[1]
+            )
             found = island.run(probes | {x: heads})
             return found is not None and agree(found[0], expected)
 

@@ -43,7 +43,11 @@ class Plan:
         self._layers: dict[str, Bound] = {}
         _require_plannable(model)
         reading = self._reading = Reading(model, Seams(model.dtype))
-        self._dtype, self.signature, self.constants = reading.dtype, reading.signature, reading.weights
+        self._dtype, self.signature, self.constants = (
+            reading.dtype,
+            reading.signature,
+            reading.weights,
+        )
         if isinstance(reading.whole, Bound):
             self._whole, self.embeddings = reading.whole, reading.whole.embeddings
             self._tables = Tables(model, reading.regions, reading.whole.match.inputs)
@@ -66,7 +70,9 @@ class Plan:
         found = dict.fromkeys(reading.layer_names, reading.whole) if self._whole else reading.layers
         for name, each in {**found, "": reading.whole}.items():
             is_native, kind = isinstance(each, Bound), type(self.model.get_submodule(name))
-            entries.append(Entry(name, kind.__name__, is_native, "the native plan" if is_native else each))
+            entries.append(
+                Entry(name, kind.__name__, is_native, "the native plan" if is_native else each)
+            )
         is_explained = any(not entry.replaced for entry in entries[:-1])
         return Report(tuple(entries[:-1] if is_explained else entries))
 
@@ -91,8 +97,12 @@ class Plan:
         """The logits after each chunk of tokens, each of which goes on in its own cache."""
         self._keep_up()
         whole, tables = self._whole, self._whole and self._tables
-        parts = [Rectangle(c.layers, 1, len(x), int(c.get_seq_length()), None, 1) for x, c in chunks]
-        if not (whole and tables and tables.are_fixed and all(_can_advance(whole, p) for p in parts)):
+        parts = [
+            Rectangle(c.layers, 1, len(x), int(c.get_seq_length()), None, 1) for x, c in chunks
+        ]
+        if not (
+            whole and tables and tables.are_fixed and all(_can_advance(whole, p) for p in parts)
+        ):
             given = {"use_cache": True, "logits_to_keep": 1}
             outs = [self(input_ids=torch.tensor([x]), cache=c, **given) for x, c in chunks]
             return torch.cat([out.logits[:, -1] for out in outs])
@@ -175,7 +185,9 @@ def _rectangle(
     starts = None if attention_mask is None else _starts(attention_mask, batch, past + tokens)
     if attention_mask is not None and starts is None:
         return None
-    return Rectangle(cache.layers, batch, tokens, past, starts, min(logits_to_keep or tokens, tokens))
+    return Rectangle(
+        cache.layers, batch, tokens, past, starts, min(logits_to_keep or tokens, tokens)
+    )
 
 
 def _is_unset(name: str, value: Any) -> bool:
@@ -209,8 +221,6 @@ def _can_advance(bound: Bound, call: Rectangle) -> bool:
         if type(cache) is not KeyValues:
             if type(layer) is not LinearAttentionLayer:
                 return False
-        elif not isinstance(layer, Rooms) or layer.length != past:
-            return False
-        elif layer.window is not None and layer.window < (cache.window or torch.inf):
+        elif not isinstance(layer, Rooms) or layer.length != past or (layer.window is not None and layer.window < (cache.window or torch.inf)):
             return False
     return True
