@@ -86,7 +86,7 @@ def decode(folder: Path, rounds: int) -> None:
             marks: list[list[float]] = []
 
             def mark() -> None:
-                marks.append([time.perf_counter(), *torch.ops.cpuops._decoder_totals()])
+                marks.append([time.perf_counter(), *torch.ops.cpuops._program_totals()])
                 tick()
 
             model_generate(model, prompt, 1 + STEPS, mark)

@@ -50,7 +50,7 @@ def test_the_readme_packs_a_real_model_that_answers(capsys):
     (block,) = (block for block in python_blocks(ROOT / "README.md") if DOWNLOAD in block)
     with native_calls() as calls:
         exec(block, {})
-    assert calls["decoder"]
+    assert calls["program"]
     assert "Paris" in capsys.readouterr().out
 
 

@@ -224,4 +224,4 @@ def test_the_answer_comes_from_the_plan(path, contents, monkeypatch):
     monkeypatch.setattr(transformers.Qwen3_5ForCausalLM, "forward", None)
     with native_calls() as calls:
         run(generate, contents.write(path), "-p", "hi", "-n", "2", "--temperature", "0")
-    assert calls["decoder"]
+    assert calls["program"]

@@ -65,7 +65,7 @@ def test_packed_experts_run_and_generate_as_the_dense_model(path, recipe):
     stream = engine_on(PrefixCache(model, 0)).stream(PROMPT[0].tolist(), Sampling())
     with native_calls() as calls:
         assert list(itertools.islice(stream, 4)) == expected[0, -4:].tolist()
-    assert calls["decoder"]
+    assert calls["program"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

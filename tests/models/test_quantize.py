@@ -96,9 +96,7 @@ def test_a_mixture_of_experts(model_type):
         found = model.generate(TOKENS, **options)
     expected = rounded(stock, report).generate(TOKENS, **options)
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
-    assert (calls["decoder"], calls["packed_experts"]) == (
-        (0, 8) if model_type == "mixtral" else (4, 0)
-    )
+    assert (calls["program"], calls["packed_experts"]) == (4, 0)
     with native_calls() as calls:
         logits = model(TOKENS).logits
     torch.testing.assert_close(logits[:, -1], expected.logits[0], atol=1e-4, rtol=1e-4)

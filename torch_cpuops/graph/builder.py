@@ -1,4 +1,4 @@
-"""Turns the values of one region into steps, from its result backwards, as patterns ask for them."""
+"""Turns a region's values into steps, from its result backwards, as the patterns ask for them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

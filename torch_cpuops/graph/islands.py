@@ -98,10 +98,7 @@ class Island:
 
         try:
             for node in self.nodes:
-                if keeps_values(node):
-                    results = [known[node.inputs[0]]]
-                else:
-                    results = call(node, argument)
+                results = [known[node.inputs[0]]] if keeps_values(node) else call(node, argument)
                 known.update(zip(node.outputs, results, strict=True))
         except Exception:
             return None

@@ -4,7 +4,8 @@ Python may branch on a shape, so a model is recorded at several, and all must gi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -84,7 +85,6 @@ def is_table(region: Region) -> bool:
 
 def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str | None]:
     whole, *inner = recorder.regions
-    by_key: dict[str, Match | str] = {}
     found: list[Match | str | None] = [None]
     for region in inner:
         if region.refusal is not None or is_table(region):
@@ -92,9 +92,7 @@ def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str |
         elif region.reads_positions:
             found.append("it reads the positions in Python")
         else:
-            if (key := region.key()) not in by_key:
-                by_key[key] = _match(Builder(region, shape, PATTERNS))
-            found.append(by_key[key])
+            found.append(_match_layer(_Layer(region.key(), shape, region)))
 
     def match_call(builder: Builder, value: Value) -> Tensor | None:
         node: Any = value.node
@@ -107,6 +105,19 @@ def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str |
 
     found[0] = whole.refusal or _match(Builder(whole, shape, (match_call, *PATTERNS)))
     return found
+
+
+@dataclass(frozen=True)
+class _Layer:
+    key: str
+    shape: tuple[int, int]
+    region: Region = field(compare=False)  # keeps the functions alive whose addresses the key has
+
+
+@lru_cache(maxsize=64)
+def _match_layer(layer: _Layer) -> Match | str:
+    """Once for all the layers that do the same, in any model."""
+    return _match(Builder(layer.region, layer.shape, PATTERNS))
 
 
 def _match(builder: Builder) -> Match | str:

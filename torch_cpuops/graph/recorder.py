@@ -63,7 +63,7 @@ class Recorder(TorchFunctionMode):
         self.constants: list[dict[int, Any]] = []  # of each region, by the value's index
         self.weights: list[Tensor] = []  # the constants that were not computed from others
         self._frames: list[_Frame] = []
-        self._sources: dict[int, Source] = {}  # by the tensor's id, for all but constants
+        self._sources: dict[int, Source] = {}  # by the tensor's id, for all but the weights
         self._made: list[tuple[Tensor, Region]] = []
 
     def record(self, function: Callable[..., Any], tokens: Tensor, positions: Tensor) -> None:
@@ -205,7 +205,7 @@ class Recorder(TorchFunctionMode):
         key = ~x if type(x) is CacheLayer else id(x)
         if (value := self._frames[-1].values.get(key)) is None:
             value = self._frames[-1].values[key] = self._add(x, self.source(x), None)
-            if isinstance(x, Tensor) and not value.source:
+            if isinstance(x, Tensor) and id(x) not in self._sources:
                 self.weights.append(x)
         return value
 
@@ -227,8 +227,9 @@ class Recorder(TorchFunctionMode):
                 raise Changed
             self.constants[frame.region.number][index] = x
         elif node is not None:
-            self._sources[id(x)] = source
             self._made.append((x, frame.region))
+        if node is not None:
+            self._sources[id(x)] = source
         return value
 
     def _enter(self, name: str) -> _Frame:
@@ -274,7 +275,7 @@ class Recorder(TorchFunctionMode):
             self._add(x, self.source(x), node)
 
     def _refuse_keepers(self) -> None:
-        """A result that outlives the call is somebody's log or state, which a program would skip."""
+        """A result that outlives the call is a log or a state, which a program would skip."""
         made = [(weakref.ref(x), region) for x, region in self._made]
         self._made.clear()
         if any(alive() is not None for alive, _ in made):

@@ -16,7 +16,8 @@ from torch_cpuops.transformers.generation.plan import Plan
 from .models import answer, assert_alike, fresh, pair, planned, prompt
 
 MASK = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
-STILL_PLANNED = ("grandchild", "attribute", "parameter", "bias", "buffer", "values")
+STILL_PLANNED = {*CHANGES} - {name for name in CHANGES if "hook" in name or "override" in name}
+STILL_PLANNED.remove("class of the layer")
 
 
 class LoRA(nn.Module):
@@ -46,7 +47,7 @@ def second(model):
 
 # Each with the layers that stay in the plan.
 OTHER_CHANGES = {
-    "LoRA": (lambda m: setattr(second(m).self_attn, "o_proj", LoRA(second(m).self_attn.o_proj)), 1),
+    "LoRA": (lambda m: setattr(second(m).self_attn, "o_proj", LoRA(second(m).self_attn.o_proj)), 2),
     "state dict": (lambda m: load_other_weights(second(m)), 2),
     "scaling": (lambda m: setattr(second(m).self_attn, "scaling", 1.0), 2),
     "layer": (lambda m: second(m).register_forward_hook(lambda _, __, out: out + 1), 1),
@@ -137,7 +138,7 @@ def test_layers_that_have_changed_places(is_renumbered):
         for index, layer in enumerate(model.model.layers if is_renumbered else []):
             layer.self_attn.layer_idx = index
 
-    check("llama", swap, is_renumbered)
+    check("llama", swap, 1)
 
 
 def test_a_window_applies_whatever_the_cache():

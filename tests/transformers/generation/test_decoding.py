@@ -39,6 +39,7 @@ def test_generate_samples_from_the_stock_distribution_and_sorts_only_the_best(la
     options |= {"max_new_tokens": 1, "return_dict_in_generate": True}
     (model, dense), inputs = pair("qwen2"), torch.tensor([[7], [9]])
     expected = dense.generate(inputs, output_scores=True, **options).scores[0].softmax(1)
+    model.generate(inputs, **options)  # which builds the plan
     with torch.profiler.profile(record_shapes=True) as profile:
         draws = model.generate(inputs, num_return_sequences=1500, **options).sequences[:, 1]
     shapes = {e.name: e.input_shapes[0] for e in profile.events() if e.input_shapes}

@@ -104,13 +104,13 @@ def test_trainer_with_checkpointing_then_saving_reloading_and_switching_off(tmp_
     assert_near(logits(packed.merge_and_unload()), tuned, 1e-4)
 
 
-def test_adapted_layers_leave_the_plan_and_return_to_it():
+def test_adapted_layers_stay_in_the_plan():
     packed, dense = adapted_pair(TILED, ["out_proj"])
     with planned() as adapted:
         assert_alike(answer(packed, TOKENS), answer(dense, TOKENS))
     with planned() as unloaded:
         assert_alike(answer(packed.unload(), TOKENS), answer(pair(TILED)[1], TOKENS))
-    assert 0 < adapted.layers < unloaded.layers
+    assert 0 < adapted.layers == unloaded.layers
 
 
 @pytest.mark.parametrize(

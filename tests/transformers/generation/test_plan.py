@@ -15,8 +15,8 @@ import torch_cpuops as cpuops
 from tests.gguf.tiny_models import Recipe
 from tests.models.small_models import native_calls
 from tests.support import threads
+from torch_cpuops.runtime import advancing
 from torch_cpuops.transformers import describe_plan, growing_cache
-from torch_cpuops.transformers.generation import plan
 
 from .models import GREEDY, RECIPES, answer, assert_alike, fresh, pair, planned, prompt
 
@@ -36,8 +36,8 @@ def test_a_token_is_one_native_call(name, isa):
     with planned() as counts, native_calls() as ops:
         found = answer(model, prompt(37))
     assert (counts.calls, counts.layers) == (4, 8)
-    assert ops.pop("decoder") == 4
-    assert set(ops) <= {"packed_embedding"}
+    assert ops["program"] == 4
+    assert set(ops) <= {"program", "packed_embedding"}  # which a recording runs
     assert_alike(found, answer(dense, prompt(37)))
 
 
@@ -55,7 +55,7 @@ def test_dense_and_reordered_matrices(recipe):
     model, dense = pair(recipe)
     with planned() as counts:
         found = answer(model, prompt(20))
-    assert counts.layers == 2 * (4 if recipe.matrix_type == "Q4_K" else 3)
+    assert counts.layers == 8
     assert_alike(found, answer(dense, prompt(20)))
 
 
@@ -87,7 +87,7 @@ def test_bits_depend_on_no_threads_batch_or_cut(name, dtype, monkeypatch):
     with threads(5), planned() as counts:
         assert torch.equal(answer(model, inputs[1:, 30:])[1], alone)
     assert counts.waits > 0
-    monkeypatch.setattr(plan, "_MOST_ROWS", 46)
+    monkeypatch.setattr(advancing, "_MOST_ROWS", 46)
     with planned() as counts:
         assert torch.equal(answer(model, inputs, attention_mask=mask)[1][1:], alone)
     assert counts.calls == 14 + 3
@@ -127,7 +127,7 @@ def test_assisted_decoding_rolls_back(name, helper):
         options = {"assistant_model": assistant}
     with native_calls() as ops:
         found = answer(model, inputs, 16, **options)
-    assert set(ops) <= {"decoder", "packed_embedding"}
+    assert set(ops) <= {"program", "packed_embedding"}
     assert_alike(found, answer(dense, inputs, 16))
 
 

@@ -13,6 +13,7 @@ import transformers
 
 import torch_cpuops as cpuops
 from tests.support import assert_same_bits
+from torch_cpuops.graph import Program
 from torch_cpuops.runtime import Sampling
 from torch_cpuops.transformers import describe_plan, engine_on, growing_cache
 
@@ -44,13 +45,12 @@ def test_a_second_turn_starts_after_the_first_answer(name):
 
 
 @each_mixer
-def test_what_is_reused_is_not_computed(name):
-    prefixes = cpuops.PrefixCache(pair(name)[0])
+def test_what_is_reused_is_not_computed(name, monkeypatch):
+    prefixes, counts, run = cpuops.PrefixCache(pair(name)[0]), [], Program.run
     first = prefixes.generate(prompt(300), max_new_tokens=4, **GREEDY)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        prefixes.generate(input_ids=joined(first, prompt(30)), max_new_tokens=1, **GREEDY)
-    lookups = [e.input_shapes[0][1] for e in profile.events() if e.name.endswith("_embedding")]
-    assert sum(lookups) == 2 + 31  # The check of the weights takes two.
+    monkeypatch.setattr(Program, "run", lambda *args: counts.append(len(args[1])) or run(*args))
+    prefixes.generate(input_ids=joined(first, prompt(30)), max_new_tokens=1, **GREEDY)
+    assert sum(counts) == 2 + 31  # The check of the weights takes two.
 
 
 @each_mixer

@@ -1,4 +1,4 @@
-"""A file for each kind of step. Structure nominates a part of a recording, and its values decide."""
+"""A file for each kind of step. Structure nominates a part of a recording, and values decide."""
 
 from .arithmetic import match_arithmetic
 from .attention import match_attention, match_store

@@ -110,7 +110,7 @@ def _gated_norm(value: Value) -> tuple[Node, Value, Value, Form] | None:
 
 
 def _convolution(rule: dict[str, Any]) -> dict[str, Any]:
-    """Its channels must be the queries, keys and values in order, which may repeat the key heads."""
+    """Its channels must be the queries, keys and values in order. Key heads may be repeated."""
     result = _origins(rule["q"])[0]
     _require(result.node and result.node.name == "causal_conv1d_update", "rule has other inputs")
     conv = result.node.named()  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Rotary embeddings: on all of a head or a part, in halves or in pairs, with any order of angles."""
+"""Rotary embeddings: on a head or a part of it, in halves or pairs, with any order of angles."""
 
 import itertools
 from typing import Any, NamedTuple

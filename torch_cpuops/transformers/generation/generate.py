@@ -59,9 +59,10 @@ def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
 def plan_of(model: Any, replacement: Replacement | None = None) -> Plan | None:
     """None if the model must run its own code."""
     try:
-        return _plan_of(model, replacement)
+        plan = _plan_of(model, replacement)
     except NotEquivalent:
         return None
+    return plan if plan.has_programs else None
 
 
 def _plan_of(model: Any, replacement: Replacement | None = None) -> Plan:

@@ -60,6 +60,10 @@ class Plan:
         self._memory = hold_memory(self.model)
 
     @property
+    def has_programs(self) -> bool:
+        return bool(self._whole or self._layers)
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether a token's states depend on nothing but the weights and the tokens up to it."""
         return self._whole is not None and self._tables.are_fixed
@@ -221,6 +225,10 @@ def _can_advance(bound: Bound, call: Rectangle) -> bool:
         if type(cache) is not KeyValues:
             if type(layer) is not LinearAttentionLayer:
                 return False
-        elif not isinstance(layer, Rooms) or layer.length != past or (layer.window is not None and layer.window < (cache.window or torch.inf)):
+        elif not (isinstance(layer, Rooms) and layer.length == past and _keeps(layer, cache)):
             return False
     return True
+
+
+def _keeps(layer: Rooms, wanted: KeyValues) -> bool:
+    return layer.window is None or (wanted.window is not None and layer.window >= wanted.window)
