@@ -204,6 +204,20 @@ def dispatch_modes():
             assert torch._C._len_torch_dispatch_stack() == 0
 
 
+@uses("_set_grad_enabled")
+def how_a_recording_sees_no_grad():
+    """A function mode is told of the switch under this name alone."""
+    seen = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Recorder(), torch.no_grad():
+        assert torch._C._set_grad_enabled in seen
+
+
 @uses("_ops", "_schema")
 def an_ops_schema():
     """Rules for all ops are written once from their arguments, which nothing public lists."""
