@@ -153,6 +153,9 @@ void gated_mlp(Self self, int64_t out, Span x, int64_t hidden, const OutputsFiel
     return by;
   };
   const Projection gate = half(gate_fields), up = up_fields ? half(*up_fields) : Projection{};
+  const Projection rotated_as_up = {gate.layer, gate.precision, up.rotation};
+  TORCH_CHECK_VALUE(!up_fields || gate.takes_input_as(rotated_as_up),
+                    "gate and up must have one rotation");
   self->program.add(GatedMlp{self->read("x", x),
                              {gate.layer, up.layer, down.layer, up_fields.has_value()},
                              fused_activation(curve, beta, linear_beta),

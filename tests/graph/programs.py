@@ -5,7 +5,7 @@ import torch
 from tests.blocks import random_blocks
 from torch_cpuops import packed
 from torch_cpuops.graph import steps as s
-from torch_cpuops.graph.program import KeyValues, Part
+from torch_cpuops.graph.program import Blueprint, KeyValues, Part, Program
 
 VOCABULARY = 50
 
@@ -140,3 +140,7 @@ class Conversation:
         self.past += tokens
         caches = self.caches, self.firsts, self.counts
         return Part(self.batch, tokens, past, self.starts, kept, *caches, [*records])
+
+
+def program_of(steps, result):
+    return Program(Blueprint(steps, result))

@@ -5,11 +5,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.graph.programs import VOCABULARY, Builder, Conversation, columns, dense
+from tests.graph.programs import VOCABULARY, Builder, Conversation, columns, dense, program_of
 from tests.graph.step_oracle import CURVES, evaluate
 from tests.support import assert_near, assert_same_bits, jobs_of, relaid, threads
 from torch_cpuops.graph import steps as s
-from torch_cpuops.graph.program import KeyValues, Program, States
+from torch_cpuops.graph.program import KeyValues, States
 from torch_cpuops.graph.schedule import AddProduct, GatedMlp, schedule
 
 F32 = torch.float32
@@ -37,7 +37,7 @@ def run_in_cuts(program, tokens, inputs, cuts, cache=F32):
 def check(builder, result, rows=29, tolerance=1e-5):
     """Near the oracle, and one token alone has the bits that it has among others."""
     tokens, inputs = draw(builder, rows)
-    program = Program(builder.steps, result)
+    program = program_of(builder.steps, result)
     out = run_whole(program, tokens, inputs)
     assert_near(out, evaluate(builder.steps, result, tokens, inputs), tolerance)
     assert_same_bits(run_in_cuts(program, tokens, inputs, [1, 3]), out)
@@ -63,7 +63,7 @@ def model():
     torch.manual_seed(0)
     builder = Builder("int8")
     result = builder.model()
-    return builder, Program(builder.steps, result)
+    return builder, program_of(builder.steps, result)
 
 
 # Each step
@@ -72,7 +72,7 @@ def model():
 def test_inputs_and_results_have_any_dtype_and_strides(b, dtype):
     b.input(3)  # which is dead, and still counts
     x = b.input(37)
-    program = Program(b.steps, columns(x, 2, 33))
+    program = program_of(b.steps, columns(x, 2, 33))
     given = relaid(torch.randn(5, 37).to(dtype))
     out = run_whole(program, torch.zeros(5), [torch.ones(5, 3), given], dtype)
     assert_same_bits(out, given[:, 2:35])
@@ -80,7 +80,7 @@ def test_inputs_and_results_have_any_dtype_and_strides(b, dtype):
 
 def test_a_product_stores_the_result_in_its_dtype(b, dtype):
     out = b.linear(b.input(64), 70)
-    program, (tokens, inputs) = Program(b.steps, out), draw(b, 5)
+    program, (tokens, inputs) = program_of(b.steps, out), draw(b, 5)
     assert_same_bits(
         run_whole(program, tokens, inputs, dtype), run_whole(program, tokens, inputs).to(dtype)
     )
@@ -150,7 +150,7 @@ def test_the_products_of_one_input_share_a_job(b):
     x, signs = b.input(128), (torch.randint(2, (128,)) * 2 - 1).to(torch.int8)
     first = b.norm(b.project(x, b.matrix(70, 128), torch.randn(70)))
     out = b.join(first, b.linear(x, 64, format="Q4_0"), b.project(x, dense(5, 128)))
-    program, arguments = Program(b.steps, out), draw(b, 1)
+    program, arguments = program_of(b.steps, out), draw(b, 1)
     # Padding, the input, the products and the rest.
     assert count_jobs(program, *arguments) == 4
     others = [
@@ -240,7 +240,7 @@ def test_a_nan_score_spoils_its_own_token(b, curve):
     out = b.experts(b.input(64), b(s.Route(b.input(4), 1, curve, True, groups=2)), 4)
     tokens, inputs = draw(b, 3)
     inputs[1][1, 3] = torch.nan
-    result = run_whole(Program(b.steps, out), tokens, inputs)
+    result = run_whole(program_of(b.steps, out), tokens, inputs)
     assert result[1].isnan().all()
     assert result[::2].isfinite().all()
 
@@ -267,7 +267,7 @@ def attention(b, heads=4, sizes=(32, 16), **options):
 def test_attention_past_several_spans(b, isa, window, softcap, has_sinks, sizes):
     sinks = torch.tensor([3.0, -1.0, -torch.inf, 200.0]).bfloat16() if has_sinks else None
     out = attention(b, sizes=sizes, window=window, softcap=softcap, sinks=sinks)
-    program, (tokens, inputs) = Program(b.steps, out), draw(b, 790)
+    program, (tokens, inputs) = program_of(b.steps, out), draw(b, 790)
     whole = run_whole(program, tokens, inputs)
     assert_near(whole, evaluate(b.steps, out, tokens, inputs))
     cuts = [255, 256, 257, 291, 292, 293, 550, *range(554, 558), 570, *range(766, 790)]
@@ -279,7 +279,7 @@ def test_attention_past_several_spans(b, isa, window, softcap, has_sinks, sizes)
 @pytest.mark.parametrize("window", [None, 40])
 def test_attention_without_a_causal_mask(b, isa, window):
     out = attention(b, window=window, is_causal=False)
-    program, (tokens, inputs) = Program(b.steps, out), draw(b, 310)
+    program, (tokens, inputs) = program_of(b.steps, out), draw(b, 310)
     result = program.run(None, inputs, [Conversation(program, starts=[10]).part(310)], F32)
     assert_near(result[10:], evaluate(b.steps, out, tokens, [x[10:] for x in inputs]))
 
@@ -287,7 +287,7 @@ def test_attention_without_a_causal_mask(b, isa, window):
 def test_layers_that_share_keys_and_values(b):
     first = attention(b, sizes=(16, 16), window=3)
     second = b(s.Attend(b.norm(first), 4, 7, 0.5, window=9), 64)
-    assert Program(b.steps, second).caches == [KeyValues(7, 2, (16, 16), 9)]
+    assert program_of(b.steps, second).caches == [KeyValues(7, 2, (16, 16), 9)]
     check(b, second)
 
 
@@ -296,7 +296,7 @@ def test_layers_that_share_keys_and_values(b):
 
 def test_a_model(b):
     result = b.model()
-    assert Program(b.steps, result).caches == [
+    assert program_of(b.steps, result).caches == [
         KeyValues(0, 2, (32, 16), 20),
         States(1, (128, 4), (4, 16, 16)),
         KeyValues(2, 2, (32, 16), None),
@@ -374,7 +374,7 @@ def test_a_layer_waits_at_most_five_times(b):
     for layer in range(3):
         x = b(s.Add(x, b.attention(b.norm(x), cos, sin, layer)))
         x = b(s.Add(x, b.mlp(b.norm(x))))
-    program, arguments = Program(b.steps, x), draw(b, 1)
+    program, arguments = program_of(b.steps, x), draw(b, 1)
     before = torch.ops.cpuops._program_totals()
     jobs = count_jobs(program, *arguments)
     calls, mixers, *_ = torch.tensor(torch.ops.cpuops._program_totals()) - torch.tensor(before)
@@ -386,7 +386,7 @@ def test_a_layer_waits_at_most_five_times(b):
 def test_parameters_are_read_in_place_and_kept_alive(b):
     weight, matrix = torch.ones(1 << 16), dense(3, 1 << 16)
     out = b.project(b(s.Multiply(b.input(1 << 16), weight)), matrix)
-    program, arguments = Program(b.steps, out), draw(b, 2)
+    program, arguments = program_of(b.steps, out), draw(b, 2)
     first = run_whole(program, *arguments)
     weight *= 2
     matrix.data.mul_(2)
@@ -401,7 +401,7 @@ def test_parameters_are_read_in_place_and_kept_alive(b):
 @pytest.mark.parametrize("mixer", [attention, lambda b: b.delta_net(b.input(64), 0)])
 def test_a_float16_cache_refuses_what_it_cannot_hold(b, mixer):
     out = mixer(b)
-    program, (_, inputs) = Program(b.steps, out), draw(b, 4)
+    program, (_, inputs) = program_of(b.steps, out), draw(b, 4)
     inputs[-1][1] = 1e7
 
     def run(start):
@@ -465,17 +465,17 @@ STORE, ROUTE = s.Store(HALF, HALF, 2, 0), s.Route(s.Span(0, 0, 4), 2, "softmax",
 )
 def test_a_wrong_step_is_named(steps, error, message):
     with pytest.raises(error, match=message):
-        Program([s.Input(64), *steps], s.Span(len(steps), 0, 1))
+        program_of([s.Input(64), *steps], s.Span(len(steps), 0, 1))
 
 
 def test_experts_must_fit_their_route(b):
     x = b.input(64)
     out = b.experts(x, b(ROUTE), 3)
     with pytest.raises(ValueError, match="among the 3 experts, got 4"):
-        Program(b.steps, out)
+        program_of(b.steps, out)
     out = b.experts(x, x, 3)
     with pytest.raises(ValueError, match="route must be an earlier Route"):
-        Program(b.steps, out)
+        program_of(b.steps, out)
 
 
 def with_cache(index, change):

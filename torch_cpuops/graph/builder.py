@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from .constants import Constant
 from .islands import call, keeps_values, only_moves, require_fresh
 from .places import in_buffer, leading_rows, rows_of, spans_of
 from .probes import NotEquivalent
@@ -15,24 +15,6 @@ from .tape import CacheLayer, Node, Region, Source, Value
 
 # The places of a value that it has made steps for, or None if the value is not of its kind.
 Pattern = Callable[["Builder", Value], Tensor | None]
-_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
-    "flat": Tensor.flatten,
-    "transposed": Tensor.t,
-    "depthwise": lambda taps: taps[:, None],
-}
-
-
-@dataclass(frozen=True)
-class Constant:
-    """Stands in a step for a weight or a layer of the cache, until the step is bound."""
-
-    index: int
-    form: str = ""  # a key of `_FORMS`
-    region: int | None = None  # None is the one that the steps are bound to
-
-    def bound(self, constants: Sequence[dict[int, Any]], region: int) -> Any:
-        x = constants[region if self.region is None else self.region][self.index]
-        return _FORMS[self.form](x) if self.form else x
 
 
 class Builder:

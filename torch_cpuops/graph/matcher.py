@@ -3,7 +3,7 @@
 Python may branch on a shape, so a model is recorded at several, and all must give the same steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .builder import Builder, Constant, inline, rebuilt
+from .builder import Builder, inline, rebuilt
+from .constants import Constant, Constants
 from .patterns import PATTERNS
 from .patterns.attention import add_store
 from .places import in_span, leading_rows, rows_of
 from .probes import NotEquivalent, failure_means
 from .recorder import Recorder
-from .steps import DeltaNet, Span, Step
+from .steps import DeltaNet, Embed, Span, Step
 from .tape import Node, Path, Region, Source, Value, at, mapped
-
-Constants = Sequence[dict[int, Any]]
 
 
 class Match:
@@ -31,14 +30,17 @@ class Match:
         self.result, self.result_path = result, path
         value = builder.region.results[path]
         self.dtype, self.trailing = value.dtype, value.shape[2:]
-        self._has_constants = ["Constant(" in repr(step) for step in self.steps]
+        places: dict[Any, int] = {}
+        for step in self.steps:
+            rebuilt(step, lambda x: type(x) is Constant and places.setdefault(x, len(places)))
+        self.constants: list[Constant] = list(places)
+        tables = (step.table for step in self.steps if isinstance(step, Embed))
+        self.dense_tables = [places[table.data] for table in tables if not table.format]
 
-    def bound(self, constants: Constants, region: int) -> list[Step]:
-        def bind(part: Any) -> Any:
-            return part.bound(constants, region) if type(part) is Constant else part
-
-        pairs = zip(self.steps, self._has_constants, strict=True)
-        return [rebuilt(step, bind) if has_constants else step for step, has_constants in pairs]
+    def bound(self, values: Sequence[Any]) -> list[Step]:
+        """With a value for each of `constants`."""
+        by_constant = dict(zip(self.constants, values, strict=True))
+        return [rebuilt(step, lambda part: by_constant.get(part, part)) for step in self.steps]
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,17 @@ class Matches:
     def __init__(self, recorders: Sequence[Recorder], shapes: Sequence[tuple[int, int]]) -> None:
         with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
             self.found, *others = map(_match_all, recorders, shapes)
-        first = recorders[0]
+        first, own = recorders[0], Constants(recorders[0].regions, recorders[0].constants)
         for recorder, found in zip(recorders[1:], others, strict=True):
             if [r.name for r in recorder.regions] != [r.name for r in first.regions]:
                 raise NotEquivalent("it calls other layers for one token than for several")
+            other = Constants(recorder.regions, recorder.constants)
             for number, (ours, theirs) in enumerate(zip(self.found, found, strict=True)):
                 if not isinstance(ours, Match):
                     continue
                 if not isinstance(theirs, Match):
                     self.found[number] = theirs
-                elif not _are_equal(_facts(ours, first, number), _facts(theirs, recorder, number)):
+                elif not _are_equal(_facts(ours, own, number), _facts(theirs, other, number)):
                     self.found[number] = "what it computes depends on the shape of the call"
 
 
@@ -109,9 +112,9 @@ def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str |
 
 @dataclass(frozen=True)
 class _Layer:
-    key: str
+    key: Hashable
     shape: tuple[int, int]
-    region: Region = field(compare=False)  # keeps the functions alive whose addresses the key has
+    region: Region = field(compare=False)
 
 
 @lru_cache(maxsize=64)
@@ -175,8 +178,8 @@ def _table(builder: Builder, node: Node, path: Path) -> Table:
     return Table(node.function.number, mapped((node.args, node.kwargs), stand), path)
 
 
-def _facts(match: Match, recorder: Recorder, number: int) -> Any:
-    steps = match.bound(recorder.constants, number)
+def _facts(match: Match, constants: Constants, number: int) -> Any:
+    steps = match.bound([constants.of(each, number) for each in match.constants])
     return steps, match.inputs, match.result, match.result_path, match.dtype, match.trailing
 
 

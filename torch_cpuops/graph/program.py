@@ -1,7 +1,8 @@
 """Runs steps as one native call (csrc/ops/program_steps.cpp)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from .._core.library import ops
 from .schedule import job_of, schedule
 from .steps import Attend, DeltaNet, Experts, Input, Span, Step, Store
+from .tape import leaves
 
 
 class Part(NamedTuple):
@@ -46,25 +48,46 @@ class States(NamedTuple):
     state_shape: tuple[int, int, int]
 
 
-class Program:
-    """Keeps the memory of the steps' tensors. A wrong step raises ValueError or TypeError."""
+class Blueprint:
+    """The native calls that build a program, for any tensors of the same forms as `tensors`."""
 
-    def __init__(self, steps: Sequence[Step], result: Span) -> None:
-        self._inputs = [index for index, step in enumerate(steps) if isinstance(step, Input)]
-        native = torch.classes.cpuops._Program()
+    def __init__(self, steps: Sequence[Step], result: Span, tensors: Sequence[Any] = ()) -> None:
+        self.inputs = [index for index, step in enumerate(steps) if isinstance(step, Input)]
+        self.calls: list[tuple[str, list[int], Callable[[Sequence[Any]], Any]]] = []
+        places = {id(x): place for place, x in enumerate(tensors) if isinstance(x, Tensor)}
         for job in schedule(steps, result):
             first, *_ = job.values()
             name = type(first).__name__
             try:
-                calls = [(index, *self._fields(index, step)) for index, step in job.items()]
-                getattr(native, name)(*([calls] if job_of(first) else calls[0]))
-            except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-                kind = ValueError if isinstance(error, ValueError) else TypeError
-                cause = str(error).partition("\n")[0]
-                raise kind(f"{name} at step {', '.join(map(str, job))}: {cause}") from None
-        native.finish(_plain(result))
-        self._run = native.run
-        self.caches = _caches(steps)
+                calls = tuple((index, *self._fields(index, step)) for index, step in job.items())
+            except TypeError as error:
+                raise _named(error, name, [*job]) from None
+            self.calls.append(
+                (name, [*job], _filler((calls,) if job_of(first) else calls[0], places))
+            )
+        self.result, self.caches = _plain(result), _caches(steps)
+
+    def _fields(self, index: int, step: Step) -> tuple[Any, ...]:
+        if isinstance(step, Input):
+            return step.width, self.inputs.index(index)
+        if isinstance(step, Experts):
+            return _plain(step.x), step.route, *_in_order(dict(step.arguments))
+        return _plain(step)
+
+
+class Program:
+    """Keeps the memory of the steps' tensors. A wrong step raises ValueError or TypeError."""
+
+    def __init__(self, blueprint: Blueprint, tensors: Sequence[Any] = ()) -> None:
+        native = torch.classes.cpuops._Program()
+        methods = {name: getattr(native, name) for name in {name for name, *_ in blueprint.calls}}
+        for name, indices, fill in blueprint.calls:
+            try:
+                methods[name](*fill(tensors))
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise _named(error, name, indices) from None
+        native.finish(blueprint.result)
+        self._run, self._inputs, self.caches = native.run, blueprint.inputs, blueprint.caches
 
     def run(
         self,
@@ -82,12 +105,21 @@ class Program:
             raise ValueError(f"inputs must have {len(self._inputs)} tensors, got {len(inputs)}")
         return self._run(tokens, inputs, parts, dtype)
 
-    def _fields(self, index: int, step: Step) -> tuple[Any, ...]:
-        if isinstance(step, Input):
-            return step.width, self._inputs.index(index)
-        if isinstance(step, Experts):
-            return _plain(step.x), step.route, *_in_order(dict(step.arguments))
-        return _plain(step)
+
+def _named(error: Exception, name: str, indices: list[int]) -> Exception:
+    kind = ValueError if isinstance(error, ValueError) else TypeError
+    cause = str(error).partition("\n")[0]
+    return kind(f"{name} at step {', '.join(map(str, indices))}: {cause}")
+
+
+def _filler(value: Any, places: dict[int, int]) -> Callable[[Sequence[Any]], Any]:
+    """What gives `value` with other tensors at these places."""
+    if id(value) in places:
+        return itemgetter(places[id(value)])
+    if not isinstance(value, tuple) or not any(id(x) in places for _, x in leaves(value)):
+        return lambda _: value
+    fillers = [_filler(each, places) for each in value]
+    return lambda tensors: tuple([fill(tensors) for fill in fillers])
 
 
 def _plain(value: Any) -> Any:

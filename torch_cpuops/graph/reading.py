@@ -1,8 +1,8 @@
-"""A model's programs as it is now: recorded and matched once, and only replayed after that."""
+"""A model's programs as it is now. It is recorded and matched only if it may have changed."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from .constants import Constants
 from .matcher import Match, Matches, is_table
 from .probes import failure_means
-from .program import Program
-from .recorder import Changed, Recorder
-from .steps import Attend, DeltaNet, Embed, Step, Store
-from .tape import Region
+from .program import Blueprint, Program
+from .recorder import Recorder
+from .snapshot import Code, Snapshot
+from .steps import Attend, DeltaNet, Step, Store
+from .tape import CacheLayer, Region, Value
 from .twins import RecordedTwin
 
 # Batch, tokens and the tokens before them: some of a prompt, and a step of an answer.
@@ -27,6 +29,8 @@ class Seams(Protocol):
 
     def adjust(self, module: Any) -> None: ...
     def is_idle(self, hook: Any) -> bool: ...
+    def registered(self, classes: Iterable[type]) -> list[Any]: ...
+    def functions(self) -> Iterable[tuple[Any, str]]: ...
     def logits(
         self, model: Any, recorder: Recorder, past: int, tokens: Tensor, positions: Tensor
     ) -> Tensor: ...
@@ -38,44 +42,81 @@ class Bound(NamedTuple):
     embeddings: list[Tensor]  # the dense tables that it looks tokens up in
 
 
-class _Known(NamedTuple):
-    code: list[Any]
-    recordings: list[list[Region]]
-    matches: Matches
+class _Recording:
+    """What is kept between readings. It has no tensor of the model, and so keeps none alive."""
+
+    def __init__(self, recorders: list[Recorder], earlier: "_Recording | None") -> None:
+        layers = [x for x in recorders[0].constants.values() if type(x) is CacheLayer]
+        self.key = (
+            layers,
+            [(r.name, r.refusal, r.key()) for each in recorders for r in each.regions],
+        )
+        self.regions = recorders[0].regions
+        if earlier is not None and earlier.key == self.key:
+            self.matches: Matches = earlier.matches
+        else:
+            self.matches = Matches(recorders, [shape[:2] for shape in _SHAPES])
+        self.blueprints: dict[int, Blueprint] = {}  # by region
+        self.facts: Any = None  # of the snapshot for which it holds, if one can tell
+
+    def vouch(self, recorder: Recorder, snapshot: Snapshot, seams: Seams) -> None:
+        """Notes where in a snapshot its weights are, unless they do not tell all."""
+        places = {id(x): place for place, x in enumerate(snapshot.tensors)}
+        weights = {value: x for value, x in recorder.origins.items() if isinstance(x, Tensor)}
+        self.places = {value: places.get(id(x)) for value, x in weights.items()}
+        self.others = {value: x for value, x in recorder.origins.items() if value not in weights}
+        follows = any(r.follows_weights and not is_table(r) for r in self.regions)
+        if not (follows or snapshot.has_foreign_functions or None in self.places.values()):
+            self.code, self.facts = Code(snapshot.classes, seams.functions()), snapshot.facts
+
+    def origins(self, snapshot: Snapshot) -> dict[Value, Any] | None:
+        if self.facts != snapshot.facts or not self.code.holds():
+            return None
+        tensors: Any = snapshot.tensors
+        return self.others | {value: tensors[place] for value, place in self.places.items()}
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
+_recordings: weakref.WeakKeyDictionary[nn.Module, _Recording] = weakref.WeakKeyDictionary()
 
 
 class Reading:
     """Raises `NotEquivalent` if the model cannot be recorded at all."""
 
     def __init__(self, model: nn.Module, seams: Seams) -> None:
-        with failure_means("it could not be recorded"):
-            known, recorder = _replayed(model, seams) or _recorded(model, seams)
-        _known[model] = known
-        self.signature: object = known.matches  # the same for as long as the model does the same
-        self.regions, self.weights = recorder.regions, recorder.weights
-        self._found, self._constants = known.matches.found, recorder.constants
+        snapshot, recording = Snapshot(model), _recordings.get(model)
+        snapshot.add(seams.registered(snapshot.classes))
+        known = origins = recording and recording.origins(snapshot)
+        if recording is None or origins is None or known is None:
+            with failure_means("it could not be recorded"):
+                recorders = _record(model, seams)
+                recording = _Recording(recorders, recording)
+                recording.vouch(recorders[0], snapshot, seams)
+            _recordings[model] = recording
+            origins, known = recorders[0].origins, recorders[0].constants
+        self._recording, self.regions = recording, recording.regions
+        self.signature: object = recording.matches  # the same while the model does the same
+        self.weights = [x for x in origins.values() if isinstance(x, Tensor)]
+        self._constants = Constants(self.regions, known)
         self._layers = [region for region in self.regions[1:] if not is_table(region)]
-        self.whole = self._bind(0, lambda steps: None)
+        self.whole = self._bind(0)
 
     @cached_property
     def layers(self) -> dict[str, Bound | str]:
         """Each on its own, for the model's own code to call, or the reason against that."""
         calls = Counter(region.name for region in self._layers)
-        writers = Counter(layer for r in self._layers for layer in _written(self._steps(r.number)))
+        steps = {region: self._steps(region.number) for region in self._layers}
+        writers = Counter(layer for own in steps.values() for layer in _written(own))
 
-        def obstacle(region: Region, steps: list[Step]) -> str | None:
-            written = _written(steps)
+        def alone(region: Region) -> Bound | str:
+            written = _written(steps[region])
+            read = {step.layer for step in steps[region] if isinstance(step, Attend)}
             if calls[region.name] > 1 or any(writers[layer] > 1 for layer in written):
                 return "it shares its layer of the cache with another call"
-            reads_others = any(isinstance(s, Attend) and s.layer not in written for s in steps)
-            if region.writes_arguments or reads_others:
+            if steps[region] and (region.writes_arguments or not read <= written):
                 return "it shares values with other layers, and not all of the model is native"
-            return None
+            return self._bind(region.number)
 
-        return {r.name: self._bind(r.number, lambda s, r=r: obstacle(r, s)) for r in self._layers}  # type: ignore[misc]
+        return {region.name: alone(region) for region in self._layers}
 
     @property
     def layer_names(self) -> list[str]:
@@ -88,45 +129,40 @@ class Reading:
         return next(iter(region.results.values())).dtype or torch.float32
 
     def _steps(self, number: int) -> list[Step]:
-        match = self._found[number]
-        return match.bound(self._constants, number) if isinstance(match, Match) else []
+        match = self._recording.matches.found[number]
+        return match.bound(self._values(match, number)) if isinstance(match, Match) else []
 
-    def _bind(self, number: int, obstacle: Callable[[list[Step]], str | None]) -> Bound | str:
-        match, steps = self._found[number], self._steps(number)
+    def _values(self, match: Match, number: int) -> list[Any]:
+        return [self._constants.of(each, number) for each in match.constants]
+
+    def _bind(self, number: int) -> Bound | str:
+        match, blueprints = self._recording.matches.found[number], self._recording.blueprints
         if not isinstance(match, Match):
             return str(match)
-        tables = [s.table.data for s in steps if isinstance(s, Embed) and not s.table.format]
+        values = self._values(match, number)
+        embeddings = [values[place] for place in match.dense_tables]
+        if number in blueprints:
+            with suppress(ValueError):  # What it fused no longer fits.
+                return Bound(Program(blueprints[number], values), match, embeddings)
         try:
-            return obstacle(steps) or Bound(Program(steps, match.result), match, tables)
+            blueprints[number] = Blueprint(match.bound(values), match.result, values)
+            return Bound(Program(blueprints[number], values), match, embeddings)
         except (TypeError, ValueError) as error:
+            blueprints.pop(number, None)
             return str(error)
 
 
-def _written(steps: list[Step]) -> list[int]:
-    return [step.layer for step in steps if isinstance(step, Store | DeltaNet)]
+def _written(steps: list[Step]) -> set[int]:
+    return {step.layer for step in steps if isinstance(step, Store | DeltaNet)}
 
 
-def _replayed(model: nn.Module, seams: Seams) -> tuple[_Known, Recorder] | None:
-    if (known := _known.get(model)) is None:
-        return None
-    with suppress(Changed), closing(RecordedTwin(model, seams.adjust, seams.is_idle)) as twin:
-        if twin.code == known.code:
-            return known, _run(twin, seams, [Recorder(each) for each in known.recordings])[0]
-    return None
-
-
-def _recorded(model: nn.Module, seams: Seams) -> tuple[_Known, Recorder]:
+def _record(model: nn.Module, seams: Seams) -> list[Recorder]:
+    recorders = [Recorder() for _ in _SHAPES]
     with closing(RecordedTwin(model, seams.adjust, seams.is_idle)) as twin:
-        recorders = _run(twin, seams, [Recorder() for _ in _SHAPES])
-    matches = Matches(recorders, [shape[:2] for shape in _SHAPES])
-    return _Known(twin.code, [each.regions for each in recorders], matches), recorders[0]
-
-
-def _run(twin: RecordedTwin, seams: Seams, recorders: list[Recorder]) -> list[Recorder]:
-    for recorder, (batch, length, past) in zip(recorders, _SHAPES, strict=True):
-        twin.recorder = recorder
-        with torch.inference_mode(False):
-            tokens = torch.zeros(batch, length, dtype=torch.long, device="cpu")
-            positions = tokens + torch.arange(past, past + length, device="cpu")
-        recorder.record(partial(seams.logits, twin.model, recorder, past), tokens, positions)
+        for recorder, (batch, length, past) in zip(recorders, _SHAPES, strict=True):
+            twin.recorder = recorder
+            with torch.inference_mode(False):
+                tokens = torch.zeros(batch, length, dtype=torch.long, device="cpu")
+                positions = tokens + torch.arange(past, past + length, device="cpu")
+            recorder.record(partial(seams.logits, twin.model, recorder, past), tokens, positions)
     return recorders

@@ -3,7 +3,7 @@
 It holds no tensor of the model, so keeping it keeps no weights alive.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -28,12 +28,16 @@ class CacheLayer(int):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    index: int  # in its region
+    region: int
+    index: int  # in that
     source: Source
     kind: type
     shape: tuple[int, ...]
     dtype: torch.dtype | None
-    node: "Node | None" = field(default=None, repr=False)  # None if it comes from outside
+    node: "Node | None" = None  # None if it comes from outside its region
+
+    def __repr__(self) -> str:
+        return f"%{self.index}"
 
 
 @dataclass(eq=False, slots=True)
@@ -41,12 +45,9 @@ class Node:
     function: Any  # or the `Region` that it calls
     args: tuple[Any, ...]  # with values in place of tensors
     kwargs: dict[str, Any]
-    inputs: list[Value] = field(repr=False)
+    inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     is_stale: bool = False  # an input was written through another view
-    failure: str | None = None
-    result: Any = field(default=None, repr=False)  # for a replay, with tensors that have no memory
-    returns_input: bool = False
 
     @property
     def name(self) -> str:
@@ -67,11 +68,16 @@ class Region:
     results: dict[Path, Value] = field(default_factory=dict)
     refusal: str | None = None
     reads_positions: bool = False  # in Python, so it may do otherwise at other positions
+    follows_weights: bool = False  # likewise: their values show in it, not only their form
     writes_arguments: bool = False  # as into a dictionary that later layers read
 
-    def key(self) -> str:
+    def key(self) -> Hashable:
         """Equal for regions that do the same, to other constants."""
-        return repr((self.nodes, self.arguments, self.results))
+        functions = [getattr(node.function, "number", node.function) for node in self.nodes]
+        calls = [(node.args, node.kwargs, node.outputs, node.is_stale) for node in self.nodes]
+        forms = [(value.source, value.kind, value.shape, value.dtype) for value in self.values]
+        ends = self.arguments, self.results, self.reads_positions
+        return *functions, *forms, repr((calls, ends))
 
 
 def name_of(function: Any) -> str:

@@ -50,7 +50,6 @@ class RecordedTwin:
     ) -> None:
         """`adjust` is given each copied module, and `is_idle` picks out hooks that do nothing."""
         self._adjust, self._is_idle, self._copies = adjust, is_idle, list[nn.Module]()
-        self.code: list[Any] = []  # each module's `forward`
         self.model, _ = self._outer(model, "")
 
     def close(self) -> None:
@@ -68,7 +67,6 @@ class RecordedTwin:
         own.update(_NO_HOOKS, _compiled_call_impl=None)
         self._adjust(copy)
         self._copies.append(copy)
-        self.code.append(type(module).forward)
         return copy, fault
 
     def _inner(self, module: nn.Module) -> Any:

@@ -51,4 +51,3 @@ from .value_heads import TiledLinear as TiledLinear
 from .value_heads import TileValueHeads as TileValueHeads
 from .value_heads import grouped_order as grouped_order
 from .value_heads import tiled_linear as tiled_linear
-from .watching import CodeWatch as CodeWatch

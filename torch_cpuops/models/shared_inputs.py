@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from .._core import changes
 from .._core.dispatch import KERNEL_DTYPES, call, is_dense_on_cpu, uses_kernel
+from .._core.watching import CodeWatch
 from ..packed import PackedLinear, project_call, running_parent
 from .replacement import Replacement
-from .watching import CodeWatch
 
 _FEWEST_INPUTS = 1 << 18  # Fewer are prepared again in less time than the checks take.
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from .._core.fusing import may_fuse, runs_own_code
 from .._core.fx import is_traced, record_module
+from .._core.watching import CodeWatch
 from ..graph import NotEquivalent
 from .replacement import Replacement
-from .watching import CodeWatch
 
 
 class Shortcut(Replacement):

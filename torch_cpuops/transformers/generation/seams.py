@@ -2,11 +2,13 @@
 
 import copy
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, masking_utils
+from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...graph import CacheLayer, Recorder, attend, keep_state, state, store
@@ -15,6 +17,7 @@ from ..layers import packed_sequences, sdpa
 from ..layers.delta_net import DeltaNet
 
 _NAME = "cpuops_recording"  # of the attention in a twin's configuration
+_IMPLEMENTATIONS = ("sdpa", "eager")
 _FAR = 1 << 24  # beyond any context
 
 
@@ -45,6 +48,20 @@ class Seams:
         """These act only on arguments with which a call never reaches the plan."""
         home = getattr(hook, "__module__", None)
         return home in ("transformers.utils.output_capturing", packed_sequences.__name__)
+
+    def registered(self, classes: Iterable[type]) -> list[Any]:
+        """The functions that these modules may find by name."""
+        files = sorted(
+            {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.")}
+        )
+        interfaces = [_interface(sys.modules[name]) for name in files]
+        interfaces.append(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
+        return [each.get(name) for each in interfaces for name in _IMPLEMENTATIONS]
+
+    def functions(self) -> list[tuple[Any, str]]:
+        """Those of other files than a model's own that shape its attention."""
+        masks = "create_causal_mask", "create_sliding_window_causal_mask"
+        return [(sdpa_attention, "sdpa_attention_forward"), *((masking_utils, x) for x in masks)]
 
     def logits(
         self, model: Any, recorder: Recorder, past: int, tokens: Tensor, positions: Tensor
@@ -104,6 +121,10 @@ class _Cache(DynamicCache):
         pass
 
 
+def _interface(file: Any) -> Any:
+    return getattr(file, "ALL_ATTENTION_FUNCTIONS", ALL_ATTENTION_FUNCTIONS)
+
+
 def _mask(config: Any, mask_function: Any, local_size: int | None = None, **given: Any) -> Tensor:
     """Gives a mask of the usual type, and notes its window if it is causal and nothing more."""
     seams, real = config.cpuops
@@ -131,16 +152,17 @@ def _attention(
     name, abort, mask = real._attn_implementation, seams.recorder.abort, attention_mask
     made, window = seams.windows.get(mask is not None and mask.data_ptr(), (None, None))
     _, values, layer = seams.cache.stored.get(id(key), (None, None, None))
-    if name not in ("sdpa", "eager"):
+    if name not in _IMPLEMENTATIONS:
         abort(f"its attention is {name!r}, not 'sdpa' or 'eager'")
     is_causal = options.get("is_causal") is not False and getattr(module, "is_causal", True)
     if made is None or made.shape != mask.shape or not is_causal:
         abort("its attention is not plainly causal, with or without a window")
     if values is not value:
         abort("it attends to other keys or values than its cache's")
-    eager = getattr(sys.modules[type(module).forward.__module__], "eager_attention_forward", None)
+    files = [sys.modules.get(kind.__module__) for kind in type(module).__mro__]
+    file: Any = next((each for each in files if hasattr(each, "eager_attention_forward")), None)
     mask = None if name == "sdpa" and query.size(2) == 1 else mask
-    function = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+    function = _interface(file).get_interface(name, file and file.eager_attention_forward)
     result, _ = function(module, query, key, value, mask, **options)
     scale = options.get("scaling") or query.size(3) ** -0.5
     settings = {"scale": scale, "window": window, "softcap": options.get("softcap")}

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.fusing import may_fuse
+from ..._core.watching import CodeWatch
 from ...graph import NotEquivalent, failure_means, laboratory
-from ...models import CodeWatch, identify_curve, is_overridden, own_tensors, twin
+from ...models import identify_curve, is_overridden, own_tensors, twin
 from ...packed import Kind, PackedExperts, PackedTensor, register
 
 

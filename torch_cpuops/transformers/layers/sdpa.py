@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.watching import CodeWatch
 from ...attention import decode_attention, encoder_attention, has_plain_shapes, may_replace_sdpa
-from ...models import CodeWatch, is_slow_in_torch
+from ...models import is_slow_in_torch
 from ..releases import is_tested_release
 
 _MARK = "cpuops_attention"

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 # A function from anywhere else, found in a class or a module of these, was put there by others.
-_LIBRARIES = ("torch", "torch_cpuops", "transformers", "kernels", "diffusers")
+_LIBRARIES = ("torch", "torch_cpuops", "transformers", "kernels", "diffusers", "peft")
 
 
 class CodeWatch:
@@ -38,7 +38,9 @@ class CodeWatch:
         if self.intruder is not None or getattr(holder, self.name) is not self.function:
             return False
         for name, method in self.methods:
-            if getattr(holder, name, None) is not method or name in module.__dict__:
+            if getattr(holder, name, None) is not method or (
+                module is not None and name in module.__dict__
+            ):
                 return False
         for holder, name, value in self.bindings:  # noqa: SIM110 (a generator would double the time)
             if getattr(holder, name, None) is not value:
@@ -101,7 +103,7 @@ class CodeWatch:
         if isinstance(holder, type):
             holder = next((each for each in holder.__mro__ if name in vars(each)), holder)
         place = holder.__module__ if isinstance(holder, type) else holder.__name__
-        if _is_library(place) and not _comes_from_library(function):
+        if is_library(place) and not comes_from_library(function):
             self.intruder = self.intruder or f"{holder.__name__}.{name}"
 
 
@@ -124,7 +126,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _comes_from_library(function: Any) -> bool:
+def comes_from_library(function: Any) -> bool:
     """`functools.wraps` copies a function's `__module__`, but not its globals."""
     if isinstance(function, FunctionType):
         home = function.__globals__.get("__name__", "")
@@ -133,11 +135,11 @@ def _comes_from_library(function: Any) -> bool:
     else:
         home = type(function).__module__
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        return _is_library(home)
-    return (_is_library(home) or _is_standard(home)) and _comes_from_library(inner)
+        return is_library(home)
+    return (is_library(home) or _is_standard(home)) and comes_from_library(inner)
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 

@@ -1,0 +1,92 @@
+"""All that a model's code can read, so that a recording is known to hold without making another."""
+
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import partial
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.fusing import EquivalentForward
+from .._core.watching import CodeWatch, comes_from_library, is_library
+
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_UNREAD = frozenset(name for name in vars(nn.Module()) if "hook" in name or "persistent" in name)
+
+
+class Snapshot:
+    """A model's settings as plain `facts`, which keep nothing of it alive, and its `tensors`.
+
+    Two with equal facts have tensors of the same form at the same places.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.facts: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.classes: set[type] = set()  # of the modules
+        self.has_foreign_functions = False  # which may read anything at all
+        self._seen: dict[int, int] = {}
+        self.add([model])
+
+    def add(self, items: Iterable[Any]) -> None:
+        note = self.facts.append
+        for x in items:
+            if type(x) in _PLAIN:
+                note(x)
+            elif (place := self._seen.get(id(x))) is not None:
+                note(place)
+            else:
+                self._seen[id(x)] = len(self.facts)
+                note(type(x))
+                self._add(x)
+
+    def _add(self, x: Any) -> None:
+        if isinstance(x, nn.Module):
+            self._add_module(x)
+        elif isinstance(x, Tensor):
+            self.facts += x.shape, x.dtype, x.is_cpu
+            self.tensors.append(x)
+            self._add_named(vars(x))  # A packed weight has its bytes there.
+        elif isinstance(x, dict):
+            self._add_named(x)
+        elif isinstance(x, list | tuple | set | frozenset):
+            self.facts.append(len(x))
+            self.add(x)
+        elif isinstance(x, Enum | type):
+            self.facts.append(x)
+        elif is_dataclass(x) or isinstance(x, SimpleNamespace):
+            self._add_named(getattr(x, "__dict__", {}))
+        elif isinstance(x, partial):
+            self.add((x.func, *x.args, x.keywords))
+        elif callable(x) and not isinstance(x, EquivalentForward):
+            function = x.__func__ if isinstance(x, MethodType) else x
+            self.facts.append(id(function))
+            self.has_foreign_functions |= not comes_from_library(function)
+
+    def _add_named(self, named: dict[Any, Any]) -> None:
+        self.facts.append(tuple(named))
+        self.add(named.values())
+
+    def _add_module(self, module: nn.Module) -> None:
+        own = vars(module)
+        self.classes.add(type(module))
+        self.facts += [tuple(own[name]) for name in _HOOKS]  # They are refused, whatever they do.
+        self._add_named({name: value for name, value in own.items() if name not in _UNREAD})
+
+
+class Code:
+    """The code of some modules' classes, and other functions that they reach."""
+
+    def __init__(self, classes: set[type], functions: Iterable[tuple[Any, str]]) -> None:
+        bases = {base for each in classes for base in each.__mro__ if issubclass(base, nn.Module)}
+        self._is_known = all(is_library(base.__module__) for base in bases)
+        methods = [(each, name) for each in classes for name in ("forward", "__call__")]
+        self._watches = [CodeWatch(*each) for each in (*methods, *functions) if self._is_known]
+
+    def holds(self) -> bool:
+        """Whether it is the libraries' own, as it was. Only that is known to keep no state."""
+        return self._is_known and all(watch.holds() for watch in self._watches)
