@@ -20,7 +20,7 @@ test-all: test
 
 bench: build
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks ops
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace

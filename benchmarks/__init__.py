@@ -1,1 +1,1 @@
-"""The full benchmarks: `make bench`, or `python -m benchmarks --help`."""
+"""The full benchmarks, in folders like the package's. `python -m benchmarks` lists them."""

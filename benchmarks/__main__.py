@@ -1,87 +1,42 @@
-"""Time the ops beside their peers and the machine's limits, and print Markdown tables.
-
-A run of every table on the default kernels and threads becomes this CPU class's result file, from
-which the manual's table and the README's chart are made again.
-"""
+"""The one entry point. Each benchmark's module has a `main(parser, arguments)`."""
 
 import argparse
-import os
-from collections.abc import Iterator
-from pathlib import Path
+import importlib
 
-import torch
-
-from torch_cpuops.commands.timing import race
-
-from . import (
-    activations,
-    backward,
-    chart,
-    delta_rule,
-    formats,
-    gemm,
-    limits,
-    machine,
-    results,
-    scaling,
-)
-from .report import Row, print_table
-
-
-def machine_limits() -> Iterator[Row]:
-    all_ = {"FMA, GFLOPS": limits.fma(), "int8, GOPS": limits.int8(), "read, GB/s": limits.read()}
-    times = race({name: limit.run for name, limit in all_.items()})
-    yield {name: round(limit.work / times[name].median / 1e9) for name, limit in all_.items()}
-
-
-TABLES = {
-    "limits": machine_limits,
-    "silu_and_mul": activations.silu_and_mul,
-    "situ_glu": activations.situ_glu,
-    "delta_prefill": delta_rule.prefill,
-    "delta_decode": delta_rule.decode,
-    "delta_backward": backward.delta_rule,
-    "gemm": gemm.rows,
-    "gemm_cliffs": gemm.cliffs,
-    "gemm_streaming": gemm.streaming,
-    "mlp": gemm.mlp,
-    "packed": formats.beside_peers,
-    "formats": formats.each_format,
-    "sets": scaling.instruction_sets,
-    "tiny": scaling.tiny,
-    "threads": scaling.threads,
-    "slowed_thread": scaling.slowed_thread,
-    "long_inputs": scaling.long_inputs,
+# A module is imported only when it is run, since each needs its own peers.
+BENCHMARKS = {
+    "ops": ("every_op.tables", "the ops beside their peers and the machine's limits"),
+    "torch-layers": ("packed.torch_layers", "packed recurrent and transformer layers"),
+    "quantize": ("models.quantized", "published encoders, beside quantize_dynamic"),
+    "patch": ("models.patched", "patched models beside stock ones"),
+    "training": ("models.training_step", "a training step, patched and stock"),
+    "lora": ("models.lora", "a LoRA training step on a packed model"),
+    "merging": ("models.merging", "what each way of merging an adapter keeps of it"),
+    "generation": ("transformers.generation", "decoding beside llama.cpp, by batch and threads"),
+    "floors": ("transformers.floors.tables", "what generate must keep up, as beside a release"),
+    "gguf": ("gguf.model", "a GGUF model's speed, loading and quality, beside llama.cpp"),
+    "experts": ("gguf.experts", "a mixture of experts, beside llama.cpp"),
+    "convert": ("gguf.convert_llama", "writes a Llama from the Hub as a GGUF file"),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"default: all of {', '.join(TABLES)}")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--json", type=Path, help="write the results here instead")
-    parser.add_argument("--chart", type=Path, default=results.PAGE.with_name("speedup.svg"))
+    listing = (f"  {name:14}{summary}" for name, (_, summary) in BENCHMARKS.items())
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", epilog="\n".join(["names:", *listing]), formatter_class=layout
+    )
+    parser.add_argument("name", nargs="?", choices=BENCHMARKS, metavar="NAME")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see NAME --help")
     args = parser.parse_args()
-    if unknown := [name for name in args.tables if name not in TABLES]:
-        parser.error(f"no table named {unknown[0]}; there are {', '.join(TABLES)}")
-
-    is_default = args.threads == torch.get_num_threads() and not os.environ.get("CPUOPS_ISA")
-    torch.set_num_threads(args.threads)
-    torch.set_grad_enabled(False)
-    torch.manual_seed(0)
-    run: results.Results = {"machine": machine.describe(), "tables": {}}
-    print(", ".join(f"{name}: {value}" for name, value in run["machine"].items()))
-    for name in args.tables or TABLES:
-        print(f"\n## {name}\n")
-        run["tables"][name] = print_table(TABLES[name]())
-
-    if args.json:
-        results.save(run, args.json)
-    elif is_default and not args.tables:
-        results.save(run, results.path_for(run))
-        classes = results.load_all()
-        results.PAGE.write_text(results.page_with_tables(classes), encoding="utf-8")
-        chart.draw(classes, args.chart)
+    if args.name is None:
+        parser.print_help()
+        return
+    module = importlib.import_module(f"{__package__}.{BENCHMARKS[args.name][0]}")
+    own = argparse.ArgumentParser(
+        f"{parser.prog} {args.name}", description=module.__doc__, formatter_class=layout
+    )
+    module.main(own, args.arguments)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import results
+from benchmarks.every_op import results
 from tests.gguf.tiny_models import Recipe, TinyModel
 from tests.models.pretrained import download, load
 from tests.models.small_models import native_calls

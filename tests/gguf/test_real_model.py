@@ -1,8 +1,5 @@
 """SmolLM2-135M, converted to Q8_0 by the `gguf` package, against the Hugging Face model."""
 
-import runpy
-from pathlib import Path
-
 import httpx2
 import pytest
 import torch
@@ -10,6 +7,7 @@ from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.gguf.convert_llama import convert
 from tests.models.pretrained import download
 from torch_cpuops.commands.prompt import from_messages
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
@@ -17,7 +15,6 @@ from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
 from .record_llama_cpp import MORE_TEXTS
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "convert_llama.py"
 
 
 def _answered(status):
@@ -44,7 +41,7 @@ def test_only_a_hub_out_of_reach_skips(monkeypatch, tmp_path, error, skips):
 @torch.no_grad()
 def test_smollm2(path):
     folder = download(NAME)
-    runpy.run_path(str(SCRIPT))["convert"](folder, path, "Q8_0")
+    convert(folder, path, "Q8_0")
 
     tokenizer, original = load_gguf_tokenizer(path), AutoTokenizer.from_pretrained(folder)
     stored = original.backend_tokenizer.from_file(f"{folder}/tokenizer.json")

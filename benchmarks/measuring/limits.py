@@ -14,7 +14,7 @@ import torch
 
 import torch_cpuops as cpuops
 
-CSRC = Path(__file__).parents[1] / "csrc"
+CSRC = Path(__file__).parents[2] / "csrc"
 BEYOND_CACHE = 1 << 30
 
 

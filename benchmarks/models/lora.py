@@ -1,7 +1,7 @@
 """LoRA through peft on a packed model, beside the same on the stock float32 one.
 
-python benchmarks/convert_llama.py HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf --type Q4_0
-python benchmarks/lora.py HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf
+python -m benchmarks convert HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf --type Q4_0
+python -m benchmarks lora HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf
 
 Each has a process of its own, and they take steps in turn. A step is the forward pass, the backward
 pass and an AdamW update. Memory is the whole process's at its highest, after loading.
@@ -18,10 +18,11 @@ from typing import Any
 import peft
 import torch
 import transformers
-from memory import peak_growth, peak_resident
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import race
+
+from ..measuring.memory import peak_growth, peak_resident
 
 _step: Callable[[], float]  # of this process's contender
 
@@ -58,15 +59,14 @@ def take_step() -> tuple[float, int]:
     return _step(), peak_resident()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("name", help="the model on the Hugging Face Hub, or a folder")
     parser.add_argument("file", help="the same model as a GGUF file")
     parser.add_argument("--tokens", type=int, choices=[64, 128, 256, 512, 1024, 2048], default=256)
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     print(f"{cpuops.isa()}, {torch.get_num_threads()} threads, peft {peft.__version__}, {args}")
 
     spawn = multiprocessing.get_context("spawn")
@@ -84,7 +84,3 @@ def main() -> None:
             f"{name:8} {args.tokens / time.median:6.1f} tokens/s ±{time.spread / 2:.0%} "
             f"{peak / 1e9:6.2f} GB   loss {first:.3f} to {last:.3f}"
         )
-
-
-if __name__ == "__main__":
-    main()

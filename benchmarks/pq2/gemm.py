@@ -13,8 +13,8 @@ from torch_cpuops import pq2
 from torch_cpuops.commands import workloads
 from torch_cpuops.commands.timing import check_agreement, race
 
-from . import limits, peers
-from .report import Row, Share, speedup
+from ..measuring import limits, peers
+from ..measuring.report import Row, Share, speedup
 
 SHAPES = ((17408, 5120), (5120, 17408), (6144, 2048), (2560, 9728))
 

@@ -1,6 +1,6 @@
 """One training step of a model with Qwen3.5-0.8B's layer sizes, stock and patched.
 
-python benchmarks/training_step.py
+python -m benchmarks training
 
 A step is the forward pass, the backward pass and a fused AdamW update of every weight. On a CPU
 without bfloat16 instructions the stock step takes minutes: `--contenders` can leave it out.
@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 import transformers
-from patched_model import VOCABULARY, build, print_setup
 
 from torch_cpuops.commands.timing import race
 from torch_cpuops.transformers import patch
+
+from .patched import VOCABULARY, build, print_setup
 
 CONTENDERS = {
     "stock": "transformers as it is",
@@ -50,8 +51,7 @@ def trainer(model: Any, batch: torch.Tensor) -> Callable[[], float]:
     return step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in CONTENDERS.items())
     parser.add_argument(
         "--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help=meanings
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=2, help="the best of these is shown")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     transformers.logging.set_verbosity_error()
     print_setup(args)
 
@@ -74,7 +74,3 @@ def main() -> None:
     for name, time in times.items():
         speedup = times[args.contenders[0]].best / time.best
         print(f"{name:8} {time.best:8.2f} s {speedup:7.2f}x   loss {losses[name]:.4f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -11,8 +11,8 @@ import torch_cpuops as cpuops
 from torch_cpuops.commands import workloads
 from torch_cpuops.commands.timing import check_agreement, race
 
-from . import limits, peers
-from .report import Ratio, Row, Share, speedup
+from ..measuring import limits, peers
+from ..measuring.report import Ratio, Row, Share, speedup
 
 VALUE_HEADS = (16, 32, 48)
 COPYING = f"{peers.NAME}, new state"

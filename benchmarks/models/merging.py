@@ -1,6 +1,6 @@
 """How much of a LoRA fine-tune's gain on unseen text stays after each way of merging it.
 
-python benchmarks/merging.py --format Q4_0 --steps 40
+python -m benchmarks merging --format Q4_0 --steps 40
 """
 
 import argparse
@@ -23,13 +23,12 @@ def loss(model: Any, samples: Tensor) -> float:
     return torch.stack([model(input_ids=x, labels=x).loss for x in samples.split(4)]).mean().item()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--format", default="Q4_0")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
     samples = torch.tensor(tokens).unfold(0, LENGTH, LENGTH)
@@ -56,7 +55,3 @@ def main() -> None:
         after = loss(merged, unseen)
         share, size = (before - after) / (before - tuned), merged.get_memory_footprint() / 1e6
         print(f"{name}: {after:.4f}, {share:.0%} of the gain, in {size:.0f} MB")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Decoding through `model.generate`: beside llama.cpp, by batch and threads, and in conversation.
 
     pip install gguf llama-cpp-python==0.3.38
-    python benchmarks/generation.py [decode] [batches] [threads] [turns] [attention]
+    python -m benchmarks generation [decode] [batches] [threads] [turns] [attention]
 
 Only `decode` needs llama.cpp itself, and the files that its quantizer makes.
 """
@@ -14,21 +14,21 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import limits
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gguf_files import file_of, moe_file
-from gguf_model import Tick, llama_cpp, model_generate
-from llama_peer import open_llama_cpp
-from moe_model import print_row
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import check_agreement, race, race_answers
 from torch_cpuops.transformers import growing_cache
+
+from ..gguf.files import file_of, moe_file
+from ..measuring import limits
+from ..measuring.answers import Tick, answer, answer_batch, tokens, weight_bytes
+from ..measuring.llama_peer import llama_cpp, open_llama_cpp
+from ..measuring.report import print_header, print_row
 
 STEPS = 48
 # The model, its type and the tokens before the answer.
@@ -42,34 +42,12 @@ CASES = [
 ]
 
 
-def tokens(count: int, seed: int = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(100, 49_000, size=count).tolist()
-
-
 def path_of(folder: Path, name: str, kind: str) -> Path:
     return moe_file(folder, 4) if name == "MoE" else file_of(folder, name, kind)
 
 
 def load(folder: Path, name: str, kind: str) -> Any:
     return cpuops.load_gguf(path_of(folder, name, kind), packed=True)
-
-
-def print_header(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
-
-
-def weight_bytes(model: Any) -> float:
-    """What one token reads: all but the idle experts and an embedding that is not the head."""
-    sizes = {}
-    for name, weight in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
-        if "embed_tokens" not in name:
-            tensor = getattr(weight, "packed_data", weight)
-            is_stack = ".experts." in name
-            share = model.config.num_experts_per_tok / len(tensor) if is_stack else 1
-            sizes[tensor.data_ptr()] = share * tensor.nbytes
-    return sum(sizes.values())
 
 
 def decode(folder: Path, rounds: int) -> None:
@@ -86,15 +64,15 @@ def decode(folder: Path, rounds: int) -> None:
             marks: list[list[float]] = []
 
             def mark() -> None:
-                marks.append([time.perf_counter(), *torch.ops.cpuops._decoder_totals()])
+                marks.append([time.perf_counter(), *torch.ops.cpuops._program_totals()])
                 tick()
 
-            model_generate(model, prompt, 1 + STEPS, mark)
+            answer(model, prompt, 1 + STEPS, mark)
             steps.append(np.subtract(marks[-1], marks[0]))
 
         def halved(tick: Tick, model: Any = model, prompt: Any = prompt) -> None:
             cache = growing_cache(model.config, torch.float16)
-            model_generate(model, prompt, 1 + STEPS, tick, cache=cache)
+            answer(model, prompt, 1 + STEPS, tick, cache=cache)
 
         def read(tick: Tick) -> None:
             for _ in range(4):
@@ -123,14 +101,9 @@ def decode(folder: Path, rounds: int) -> None:
         )
 
 
-def answer_batch(model: Any, batch: int, threads: int, tick: Tick) -> None:
-    """Rows of unequal lengths, padded on the left."""
+def on_threads(model: Any, batch: int, threads: int, tick: Tick) -> None:
     torch.set_num_threads(threads)
-    inputs = torch.tensor([tokens(16, seed) for seed in range(batch)])
-    mask = torch.arange(16) >= torch.arange(batch)[:, None] % 8
-    clock = SimpleNamespace(put=lambda new: new.dim() == 1 and tick(), end=lambda: None)
-    options = {"eos_token_id": None, "do_sample": False, "streamer": clock}
-    model.generate(inputs, attention_mask=mask.long(), max_new_tokens=17, **options)
+    answer_batch(model, batch, 17, tick)
 
 
 def sweep(folder: Path, rounds: int, title: str, settings: dict[int, tuple[int, int]]) -> None:
@@ -139,9 +112,7 @@ def sweep(folder: Path, rounds: int, title: str, settings: dict[int, tuple[int, 
     threads = torch.get_num_threads()
     for name, kind in dict.fromkeys(case[:2] for case in CASES):
         model = load(folder, name, kind)
-        contenders = {
-            str(key): partial(answer_batch, model, *each) for key, each in settings.items()
-        }
+        contenders = {str(key): partial(on_threads, model, *each) for key, each in settings.items()}
         timings = zip(settings.values(), race_answers(contenders, rounds).values(), strict=True)
         print_row(
             f"{name} {kind}", *(f"{batch / later.median:.1f}" for (batch, _), (_, later) in timings)
@@ -171,9 +142,7 @@ def turns(folder: Path, rounds: int) -> None:
             if prompt is first:
                 prefixes.clear()
             times = [time.perf_counter()]
-            model_generate(
-                prefixes, prompt, 8, lambda times=times: times.append(time.perf_counter())
-            )
+            answer(prefixes, prompt, 8, lambda times=times: times.append(time.perf_counter()))
             seconds.append(times[1] - times[0])
         cold, warm = np.median(np.reshape(seconds, (-1, 2)), 0)
         print_row(
@@ -207,22 +176,17 @@ def attention(_: Path, rounds: int) -> None:
         print_row(*cells, str(ours), str(theirs), f"{theirs.median / ours.median:.1f}×")
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parts: dict[str, Callable[[Path, int], None]] = {
         part.__name__: part for part in (decode, batches, threads, turns, attention)
     }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)} (all)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="keep the files here for the next run")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if not set(args.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
     print(f"{cpuops.isa()}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.parts or parts:
             parts[name](Path(args.folder or scratch), args.rounds)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """A GGUF model, loaded by `load_gguf` and by llama.cpp.
 
     pip install gguf llama-cpp-python==0.3.38
-    python benchmarks/gguf_model.py [speed] [load] [quality] [--model NAME] [--type TYPE ...]
+    python -m benchmarks gguf [speed] [load] [quality] [--model NAME] [--type TYPE ...]
 
 The models 2B and 27B have random weights: Bonsai-2's shape in a ternary type, else Qwen3.5's.
 `load` reads /proc, so it needs Linux.
@@ -16,41 +16,22 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
-from gguf_files import MODELS, QUANTIZED, REAL, TYPES, file_of
-from gguf_quality import compare_quality
-from llama_peer import open_llama_cpp
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import race_answers
 
-PROMPT = np.random.default_rng(0).integers(100, 49_000, size=256).tolist()
+from ..measuring.answers import answer, tokens
+from ..measuring.llama_peer import llama_cpp, open_llama_cpp
+from .files import MODELS, QUANTIZED, REAL, TYPES, file_of
+from .quality import compare_quality
+
+PROMPT = tokens(256)
 DECODE_STEPS = 32
 
 Files = Callable[[str], Path]
-Tick = Callable[[], None]  # Each contender answers greedily, and calls this at each token.
-
-
-def model_generate(model: Any, prompt: list[int], count: int, tick: Tick, **options: Any) -> None:
-    # A streamer gets the prompt first.
-    clock = SimpleNamespace(put=lambda new: new.numel() == 1 and tick(), end=lambda: None)
-    options |= {"eos_token_id": None, "do_sample": False, "streamer": clock}
-    model.generate(torch.tensor([prompt]), max_new_tokens=count, **options)
-
-
-def llama_cpp(model: Any, prompt: list[int], count: int, tick: Tick) -> None:
-    from llama_cpp import llama_get_logits_ith
-
-    model.reset()
-    for _ in range(count):
-        model.eval(prompt)
-        logits = np.ctypeslib.as_array(llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
-        prompt = [int(logits.argmax())]
-        tick()
 
 
 def speed(files: Files, kind: str, args: argparse.Namespace) -> None:
@@ -59,9 +40,9 @@ def speed(files: Files, kind: str, args: argparse.Namespace) -> None:
         f"llama.cpp {theirs}": partial(llama_cpp, open_llama_cpp(files(theirs)))
         for theirs in ([kind] if kind in QUANTIZED else ["TQ2_0", "Q2_0"])
     }
-    answers = {"torch-cpuops": partial(model_generate, model), **peers}
-    for answer in answers.values():
-        answer(PROMPT[:8], 2, lambda: None)
+    answers = {"torch-cpuops": partial(answer, model), **peers}
+    for each in answers.values():
+        each(PROMPT[:8], 2, lambda: None)
     contenders = {name: partial(each, PROMPT, 1 + DECODE_STEPS) for name, each in answers.items()}
     rates = {
         name: (len(PROMPT) / first.median, 1 / later.median)
@@ -91,7 +72,7 @@ def report_load(path: Path, threads: int) -> None:
     size, before, start = path.stat().st_size, resident("VmRSS"), time.perf_counter()
     model = cpuops.load_gguf(path, packed=True)
     seconds, loading = time.perf_counter() - start, resident("VmHWM") - before
-    model_generate(model, PROMPT[:16], 4, lambda: None)
+    answer(model, PROMPT[:16], 4, lambda: None)
     running = resident("VmHWM") - before
     print(f"{path.name}, {size / 1e6:.0f} MB, loads in {seconds:.1f} s")
     print(
@@ -105,9 +86,8 @@ def quality(files: Files, kind: str, args: argparse.Namespace) -> None:
     compare_quality(files(kind), theirs, args.tokens, REAL.get(args.model))
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parts = {"speed": speed, "load": load, "quality": quality}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="speed, load or quality (all three)")
     parser.add_argument("--model", choices=MODELS, default="SmolLM2-135M")
     parser.add_argument("--type", nargs="+", choices=TYPES, default=QUANTIZED)
@@ -115,7 +95,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=2048, help="of text, for `quality`")
     parser.add_argument("--folder", type=Path, help="keep the files here for the next run")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if not set(args.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
     torch.set_num_threads(args.threads)
@@ -126,7 +106,3 @@ def main() -> None:
             print(f"\n{args.model} {kind}, {cpuops.isa()}, {args.threads} threads")
             for name in args.parts or parts:
                 parts[name](files, kind, args)
-
-
-if __name__ == "__main__":
-    main()

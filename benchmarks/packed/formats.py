@@ -11,8 +11,8 @@ from tests.blocks import random_blocks
 from torch_cpuops import packed
 from torch_cpuops.commands.timing import check_agreement, race
 
-from . import limits, peers
-from .report import Row, Share, speedup
+from ..measuring import limits, peers
+from ..measuring.report import Row, Share, speedup
 
 SHAPES = ((6144, 2048), (4096, 14336))
 

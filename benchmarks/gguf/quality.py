@@ -6,10 +6,11 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
-from llama_peer import open_llama_cpp
 from torch import Tensor, nn
 
 import torch_cpuops as cpuops
+
+from ..measuring.llama_peer import open_llama_cpp
 
 TEXT = "\n".join(topics[name] for name in sorted(topics))
 CONTEXT = 512

@@ -15,8 +15,8 @@ from torch_cpuops import pq2
 from torch_cpuops.commands import workloads
 from torch_cpuops.commands.timing import race
 
-from .memory import peak_growth
-from .report import Ratio, Row, speedup
+from ..measuring.memory import peak_growth
+from ..measuring.report import Ratio, Row, speedup
 
 Call = Callable[[], object]
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import check_agreement, race
 
-from . import limits, machine
+from ..measuring import limits, machine
+from ..measuring.memory import peak_growth
+from ..measuring.report import Ratio, Row, Share, print_table, speedup
 from .encoder_workloads import NAMES, TEXT, load, workloads
-from .memory import peak_growth
-from .report import Ratio, Row, Share, print_table, speedup
 
 LANGUAGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 SHAPES = ((384, 384), (1536, 384), (3072, 768), (768, 3072), (8192, 2048))
@@ -145,20 +145,13 @@ def _hush() -> None:
 TABLES = {table.__name__: table for table in (product, speed, error, divergence, memory)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.quantized_models", description=__doc__
-    )
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--models", nargs="+", choices=NAMES, default=list(NAMES))
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     _hush()
     print(", ".join(f"{name}: {value}" for name, value in machine.describe().items()))
     with torch.no_grad():
         for table in args.tables:
             print(f"\n## {table}\n")
             print_table(TABLES[table](args.models))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Prefill and decode times of transformers models, stock and patched, with random weights.
 
-python benchmarks/patched_model.py                  # Qwen3.5-0.8B's layer sizes in bfloat16
-python benchmarks/patched_model.py --models all --layers 2 --tokens 128 --dtype float32
+python -m benchmarks patch                  # Qwen3.5-0.8B's layer sizes in bfloat16
+python -m benchmarks patch --models all --layers 2 --tokens 128 --dtype float32
 """
 
 import argparse
@@ -156,8 +156,7 @@ def print_setup(args: argparse.Namespace) -> None:
     print(f"{args.dtype}, {args.layers} layers, {args.tokens} tokens")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--models", nargs="+", choices=[*SETTINGS, "all"], default=["qwen3_5_text"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--layers", type=int, default=8)
@@ -166,13 +165,9 @@ def main() -> None:
         "--repeats", type=int, default=2, help="prefills, of which the best is shown"
     )
     parser.add_argument("--steps", type=int, default=24, help="decode steps, likewise")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     transformers.logging.set_verbosity_error()
     print_setup(args)
     print(f"{'':32} {'prefill ms':>10} {'':7} {'decode ms':>10} {'':7} {'logit error':>12}")
     for model_type in SETTINGS if "all" in args.models else args.models:
         compare(model_type, args)
-
-
-if __name__ == "__main__":
-    main()

@@ -23,6 +23,16 @@ def speedup(ours: Timing, *peers: Timing) -> Ratio:
     return Ratio(min(peer.median for peer in peers) / ours.median)
 
 
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
 def print_table(rows: Iterable[Row]) -> list[Row]:
     """Print rows as they arrive, and return them in a form that JSON can hold."""
     kept: list[Row] = []

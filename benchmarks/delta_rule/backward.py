@@ -11,8 +11,8 @@ import torch_cpuops as cpuops
 from torch_cpuops.commands import workloads
 from torch_cpuops.commands.timing import check_agreement, race
 
-from .memory import peak_growth
-from .report import Row, Share, speedup
+from ..measuring.memory import peak_growth
+from ..measuring.report import Row, Share, speedup
 
 
 def _fallback(q: Tensor, k: Tensor, *rest: Tensor, **options: bool) -> tuple[Tensor, ...]:

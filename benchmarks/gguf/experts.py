@@ -1,7 +1,7 @@
 """Layers of Qwen3.5-35B-A3B's shape in Q4_K_S, loaded by `load_gguf` and by llama.cpp.
 
     pip install gguf llama-cpp-python==0.3.38
-    python benchmarks/moe_model.py [speed] [load] [--layers N] [--no-peer]
+    python -m benchmarks experts [speed] [load] [--layers N] [--no-peer]
 
 The weights are random. The file takes 0.7 GB, and 0.48 GB more for each layer.
 `load` reads /proc, so it needs Linux.
@@ -18,39 +18,39 @@ from typing import Any
 
 import numpy as np
 import torch
-from gguf_files import moe_file
-from gguf_model import report_load
-from llama_peer import open_llama_cpp
 from torch import Tensor
 
 import torch_cpuops as cpuops
-from torch_cpuops.commands.timing import check_agreement, race
-from torch_cpuops.transformers import growing_cache
-from torch_cpuops.transformers.generation.generate import plan_of
+from torch_cpuops.commands.timing import check_agreement, race_answers
+from torch_cpuops.transformers import describe_plan
+
+from ..measuring.answers import Tick, generate
+from ..measuring.llama_peer import open_llama_cpp
+from ..measuring.report import print_header, print_row
+from .files import moe_file
+from .model import report_load
 
 BATCHES = (1, 2, 4, 8, 16, 32, 128, 512)
 # Both sides round activations, each in its own way, and that changes a few choices of expert.
 AGREEMENT = 0.1
 
-Forward = Callable[[list[int]], Tensor]  # the last token's logits, from an empty cache
+# Gives the last token's logits, from an empty cache, and ticks before and after the pass.
+Forward = Callable[[list[int], Tick], Tensor]
 
 
-def our_forward(model: Any) -> Forward:
-    """The pass that `model.generate` makes."""
-    plan = plan_of(model)
-    if plan is None:
-        raise RuntimeError("this model has no plan, so it would run slower than it should")
-    return lambda tokens: plan(
-        input_ids=torch.tensor([tokens]), cache=growing_cache(model.config), logits_to_keep=1
-    ).logits[0, -1]
+def our_forward(model: Any, tokens: list[int], tick: Tick) -> Tensor:
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    return generate(model, torch.tensor([tokens]), 1, tick, **options).logits[0][0]
 
 
-def llama_cpp_forward(peer: Any, tokens: list[int]) -> Tensor:
+def llama_cpp_forward(peer: Any, tokens: list[int], tick: Tick) -> Tensor:
     from llama_cpp import llama_get_logits_ith
 
     peer.reset()
+    tick()
     peer.eval(tokens)
     logits = llama_get_logits_ith(peer.ctx, -1)
+    tick()
     return torch.from_numpy(np.ctypeslib.as_array(logits, (peer.n_vocab(),)).copy())
 
 
@@ -76,23 +76,26 @@ def race_table(
         """New on every call, so that the last call's experts are not the ones wanted."""
         return generator.integers(vocabulary, size=count).tolist()
 
-    def run(forward: Forward, count: int) -> None:
-        forward(fresh_tokens(count))
+    def run(forward: Forward, count: int, tick: Tick) -> None:
+        forward(fresh_tokens(1), lambda: None)  # wakes the threads
+        forward(fresh_tokens(count), tick)
 
     if peer is not None:
         prompts = [fresh_tokens(count) for count in (1, 4, 16, 32)]
-        ours, theirs = (torch.stack([*map(forward, prompts)]) for forward in forwards.values())
+        ours, theirs = (
+            torch.stack([forward(each, lambda: None) for each in prompts])
+            for forward in forwards.values()
+        )
         error = check_agreement("torch-cpuops, beside llama.cpp,", ours, theirs, AGREEMENT)
         print(f"logits are within {error:.1%} of llama.cpp's (relative L2)")
-    print(f"tokens/s by the tokens in a pass, median of {args.rounds} rounds\n")
-    print_row("threads", "", *map(str, BATCHES))
-    print_row(*["---"] * (2 + len(BATCHES)))
+    print(f"tokens/s by the tokens in a pass, median of {args.rounds} rounds")
+    print_header("threads", "", *map(str, BATCHES))
     for threads in thread_counts(args.threads):
         set_threads(threads, peer)
         rates: dict[str, list[float]] = {name: [] for name in forwards}
         for count in BATCHES:
             contenders = {name: partial(run, forward, count) for name, forward in forwards.items()}
-            for name, timing in race(contenders, args.rounds, turn=0.15).items():
+            for name, (_, timing) in race_answers(contenders, args.rounds).items():
                 rates[name].append(count / timing.median)
         for name, row in rates.items():
             print_row(str(threads), name, *(f"{rate:,.1f}" for rate in row))
@@ -104,13 +107,11 @@ def race_table(
             )
 
 
-def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def speed(path: Path, args: argparse.Namespace) -> None:
     model = cpuops.load_gguf(path, packed=True)
-    forwards, peer = {"torch-cpuops": our_forward(model)}, None
+    if (plan := describe_plan(model)).left:
+        raise RuntimeError(f"this model would run slower than it should:\n{plan}")
+    forwards, peer = {"torch-cpuops": partial(our_forward, model)}, None
     if not args.no_peer:
         most = max(BATCHES)
         peer = open_llama_cpp(path, n_ctx=2 * most, n_batch=most, n_ubatch=most)
@@ -123,16 +124,15 @@ def load(path: Path, args: argparse.Namespace) -> None:
         fresh_process.submit(report_load, path, args.threads).result()
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parts = {"load": load, "speed": speed}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="speed or load (both)")
     parser.add_argument("--layers", type=int, default=4, help="at least 4; the real model has 40")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="the most")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-peer", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--folder", type=Path, help="keep the file here for the next run")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if not set(args.parts) <= set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
     if args.layers < 4:
@@ -144,7 +144,3 @@ def main() -> None:
         print(f"{path.name}, {cpuops.isa()}")
         for name in args.parts or parts:
             parts[name](path, args)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import moe_random_model
-from gguf_random_model import BLOCK_TYPES, SHAPES, write_model
+from . import random_blocks
+from .random_model import BLOCK_TYPES, SHAPES, write_model
 
 REAL = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -20,15 +20,23 @@ TYPES = [*BLOCK_TYPES, *QUANTIZED]
 
 def file_of(folder: Path, model: str, kind: str) -> Path:
     """Random weights of a shape, or a real model's. A file that is there already is kept."""
-    return _kept(folder / f"{model}-{kind}.gguf", partial(_write, model=model, kind=kind))
+    return kept(folder / f"{model}-{kind}.gguf", partial(_write, model=model, kind=kind))
+
+
+def random_file(folder: Path, model: str, kind: str) -> Path:
+    """As `file_of`, but always of random weights, so that it needs no llama.cpp and no download."""
+    if kind not in QUANTIZED:
+        return file_of(folder, model, kind)
+    write = random_blocks.write_llama if model in REAL else random_blocks.write_qwen
+    return kept(folder / f"random-{model}-{kind}.gguf", partial(write, name=model, recipe=kind))
 
 
 def moe_file(folder: Path, layers: int) -> Path:
     path = folder / f"35B-A3B-{layers}-layers-Q4_K_S.gguf"
-    return _kept(path, partial(moe_random_model.write_model, layers=layers))
+    return kept(path, partial(random_blocks.write_mixture, layers=layers))
 
 
-def _kept(path: Path, write: Callable[[Path], None]) -> Path:
+def kept(path: Path, write: Callable[[Path], None]) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         write(path.with_suffix(".part"))
@@ -40,7 +48,7 @@ def _write(path: Path, model: str, kind: str) -> None:
     if kind in QUANTIZED:
         _quantize(file_of(path.parent, model, "source"), path, kind)
     elif model in REAL:
-        from convert_llama import convert
+        from .convert_llama import convert
 
         if kind != "source":
             raise ValueError(f"{model} is not ternary: its types are {', '.join(QUANTIZED)}")

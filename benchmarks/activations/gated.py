@@ -11,8 +11,8 @@ import torch_cpuops as cpuops
 from torch_cpuops.commands import workloads
 from torch_cpuops.commands.timing import check_agreement, race
 
-from . import limits
-from .report import Row, Share, speedup
+from ..measuring import limits
+from ..measuring.report import Row, Share, speedup
 
 
 def _table(ours: Callable[[Tensor], Tensor], eager: Callable[[Tensor], Tensor]) -> Iterator[Row]:

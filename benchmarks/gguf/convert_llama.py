@@ -1,6 +1,6 @@
 """Converts a Hugging Face model of the llama architecture to a GGUF file that llama.cpp loads.
 
-python benchmarks/convert_llama.py HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --type Q8_0
+python -m benchmarks convert HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --type Q8_0
 """
 
 import argparse
@@ -114,14 +114,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
         writer.add_chat_template(tokenizer.chat_template)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("name", help="a model on the Hugging Face Hub, or a folder")
     parser.add_argument("path", type=Path, help="the file to write")
     parser.add_argument("--type", choices=TYPES, default="F16")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     convert(args.name, args.path, args.type)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """torch's recurrent and transformer layers: packed, in float32 and under `quantize_dynamic`.
 
-python benchmarks/torch_layers.py lstm gru cells transformer
+python -m benchmarks torch-layers lstm gru cells transformer
 
 The error is relative to float32, on random weights and inputs.
 """
@@ -92,19 +92,14 @@ def compare(
     print(f"{label}: {', '.join(columns)}", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--format", default="R8")
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     with torch.no_grad():
         for suite in args.suites:
             for case in SUITES[suite]():
                 compare(*case, args)
-
-
-if __name__ == "__main__":
-    main()

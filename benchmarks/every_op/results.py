@@ -9,8 +9,8 @@ from typing import Any
 Results = dict[str, Any]
 Cell = Callable[[Results], str]
 
-FOLDER = Path(__file__).with_name("measured")
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
+FOLDER = Path(__file__).parents[1] / "measured"
+PAGE = Path(__file__).parents[2] / "docs/performance.md"
 
 
 def path_for(results: Results) -> Path:
