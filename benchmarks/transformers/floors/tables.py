@@ -3,7 +3,7 @@
     python -m benchmarks floors --beside ../release --folder ~/models [PART ...]
 
 `prefill`, `decode` and `experts` race this checkout against another built one, each in a process of
-its own. `files` only writes the models, which take 9 GB. `memory` reads /proc, so it needs Linux.
+its own. `files` only writes the models, which take 10 GB. `memory` reads /proc, so it needs Linux.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from ...measuring.answers import answer, tokens, weight_bytes
 from ...measuring.report import Ratio, Row, Share, print_table
 from . import tasks
 from .shapes import LARGE, folder_of, packed_model
-from .workers import worker
+from .workers import in_new_process, worker
 
 # What the table calls it, the task, its size, and the tokens in the time that it gives.
 Case = tuple[str, Callable[[int, int], float], int, int]
@@ -66,8 +66,8 @@ def beside(part: str, args: argparse.Namespace) -> Iterator[Row]:
         sides = [ours, theirs]
         for name, cases in RACES[part].items():
             path = path_of(args.folder, name)
-            for loading in [side.submit(tasks.load, path) for side in sides]:
-                loading.result()
+            for side in sides:
+                side.submit(tasks.load, path).result()
             for title, task, size, count in cases:
                 seconds: dict[Any, list[float]] = {side: [] for side in sides}
                 for round_ in range(args.rounds):
@@ -130,10 +130,7 @@ def lora(args: argparse.Namespace) -> Iterator[Row]:
 def plan(args: argparse.Namespace) -> Iterator[Row]:
     """Floors: 1 s to build it for 30 layers, in a new process, and 2 ms a layer to check it."""
     name = "SmolLM2-135M Q8_0"
-    with worker() as fresh:
-        first, later, layers, left = fresh.submit(
-            tasks.plan_times, path_of(args.folder, name)
-        ).result()
+    first, later, layers, left = in_new_process(tasks.plan_times, path_of(args.folder, name))
     yield {
         "model": name,
         "layers": layers,
@@ -147,12 +144,7 @@ def memory(_: argparse.Namespace) -> Iterator[Row]:
     """Floor: no more than the stock model. SmolLM2-135M's shape answers with 16 tokens."""
     works = {"4 beams after 512": (1, 512, 4), "128 prompts of 16": (128, 16, 1)}
     for title, sizes in works.items():
-        with worker() as first, worker() as second:
-            peaks = [
-                first.submit(tasks.peak_bytes, True, *sizes),
-                second.submit(tasks.peak_bytes, False, *sizes),
-            ]
-            ours, stock = (peak.result() for peak in peaks)
+        ours, stock = (in_new_process(tasks.peak_bytes, packs, *sizes) for packs in (True, False))
         yield {
             "work": title,
             "growth of resident memory, MB": round(ours / 1e6),
@@ -162,6 +154,7 @@ def memory(_: argparse.Namespace) -> Iterator[Row]:
 
 
 def files(args: argparse.Namespace) -> Iterator[Row]:
+    """Each is written only if it is not there yet."""
     names = dict.fromkeys(name for models in RACES.values() for name in models)
     for name in names:
         yield {"file": path_of(args.folder, name)}
@@ -175,7 +168,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)} (all but the last)")
     parser.add_argument("--beside", type=Path, help="another built checkout, such as a release")
     parser.add_argument("--folder", type=Path, help="keep the models here for the next run")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_intermixed_args(arguments)
     chosen = args.parts or list(parts)[:-1]
     if not set(chosen) <= set(parts):
@@ -187,5 +180,5 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         args.folder = args.folder or Path(scratch)
         for name in chosen:
-            print(f"\n## {name}\n\n{(beside if name in RACES else parts[name]).__doc__ or ''}\n")
+            print(f"\n## {name}\n\n{(beside if name in RACES else parts[name]).__doc__}\n")
             print_table(parts[name](args))

@@ -17,12 +17,14 @@ from ...measuring.memory import peak_growth
 from .shapes import dense_model
 
 _model: Any = None
+_prefixes: Any = None
 
 
 def load(path: Path) -> None:
-    global _model
-    _model = None  # frees the last one first
+    global _model, _prefixes
+    _model = _prefixes = None  # frees the last one first
     _model = cpuops.load_gguf(path, packed=True)
+    _prefixes = cpuops.PrefixCache(_model)
     answer(_model, tokens(8), 3, lambda: None)
 
 
@@ -47,9 +49,9 @@ def decode_batch(batch: int, _seed: int) -> float:
 
 def next_turn(length: int, seed: int) -> float:
     """It drops the prompt's last four tokens, and has `length` others."""
-    prefixes, first = cpuops.PrefixCache(_model), tokens(2000, seed)
-    answer(prefixes, first, 8, lambda: None)
-    return _times(partial(answer, prefixes, first[:-4] + tokens(length, seed + 1), 1))[0]
+    first = tokens(2000)
+    answer(_prefixes, first, 8, lambda: None)
+    return _times(partial(answer, _prefixes, first[:-4] + tokens(length, seed + 1), 1))[0]
 
 
 def _times(run: Callable[[Tick], object]) -> list[float]:
