@@ -208,6 +208,21 @@ def check_packed_products_split_by_row(mesh):
         assert_near(out.full_tensor(), inputs[0].double() @ weight.T)
 
 
+def check_experts_with_biases_and_no_gate_split_by_row(mesh):
+    (up_blocks, up), (down_blocks, down) = ternary(128, 128), ternary(5, 128)
+    stacks = [cpuops.packed.pack(blocks[None], "PQ2_0") for blocks in (up_blocks, down_blocks)]
+    bias, indices = torch.randn(1, 128), torch.zeros(4, 1, dtype=torch.int64)
+    options = {"activation": "relu2", "activations": "float", "up_bias": spread(mesh, bias, R)}
+
+    def experts(x, weights):
+        return cpuops.packed_experts(x, None, *stacks, indices, weights, **options)
+
+    def oracle(x, weights):
+        return (x @ up.T + bias).relu().square() @ down.T * weights
+
+    compare(mesh, experts, oracle, [torch.randn(4, 128), torch.rand(4, 1)], [S0, S0], [S0])
+
+
 def check_the_recurrence_splits_by_sequence(mesh):
     matrix = pq2.pack(ternary(512, 128)[0])
 

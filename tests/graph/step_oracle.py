@@ -144,6 +144,10 @@ def experts(x, weights, hidden_features, out_features, activation="silu", **give
         up = product(x, "up", expert, hidden_features)
         if given["gate_data"] is None:
             hidden = activate(up, None, activation)
+        elif "alpha" in given:
+            gate = product(x, "gate", expert, hidden_features).clamp(max=given["gate_limit"])
+            up = up.clamp(-given["up_limit"], given["up_limit"]) + given["up_offset"]
+            hidden = gate * (given["alpha"] * gate).sigmoid() * up
         else:
             hidden = activate(product(x, "gate", expert, hidden_features), up, activation)
         total = total + weight[:, None] * product(hidden, "down", expert, out_features)

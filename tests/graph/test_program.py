@@ -229,6 +229,19 @@ def test_experts(b, options):
     check(b, b.experts(x, b(s.Route(scores, 3, **options)), 12))
 
 
+def test_experts_with_clamps_read_their_biases_in_place(b):
+    x, route = b.input(64), b(s.Route(b.input(4), 2, "softmax", True))
+    widths = {"gate_bias": 32, "up_bias": 32, "down_bias": 64}
+    biases = {name: torch.zeros(4, width) for name, width in widths.items()}
+    clamps = {"alpha": 1.702, "gate_limit": 0.5, "up_limit": 0.7, "up_offset": 1.0}
+    out = b.experts(x, route, 4, **biases, **clamps)
+    program, drawn = Program(b.steps, out), draw(b, 5)
+    for bias in biases.values():
+        bias.normal_()
+    assert_near(run_whole(program, *drawn), evaluate(b.steps, out, *drawn))
+    check(b, out)
+
+
 def test_experts_with_biases_and_no_gate(b):
     x, route = b.input(64), b(s.Route(b.input(4), 2, "softmax", True))
     biases = {"up_bias": torch.randn(4, 32), "down_bias": torch.randn(4, 64).bfloat16()}
