@@ -16,3 +16,9 @@ __all__ = [
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
 ]
+
+# For the packages above this one.
+from .layer_functions import BY_STOCK_NAME as BY_STOCK_NAME
+from .layer_functions import RULES as RULES
+from .layer_functions import Call as Call
+from .layer_functions import may_overwrite as may_overwrite

@@ -22,6 +22,7 @@ from .program import Program as Program
 from .program import States as States
 from .reading import Bound as Bound
 from .reading import Reading as Reading
+from .reading import Seams as Seams
 from .recorder import Recorder as Recorder
 from .tape import CacheLayer as CacheLayer
 from .tape import Region as Region

@@ -90,10 +90,8 @@ def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str |
     whole, *inner = recorder.regions
     found: list[Match | str | None] = [None]
     for region in inner:
-        if region.refusal is not None or is_table(region):
-            found.append(region.refusal)
-        elif region.reads_positions:
-            found.append("it reads the positions in Python")
+        if region.refusal or region.liberty or is_table(region):
+            found.append(region.refusal or region.liberty)
         else:
             found.append(_match_layer(_Layer(region.key(), shape, region)))
 

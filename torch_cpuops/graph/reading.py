@@ -114,6 +114,10 @@ class Reading:
                 return "it shares its layer of the cache with another call"
             if steps[region] and (region.writes_arguments or not read <= written):
                 return "it shares values with other layers, and not all of the model is native"
+            values = [*region.arguments.values(), *region.results.values()]
+            is_plain = [*region.results] in ([()], [(0,)]) and all(len(v.shape) > 1 for v in values)
+            if steps[region] and not (is_plain and values[-1].shape[:2] == _SHAPES[0][:2]):
+                return "it does not give one tensor for the batch and the tokens"
             return self._bind(region.number)
 
         return {region.name: alone(region) for region in self._layers}

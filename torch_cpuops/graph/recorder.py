@@ -62,10 +62,11 @@ class Recorder(TorchFunctionMode):
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            if not self.is_in_region:
-                raise
-            reason = f"it could not be recorded ({type(error).__name__}: {error})"
-            region.refusal = region.refusal or reason.partition("\n")[0]
+            if not self.is_in_region:  # It may have got the wrong thing from a refused region.
+                self.abort(
+                    next(filter(None, (each.refusal for each in self.regions)), _failure(error))
+                )
+            region.refusal = region.refusal or _failure(error)
             result = next(x for x in given.values() if isinstance(x, Tensor)).clone()
         results = {path: x for path, x in leaves(result) if isinstance(x, Tensor)}
         region.results = {path: self._value(x) for path, x in results.items()}
@@ -109,8 +110,9 @@ class Recorder(TorchFunctionMode):
         source = max([value.source for value in node.inputs], default=Source.CONSTANT)
         if function in STAND_INS:
             function, source = STAND_INS[function], Source.TOKENS
-        else:
-            self._check_writes(node, args, kwargs)
+        elif (state := self._written_weight(node, args, kwargs)) is not None:
+            self._take_liberty(f"it changes a tensor of its own, by {node.name}")
+            return state
         result = function(*args, **kwargs)
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, Tensor):
@@ -171,8 +173,8 @@ class Recorder(TorchFunctionMode):
         version = self._versions.get(self._value(x))
         return version is not None and version != x._version
 
-    def _check_writes(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Before the call, since the model's tensors must stay as they are."""
+    def _written_weight(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Such a call is skipped, since the model must stay as it is."""
         name = node.name
         if getattr(getattr(node.function, "_schema", None), "is_mutable", False):
             self.abort(f"it writes values in place, by {name}")
@@ -182,14 +184,20 @@ class Recorder(TorchFunctionMode):
             if isinstance(x, Tensor) and not self.source(x):
                 weights = (w for w in self.origins.values() if type(w) in (Tensor, nn.Parameter))
                 if _address(x) in map(_address, weights):
-                    self.abort(f"it changes a tensor of its own, by {name}")
+                    return x
                 self._region.follows_weights = True
+        return None
+
+    def _take_liberty(self, what: str) -> None:
+        if not self.is_in_region:
+            self.abort(what)
+        self._region.liberty = what
 
     def _note_read(self, node: Node, source: Source, instead: str | None) -> None:
         if source is Source.CONSTANT:
             self._region.follows_weights |= not self._from_weights.isdisjoint(node.inputs)
         elif source is Source.POSITIONS and self.is_in_region:
-            self._region.reads_positions = True
+            self._take_liberty(f"it reads the positions in Python, by {node.name}")
         else:
             self.refuse(f"it {instead or 'reads a value in Python'}, by {node.name}")
 
@@ -208,6 +216,11 @@ class Recorder(TorchFunctionMode):
 @cache
 def _is_metadata(function: Any) -> bool:
     return name_of(function) in _METADATA
+
+
+def _failure(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"it could not be recorded ({type(error).__name__}: {first_line})"
 
 
 def _address(x: Any) -> int:

@@ -67,8 +67,9 @@ class Region:
     arguments: dict[Path, Value] = field(default_factory=dict)  # those that are no constants
     results: dict[Path, Value] = field(default_factory=dict)
     refusal: str | None = None
-    reads_positions: bool = False  # in Python, so it may do otherwise at other positions
-    follows_weights: bool = False  # likewise: their values show in it, not only their form
+    # What only a table may do, since its own code runs at each step.
+    liberty: str | None = None
+    follows_weights: bool = False  # their values show in it, not only their form
     writes_arguments: bool = False  # as into a dictionary that later layers read
 
     def key(self) -> Hashable:
@@ -76,7 +77,7 @@ class Region:
         functions = [getattr(node.function, "number", node.function) for node in self.nodes]
         calls = [(node.args, node.kwargs, node.outputs, node.is_stale) for node in self.nodes]
         forms = [(value.source, value.kind, value.shape, value.dtype) for value in self.values]
-        ends = self.arguments, self.results, self.reads_positions
+        ends = self.arguments, self.results, self.liberty
         return *functions, *forms, repr((calls, ends))
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..graph import KeyValues, Part, Program, States
+from .rooms import Rooms
 
 # Of one native call: bounds a long prompt's activations, and how long Ctrl-C waits.
 _MOST_ROWS = 1024
@@ -22,6 +23,22 @@ class Rectangle(NamedTuple):
     past: int
     starts: Tensor | None  # each sequence's first position after its padding
     kept: int  # last tokens whose result is wanted
+
+
+def can_advance(program: Program, call: Rectangle) -> bool:
+    layers, past = call.layers, call.past
+    for cache in program.caches:
+        layer: Any = layers[cache.layer] if cache.layer < len(layers) else None
+        if type(cache) is not KeyValues:
+            if isinstance(layer, Rooms) or not hasattr(layer, "recurrent_states"):
+                return False
+        elif (
+            not isinstance(layer, Rooms)
+            or layer.length != past
+            or (layer.window is not None and not 0 < (cache.window or 0) <= layer.window)
+        ):
+            return False
+    return True
 
 
 def advance_in_pieces(

@@ -34,9 +34,10 @@ class Fingerprint:
         return _marks(plan) == self._marks
 
 
-def _marks(plan: Plan) -> list[tuple[object, ...]]:
+def _marks(plan: Plan) -> list[object]:
+    digests: list[object] = [zlib.crc32(_bytes(x.detach())) for x in plan.position_tables]
     # A new tensor may get a freed one's address, but not its storage.
-    return [
+    return digests + [
         (StorageWeakRef(x.untyped_storage()), x.data_ptr(), x.is_inference() or x._version)
         for x in plan.constants
     ]

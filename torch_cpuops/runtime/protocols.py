@@ -32,5 +32,9 @@ class Plan(Protocol):
     def embeddings(self) -> Sequence[Tensor]:
         """The dense tables that it looks tokens up in."""
 
+    @property
+    def position_tables(self) -> Sequence[Tensor]:
+        """Likewise, for positions."""
+
     def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
         """Appends each chunk of tokens to its cache, and gives the logits after its last token."""

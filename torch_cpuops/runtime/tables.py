@@ -28,7 +28,7 @@ class Tables:
         self.modules = [module for module, _ in self._calls.values()]
         self._ahead: dict[tuple[int, ...], Sequence[Tensor]] = {}
         # Whether a position's row is the same whatever other positions are asked for.
-        self.are_fixed = not any(regions[number].reads_positions for number in self._calls)
+        self.are_fixed = not any(regions[number].liberty for number in self._calls)
         self.are_fixed = self.are_fixed or self._ignore_the_length()
 
     def __call__(self, positions: Tensor) -> list[Tensor]:
@@ -67,7 +67,17 @@ class Tables:
 
     def _ignore_the_length(self) -> bool:
         """On copies, since such a module remembers the longest length that it has seen."""
-        calls = {number: (shallow(module), call) for number, (module, call) in self._calls.items()}
+        calls = {
+            number: (_with_own_buffers(module), call)
+            for number, (module, call) in self._calls.items()
+        }
         near, far = (torch.tensor([[1, 7, last]], device="cpu") for last in (8, _FAR))
         pairs = zip(self._run(calls, near), self._run(calls, far), strict=True)
         return all(torch.equal(a[:, :2], b[:, :2]) for a, b in pairs)
+
+
+def _with_own_buffers(module: nn.Module) -> nn.Module:
+    copy = shallow(module)
+    copy._buffers.update({name: x.clone() for name, x in module.named_buffers(recurse=False)})
+    copy._modules.update({name: _with_own_buffers(x) for name, x in module.named_children()})
+    return copy

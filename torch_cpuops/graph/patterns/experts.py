@@ -32,7 +32,9 @@ def match_experts(builder: Builder, value: Value) -> Tensor | None:
         raise NotEquivalent("no step chooses experts as its router does")
     if not torch.equal(*(last_axis_rows(builder.places(each)).flatten() for each in (scores, x))):
         raise NotEquivalent("it routes a token by another's scores")
-    vectors = {name: builder.constant(getattr(route, name)) for name in ("bias", "expert_scales")}
+    vectors = {
+        name: builder.constant(getattr(route, name), "flat") for name in ("bias", "expert_scales")
+    }
     route_step = builder.add(replace(route, scores=token_rows(builder, scores), **vectors))
     arguments = {k: builder.constant(v) if isinstance(v, Value) else v for k, v in given.items()}
     step = Experts(token_rows(builder, x), route_step, tuple(arguments.items()))
@@ -41,7 +43,7 @@ def match_experts(builder: Builder, value: Value) -> Tensor | None:
 
 def _identify(scores: Value, indices: Value, weights: Value) -> Route | None:
     island, count = Island([indices, weights], [scores]), scores.shape[-1]
-    if any(each.source or each.shape != (count,) for each in island.shore):
+    if any(each.source or each.shape not in ((count,), (1, count)) for each in island.shore):
         return None
     noise, routes = Noise(), list(_candidates(island, count, indices.shape[-1]))
     for draw in range(_DRAWS):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..._core.watching import comes_from_library
 from ...runtime import check_cache_dtype
 
 
@@ -24,7 +25,9 @@ def is_known(cache: Any) -> bool:
     attentions = stock.DynamicLayer, stock.DynamicSlidingWindowLayer, GrowingLayer
     kinds = *attentions, stock.LinearAttentionLayer, stock.DummyLayer
     is_dynamic = type(cache) is stock.DynamicCache and not cache.offloading
-    return is_dynamic and all(type(layer) in kinds for layer in cache.layers)
+    updates = [kind.update for kind in (stock.DynamicCache, *attentions)]
+    is_stock = is_dynamic and all(map(comes_from_library, updates))
+    return is_stock and all(type(layer) in kinds for layer in cache.layers)
 
 
 def lend(cache: Any, originals: dict[int, Any], dtype: torch.dtype | None = None) -> None:

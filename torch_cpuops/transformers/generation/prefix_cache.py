@@ -13,6 +13,7 @@ from ...runtime import Engine, Prefixes
 from .caches import growing_cache
 from .call import Call, is_stock
 from .generate import generate_with, plan_of
+from .plan import one_by_one
 
 
 class PrefixCache(Prefixes):
@@ -78,9 +79,7 @@ class _OwnCode:
         self.model = model
 
     def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
-        options = {"use_cache": True, "logits_to_keep": 1}
-        outs = [self.model(torch.tensor([ids]), cache=cache, **options) for ids, cache in chunks]
-        return torch.cat([out.logits[:, -1] for out in outs])
+        return one_by_one(self.model, chunks)
 
 
 def _without_lora_wrapper(model: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...fla import BY_STOCK_NAME, RULES
 from ...graph import NotEquivalent, close, failure_means, noise
 from ..releases import without_warnings
-from . import delta_functions as ours
 
 _WITHOUT_EFFECT = {"self", "kwargs", "chunk_size"}
 
@@ -18,7 +18,7 @@ _WITHOUT_EFFECT = {"self", "kwargs", "chunk_size"}
 @functools.cache
 def verify(name: str, stock: Callable[..., Any]) -> None:
     """Raises `NotEquivalent` unless the function that we have under `name` equals `stock`."""
-    native = ours.BY_STOCK_NAME[name]
+    native = BY_STOCK_NAME[name]
     # With the `kernels` package installed, these functions are wrapped in modules.
     arguments = inspect.signature(getattr(stock, "forward", stock)).parameters
     unknown = set(arguments) - set(inspect.signature(native).parameters) - _WITHOUT_EFFECT
@@ -26,10 +26,10 @@ def verify(name: str, stock: Callable[..., Any]) -> None:
         raise NotEquivalent(f"its {name} has unknown arguments: {', '.join(sorted(unknown))}")
 
     trial: Callable[[Callable[..., Any]], Iterator[Tensor]]
-    if native is ours.delta_rule:
+    if name in RULES:
         trial = functools.partial(_try_rule, per_channel="kimi" in name)
     else:
-        trial = _try_cached_conv if native is ours.cached_conv else _try_dilated_conv
+        trial = _try_cached_conv if name == "causal_conv1d_forward" else _try_dilated_conv
     with failure_means(f"its {name} does not run as in the tested releases"), without_warnings():
         results = []
         for function in (stock, native):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...fla import BY_STOCK_NAME, RULES, Call, may_overwrite
 from ...graph import NotEquivalent, close, noise
 from ...models import Shortcut, globals_used, rebind, stand_in
 from ..releases import is_safe
 from .delta_checks import verify
-from .delta_functions import BY_STOCK_NAME, RULES, Call, may_overwrite
 from .packed_sequences import SEPARATED, boundaries_of
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...conv import causal_conv1d, causal_conv1d_update
-from ...delta_rule import gated_delta_rule, gated_delta_rule_update
+from ..conv import causal_conv1d, causal_conv1d_update
+from ..delta_rule import gated_delta_rule, gated_delta_rule_update
 
 
 @dataclass
