@@ -48,7 +48,10 @@ def test_requests_join_and_leave_between_steps(name, monkeypatch):
     for time in range(24):
         if time in arrivals:
             heard[engine.add(arrivals[time], Sampling())] = []
-        for request in engine.step():
+        with planned() as counts:
+            answered, is_busy = engine.step(), bool(engine.requests)
+        assert counts.calls == is_busy
+        for request in answered:
             heard[request].append(request.logits)
             if len(heard[request]) == 6:
                 engine.remove(request)

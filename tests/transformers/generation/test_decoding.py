@@ -12,6 +12,7 @@ import transformers
 import torch_cpuops as cpuops
 from torch_cpuops.transformers.generation.decoding import with_our_sampler
 
+from .families import packed_pair, stock_model
 from .models import GREEDY, answer, assert_alike, fresh, pair, planned, prompt
 
 
@@ -115,21 +116,12 @@ def test_only_the_new_tokens_with_a_mask_of_all():
     assert_alike(found, (tokens[:, 8:], logits))
 
 
-def test_a_models_own_inputs_may_reset_the_cache():
-    def resetting(model):
-        def prepare(input_ids, **kwargs):
-            if input_ids.size(1) == 9:
-                kwargs |= {"cache": None, "next_sequence_length": None}
-                input_ids = input_ids.flip(1)
-            return type(model).prepare_inputs_for_generation(model, input_ids, **kwargs)
-
-        model.prepare_inputs_for_generation = prepare
-        return model
-
+def test_phi3_resets_its_cache_past_its_original_length():
+    model, stock = packed_pair(stock_model("phi3", {"original_max_position_embeddings": 8}))
     with planned() as counts:
-        found = answer(resetting(fresh("qwen2")), prompt(7), 6)
-    assert counts.calls >= 5
-    assert_alike(found, answer(resetting(copy.deepcopy(pair("qwen2")[1])), prompt(7), 6))
+        found = answer(model, prompt(6), 7)
+    assert counts.calls == 6  # all but the step that has no cache
+    assert_alike(found, answer(stock, prompt(6), 7))
 
 
 @pytest.mark.parametrize("name", ["generate", "_sample", "_update_model_kwargs_for_generation"])

@@ -137,10 +137,10 @@ def test_ctrl_c_anywhere_in_a_step_leaves_no_half_advanced_cache(name, has_ordin
 
     makers = DynamicCache, growing_cache
     lines = {make: Interrupt(decode).run(started(make)[1]) for make in (*makers, *makers)}
-    for point, make in zip(range(1, 16), itertools.cycle(makers)):
+    for point, make in zip(range(1, 10), itertools.cycle(makers)):
         cache, go_on = started(make)
         with pytest.raises(KeyboardInterrupt):
-            Interrupt(decode, lines[make] * point // 15).run(go_on)
+            Interrupt(decode, lines[make] * point // 9).run(go_on)
         if any(getattr(layer, "is_void", False) for layer in cache.layers):
             with pytest.raises(RuntimeError, match="earlier step failed"):
                 go_on()

@@ -15,8 +15,9 @@ import torch_cpuops as cpuops
 from tests.support import assert_same_bits
 from torch_cpuops.graph import Program
 from torch_cpuops.runtime import Sampling
-from torch_cpuops.transformers import describe_plan, engine_on, growing_cache
+from torch_cpuops.transformers import engine_on, growing_cache
 
+from .families import family_pair
 from .models import GREEDY, RECIPES, answer, assert_alike, fresh, pair, planned, prompt
 from .test_peft import with_lora
 
@@ -237,7 +238,7 @@ def test_with_lora_and_without(targets):
     prefixes = cpuops.PrefixCache(model := with_lora(fresh("qwen2"), targets))
     first = assert_as_cold(prefixes, prompt(30))
     assert_as_cold(prefixes, first)
-    assert prefixes.reused == (0 if describe_plan(model).left else 33) or targets != "all-linear"
+    assert prefixes.reused == 33
     with model.disable_adapter():
         assert not torch.equal(assert_as_cold(prefixes, prompt(30)), first)
         assert prefixes.reused == 0
@@ -258,3 +259,21 @@ def test_a_turn_is_not_kept_after_another_threads(event):
     answer(prefixes, prompt(30), 2, logits_processor=[meanwhile])
     assert prefixes.nbytes == 0
     assert_as_cold(prefixes, prompt(40))
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma4, shared keys"])
+def test_past_a_window(name):
+    prefixes = cpuops.PrefixCache(family_pair(name)[0])
+    first = assert_as_cold(prefixes, prompt(34))
+    assert_as_cold(prefixes, joined(first, prompt(3, seed=1)))
+    assert prefixes.reused == 37
+    assert_as_cold(prefixes, joined(first[:, :30], prompt(3, seed=2)))
+    assert prefixes.reused == 18
+
+
+def test_an_earlier_image_shifts_no_position():
+    prefixes = cpuops.PrefixCache(copy.deepcopy(family_pair("qwen3_5 for images")[0]))
+    first = assert_as_cold(prefixes, prompt(30))
+    prefixes.model.model.rope_deltas = torch.tensor([[-7]])
+    assert_as_cold(prefixes, first)
+    assert prefixes.reused == 33
