@@ -235,7 +235,7 @@ def test_experts_with_clamps_read_their_biases_in_place(b):
     biases = {name: torch.zeros(4, width) for name, width in widths.items()}
     clamps = {"alpha": 1.702, "gate_limit": 0.5, "up_limit": 0.7, "up_offset": 1.0}
     out = b.experts(x, route, 4, **biases, **clamps)
-    program, drawn = Program(b.steps, out), draw(b, 5)
+    program, drawn = program_of(b.steps, out), draw(b, 5)
     for bias in biases.values():
         bias.normal_()
     assert_near(run_whole(program, *drawn), evaluate(b.steps, out, *drawn))

@@ -108,7 +108,8 @@ def rebuilt(part: Any, change: Callable[[Any], Any]) -> Any:
     if type(part) is tuple:
         return tuple([rebuilt(each, change) for each in part])
     if dataclasses.is_dataclass(part):
-        return type(part)(*[rebuilt(each, change) for each in vars(part).values()])
+        kind: Any = type(part)
+        return kind(*[rebuilt(each, change) for each in vars(part).values()])
     return part
 
 

@@ -51,7 +51,7 @@ def is_shore(value: Value) -> bool:
 
 def dominators(*values: Value) -> list[Value]:
     """Earlier values through which all of the tokens' influence passes, the nearest first."""
-    found, frontier = [], set(values)
+    found, frontier = list[Value](), set(values)
     while frontier and not is_shore(latest := max(frontier, key=lambda value: value.index)):
         assert latest.node is not None
         frontier.remove(latest)

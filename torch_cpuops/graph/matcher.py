@@ -29,7 +29,7 @@ class Match:
         self.steps, self.inputs = builder.steps, builder.inputs
         self.result, self.result_path = result, path
         value = builder.region.results[path]
-        self.dtype, self.trailing = value.dtype, value.shape[2:]
+        self.dtype, self.trailing = value.dtype or torch.float32, value.shape[2:]
         places: dict[Any, int] = {}
         for step in self.steps:
             rebuilt(step, lambda x: type(x) is Constant and places.setdefault(x, len(places)))

@@ -59,7 +59,9 @@ def spans_of(places: Tensor, count: int, signs: Tensor | None = None) -> list[tu
     ends = ((columns.diff() != 1) | (signs.diff() != 0)).nonzero().flatten() + 1
     firsts = [0, *ends.tolist()]
     runs = zip(firsts, [*firsts[1:], len(columns)], columns[firsts].tolist(), strict=True)
-    spans = [Span(*divmod(column, 1 << _COLUMN_BITS), end - first) for first, end, column in runs]
+    spans = [
+        Span(at >> _COLUMN_BITS, at % (1 << _COLUMN_BITS), end - first) for first, end, at in runs
+    ]
     return list(zip(spans, map(float, signs[firsts].tolist()), strict=True))
 
 

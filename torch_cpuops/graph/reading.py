@@ -85,8 +85,9 @@ class Reading:
     def __init__(self, model: nn.Module, seams: Seams) -> None:
         snapshot, recording = Snapshot(model), _recordings.get(model)
         snapshot.add(seams.registered(snapshot.classes))
-        known = origins = recording and recording.origins(snapshot)
-        if recording is None or origins is None or known is None:
+        if recording is not None and (origins := recording.origins(snapshot)) is not None:
+            known = origins
+        else:
             with failure_means("it could not be recorded"):
                 recorders = _record(model, seams)
                 recording = _Recording(recorders, recording)

@@ -3,7 +3,6 @@
 import gc
 import weakref
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -101,7 +100,7 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _is_metadata(function):
+        if name_of(function) in _METADATA:
             return function(*args, **kwargs)
         if function in _BORROWERS and len(args) == 2 and isinstance(args[1], Tensor):
             function, borrowed = _BORROWERS[function]
@@ -152,10 +151,9 @@ class Recorder(TorchFunctionMode):
 
     def _add(self, x: Any, source: Source, node: Node | None) -> Value:
         region, known = self._open[-1]
-        form = (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else ((), None)
-        value = known[id(x)] = Value(
-            region.number, len(region.values), source, type(x), *form, node
-        )
+        shape, dtype = (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else ((), None)
+        value = Value(region.number, len(region.values), source, type(x), shape, dtype, node)
+        known[id(x)] = value
         region.values.append(value)
         self._held.append((x, value))
         if source:
@@ -211,11 +209,6 @@ class Recorder(TorchFunctionMode):
             region = self.regions[value.region]
             if alive() is not None:
                 region.refusal = region.refusal or "it keeps a tensor beyond the call"
-
-
-@cache
-def _is_metadata(function: Any) -> bool:
-    return name_of(function) in _METADATA
 
 
 def _failure(error: Exception) -> str:

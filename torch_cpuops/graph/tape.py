@@ -6,6 +6,7 @@ It holds no tensor of the model, so keeping it keeps no weights alive.
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import torch
@@ -81,9 +82,14 @@ class Region:
         return *functions, *forms, repr((calls, ends))
 
 
+@cache
 def name_of(function: Any) -> str:
+    if str(function).startswith("cpuops."):
+        return str(function).split(".")[1]
+    if hasattr(function, "overloadpacket") or hasattr(function, "overloads"):
+        return str(function)  # Another library's op may have any name.
     name = getattr(function, "__name__", type(function).__name__)
-    return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
+    return function.__self__.__name__ if name == "__get__" else name
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -29,16 +29,17 @@ def can_advance(program: Program, call: Rectangle) -> bool:
     layers, past = call.layers, call.past
     for cache in program.caches:
         layer: Any = layers[cache.layer] if cache.layer < len(layers) else None
-        if type(cache) is not KeyValues:
-            if isinstance(layer, Rooms) or not hasattr(layer, "recurrent_states"):
-                return False
-        elif (
-            not isinstance(layer, Rooms)
-            or layer.length != past
-            or (layer.window is not None and not 0 < (cache.window or 0) <= layer.window)
-        ):
+        if type(cache) is KeyValues:
+            fits = isinstance(layer, Rooms) and layer.length == past and _keeps(layer, cache.window)
+        else:
+            fits = hasattr(layer, "recurrent_states")
+        if not fits:
             return False
     return True
+
+
+def _keeps(layer: Rooms, window: int | None) -> bool:
+    return layer.window is None or (window is not None and window <= layer.window)
 
 
 def advance_in_pieces(
@@ -88,7 +89,7 @@ def advance(
 
 def _part(program: Program, rectangle: Rectangle, dtype: torch.dtype) -> Part:
     layers, batch, tokens, *_ = rectangle
-    part = Part(*rectangle[1:], [], [], [], [])  # type: ignore[call-arg]
+    part = Part(*rectangle[1:], [], [], [], [])
     like, caches, firsts = (
         torch.empty(batch, 0, dtype=dtype, device="cpu"),
         part.caches,

@@ -40,6 +40,10 @@ def in_one_layer(stock):
     return lambda self, *a, **k: (doubled(stock) if self.layer_idx else stock)(self, *a, **k)
 
 
+def sharper_in_one_layer(stock):
+    return lambda module, query, *a, **k: stock(module, query * (1 + module.layer_idx), *a, **k)
+
+
 def near_only(_):
     return lambda batch, head, query, key: (key <= query) & ((query - key < 3) | (key == 0))
 
@@ -58,7 +62,7 @@ REPLACEMENTS = {
     "a branch on the shape": ("llama", llama.LlamaMLP, "forward", for_one_token, 0),
     "torch's attention": ("llama", F, "scaled_dot_product_attention", doubled, 0),
     "repeated heads": ("gemma2", gemma2, "repeat_kv", doubled, 0),
-    "eager attention": ("gemma2", gemma2, "eager_attention_forward", in_one_layer, 1),
+    "eager attention": ("gemma2", gemma2, "eager_attention_forward", sharper_in_one_layer, 1),
     "mask": ("gemma2", masking_utils, "causal_mask_function", near_only, 0),
     "cache": ("llama", transformers.DynamicCache, "update", with_doubled_values, 0),
     "delta rule": ("qwen3_5", qwen3_5, "torch_recurrent_gated_delta_rule", doubled, 1),

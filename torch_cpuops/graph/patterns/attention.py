@@ -62,7 +62,7 @@ def _is_attention(
     for spread in (1, 30):  # Large scores show a cap, and small ones the sinks.
         probes[q] = unit * (spread / settings["scale"])
         scores = probes[q] @ keys.mT * settings["scale"]
-        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
         scores = scores.masked_fill(~is_seen, -torch.inf)
         extra = torch.tensor(-torch.inf) if sinks is None else probes[sinks].view(-1, 1, 1)
         weights = torch.cat([scores, extra.expand_as(scores[..., :1])], -1).softmax(-1)[..., :-1]

@@ -1,10 +1,10 @@
 """Functions of each element alone, a scale among them, and such a function times another value."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..builder import Builder
@@ -14,16 +14,17 @@ from ..probes import HUGE, close, magnitudes
 from ..steps import Activate, Join
 from ..tape import Source, Value
 
+# In the methods of tensors, since a library may have replaced the functions that models call.
 _FORMULAS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "silu": lambda x, _: F.silu(x),
-    "gelu_none": lambda x, _: F.gelu(x),
-    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
-    "gelu_quick": lambda x, _: x * torch.sigmoid(1.702 * x),
+    "silu": lambda x, _: x * x.sigmoid(),
+    "gelu_none": lambda x, _: x * (x * -(0.5**0.5)).erfc() / 2,
+    "gelu_tanh": lambda x, _: x * ((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3)).sigmoid(),
+    "gelu_quick": lambda x, _: x * (1.702 * x).sigmoid(),
     "relu": lambda x, _: x.relu(),
     "relu2": lambda x, _: x.relu().square(),
     "sigmoid": lambda x, _: x.sigmoid(),
-    "tanh": lambda x, beta: beta * torch.tanh(x / beta),
-    "situ": lambda x, beta: beta * torch.tanh(x / beta) * x.sigmoid(),
+    "tanh": lambda x, beta: beta * (x / beta).tanh(),
+    "situ": lambda x, beta: beta * (x / beta).tanh() * x.sigmoid(),
 }
 
 

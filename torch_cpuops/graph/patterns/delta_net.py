@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..builder import Builder
@@ -37,14 +36,11 @@ def match_delta_net(builder: Builder, value: Value) -> Tensor | None:
     )
     a, A_log, dt_bias = _decay(given["g"], heads)
     inputs = builder.places(conv["x"]).mT, *map(builder.places, (z, a, _strength(given["beta"])))
-    step = DeltaNet(
-        *(_in_order(builder, places) for places in inputs),  # type: ignore[arg-type]
-        builder.constant(conv["weight"], "depthwise"),
-        *map(builder.constant, (A_log, dt_bias, form.weight)),
-        form.eps,
-        (heads, given["q"].shape[3], value_size),
-        builder.constant(layer),
-    )
+    spans = [_in_order(builder, places) for places in inputs]
+    weights = [builder.constant(each) for each in (A_log, dt_bias, form.weight)]
+    shape = heads, given["q"].shape[3], value_size
+    fields: Any = *spans, builder.constant(conv["weight"], "depthwise"), *weights, form.eps, shape
+    step = DeltaNet(*fields, layer=builder.constant(layer))  # type: ignore[misc]
     return builder.result(step, rows.reshape(value.shape))
 
 
@@ -104,7 +100,7 @@ def _gated_norm(value: Value) -> tuple[Node, Value, Value, Form] | None:
             form = Form(eps, False, island.shore[0], False, None)
             trials = [probes | {x: scale * (probes[x] + 1)} for scale in SCALES]
             trials.append(probes | {z: 1e4 * probes[z]})
-            if all(island.gives(p, form.apply(p[x], p) * F.silu(p[z])) for p in trials):
+            if all(island.gives(p, form.apply(p[x], p) * p[z] * p[z].sigmoid()) for p in trials):
                 return rule, x, z, form
     return None
 
@@ -154,11 +150,13 @@ def _decay(g: Value, heads: int) -> tuple[Value, Value, Value]:
         probes = {each: noise(each.shape) for each in (a, *island.shore)}
         trials = [probes | {a: scale * probes[a].abs()} for scale in (1, -3, 1e4)]
         for A_log, dt_bias in itertools.permutations(island.shore):
-            if all(
-                island.gives(p, -p[A_log].exp() * F.softplus(p[a] + p[dt_bias])) for p in trials
-            ):
+            if all(island.gives(p, -p[A_log].exp() * _softplus(p[a] + p[dt_bias])) for p in trials):
                 return a, A_log, dt_bias
     raise NotEquivalent("its delta net's decay is not -exp(A_log) * softplus(a + dt_bias)")
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return x.logaddexp(torch.zeros(()))
 
 
 def _strength(beta: Value) -> Value:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..builder import Builder
@@ -28,7 +27,7 @@ class Form(NamedTuple):
 
     def apply(self, x: Tensor, probes: dict[Value, Tensor]) -> Tensor:
         x = x - x.mean(-1, keepdim=True) if self.subtracts_mean else x
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         x = x if self.weight is None else x * (probes[self.weight] + self.zero_centered)
         return x if self.bias is None else x + probes[self.bias]
 

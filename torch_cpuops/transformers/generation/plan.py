@@ -32,7 +32,8 @@ class Plan(NativePlan):
         self.keep_up()
         if args or (call := _rectangle(**kwargs)) is None:
             return self.model(*args, **kwargs)
-        tokens, positions = kwargs.get("input_ids"), kwargs.get("position_ids")
+        tokens: Any = kwargs.get("input_ids")
+        positions = kwargs.get("position_ids")
         if (
             positions is not None
             and positions.dim() == 3

@@ -99,8 +99,10 @@ class _Cache(DynamicCache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        keys, values = store(keys, values, CacheLayer(layer_idx), self._past)
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> Any:
+        keys, values = store(key_states, value_states, CacheLayer(layer_idx), self._past)
         self.stored[id(keys)] = keys, values, CacheLayer(layer_idx)
         return keys, values
 
@@ -111,8 +113,10 @@ class _Cache(DynamicCache):
         # Not float32, or the layer would look into the cache to overwrite it.
         return state(CacheLayer(layer_idx), "rule" if state_idx == 0 else "other", torch.float64)
 
-    def update_recurrent_state(self, new: Any, layer_idx: int, *_: Any, **__: Any) -> Any:
-        return keep_state(new, CacheLayer(layer_idx))
+    def update_recurrent_state(
+        self, recurrent_states: Any, layer_idx: int, *_: Any, **__: Any
+    ) -> Any:
+        return keep_state(recurrent_states, CacheLayer(layer_idx))
 
     def is_recording_past(self, layer_idx: int) -> bool:
         return False
