@@ -13,6 +13,7 @@ WINDOW = 24
 
 class Model:
     is_repeatable, signature, constants, embeddings = True, None, (), ()
+    position_tables = ()
 
     def step(self, chunks):
         return torch.stack([self.logits(tokens, cache.layers) for tokens, cache in chunks])

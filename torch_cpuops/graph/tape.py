@@ -52,7 +52,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return name_of(self.function)
+        return "call" if isinstance(self.function, Region) else name_of(self.function)
 
     def named(self) -> dict[str, Any]:
         """A call of one of `torch.ops`, with the defaults."""
