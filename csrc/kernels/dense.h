@@ -10,11 +10,12 @@
 
 namespace cpuops {
 
-// out[rows, outputs] = x[rows, inputs]·weight[outputs, inputs]ᵀ + base[rows, outputs]. `base` may
-// be absent, or `out` itself, or a bias with a row stride of 0.
+// out[rows, outputs] = base[rows, outputs] + factor·x[rows, inputs]·weight[outputs, inputs]ᵀ.
+// `base` may be absent, or `out` itself, or a bias with a row stride of 0.
 struct DenseTile {
   int64_t rows, outputs, inputs;
   Matrix x, weight, base, out;
+  float factor = 1;
 };
 
 struct DenseKernels {

@@ -7,11 +7,11 @@ namespace {
 
 // A register tile holds its sums, a vector of each row and one of the weights.
 constexpr int kWidth = 4, kHeight = (kRegisters - 1) / (kWidth + 1);
-constexpr int64_t kMostRows = 24, kOutputs = kLineFloats;
+constexpr int64_t kMostRows = 24, kOutputs = kLineFloats, kBytesAhead = 1024;
 
 template <int Height, class T>
 CPUOPS_INLINE void tile(const float* x, int64_t x_stride, const T* const (&weights)[kWidth],
-                        int64_t next_bytes, int64_t inputs, float* sums) {
+                        int64_t next_bytes, int64_t inputs, float factor, float* sums) {
   Vec dots[Height][kWidth] = {};
   const auto step = [&](auto read) __attribute__((always_inline)) {
     Vec rows[Height];
@@ -26,9 +26,10 @@ CPUOPS_INLINE void tile(const float* x, int64_t x_stride, const T* const (&weigh
   };
   int64_t k = 0;
   for (; k + kLanes <= inputs; k += kLanes) {
-    CPUOPS_UNROLL
-    for (int n = 0; n < kWidth; ++n) {
-      if (Height == 1) prefetch(weights[n] + k, next_bytes);
+    if (Height == 1) {
+      const int64_t beyond = (inputs - k) * int64_t(sizeof(T)) <= kBytesAhead ? next_bytes - inputs * sizeof(T) : 0;
+      CPUOPS_UNROLL
+      for (int n = 0; n < kWidth; ++n) prefetch(weights[n] + k, kBytesAhead + beyond);
     }
     step([&](const auto* row) { return load(row + k); });
   }
@@ -36,17 +37,16 @@ CPUOPS_INLINE void tile(const float* x, int64_t x_stride, const T* const (&weigh
   CPUOPS_UNROLL
   for (int r = 0; r < Height; ++r) {
     CPUOPS_UNROLL
-    for (int n = 0; n < kWidth; ++n) sums[r * kOutputs + n] += reduce_add(dots[r][n]);
+    for (int n = 0; n < kWidth; ++n) sums[r * kOutputs + n] += factor * reduce_add(dots[r][n]);
   }
 }
 
 template <int Height, class T>
 CPUOPS_INLINE void band(Matrix x, int64_t rows, const T* const (&weights)[kWidth],
-                        int64_t next_bytes, int64_t inputs, float* sums) {
+                        int64_t next_bytes, int64_t inputs, float factor, float* sums) {
   for (; rows >= Height; rows -= Height, x = x.from(Height), sums += Height * kOutputs)
-    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs,
-                 sums);
-  if constexpr (Height > 1) band<(Height + 1) / 2>(x, rows, weights, next_bytes, inputs, sums);
+    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs, factor, sums);
+  if constexpr (Height > 1) band<(Height + 1) / 2>(x, rows, weights, next_bytes, inputs, factor, sums);
 }
 
 template <class T>
@@ -59,7 +59,7 @@ void multiply_line(const DenseTile& all, int64_t first, int64_t outputs) {
     const T* weights[kWidth];  // past the last output, that one again
     for (int i = 0; i < kWidth; ++i)
       weights[i] = static_cast<const T*>(all.weight.from(first + lesser(n + i, outputs - 1)).data);
-    band<kHeight>(all.x, all.rows, weights, next_bytes, all.inputs, sums + n);
+    band<kHeight>(all.x, all.rows, weights, next_bytes, all.inputs, all.factor, sums + n);
   }
   store_tile(sums, kOutputs, all.rows, outputs, all.out.from(0, first));
 }

@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kPanelOutputs = kTileColumns < kLineFloats ? kLineFloats : kTileColumns;
 constexpr int64_t kDepth = 128;
 constexpr int64_t kMostRows = 192, kMostOutputs = 256;
+constexpr int64_t kFewRows = 4, kOutputsAhead = 48;
 
 // The extra line keeps a column of rows from landing in a few cache sets.
 struct Scratch {
@@ -18,17 +19,73 @@ struct Scratch {
   float sums[kMostOutputs / kPanelOutputs][kMostRows * kPanelOutputs];
 };
 
+Rows widen(Matrix x, int64_t rows, int64_t columns, float factor, Rows to) {
+  load_tile(x, rows, columns, to.data, to.stride);
+  for (int64_t r = 0; factor != 1 && r < rows; ++r) {
+    for (int64_t i = 0; i < columns; i += kLanes) store(to[r] + i, load(to[r] + i) * factor);
+  }
+  return to;
+}
+
 // In the order that it has in memory, since its elements are only broadcast.
-Scalars widen_rows(Matrix x, int64_t rows, int64_t depth, float* to) {
-  const bool is_transposed = x.row_stride == 1 && x.column_stride != 1;
-  const Rows wide = {to, (is_transposed ? kMostRows : kDepth) + kLineFloats};
-  is_transposed ? load_tile(x.transposed(), depth, rows, to, wide.stride)
-                : load_tile(x, rows, depth, to, wide.stride);
-  return is_transposed ? wide.transposed() : wide.scalars();
+Scalars widen_rows(Matrix x, int64_t rows, int64_t depth, float factor, float* to) {
+  if (x.row_stride == 1 && x.column_stride != 1)
+    return widen(x.transposed(), depth, rows, factor, {to, kMostRows + kLineFloats}).transposed();
+  return widen(x, rows, depth, factor, {to, kDepth + kLineFloats}).scalars();
+}
+
+// A few rows do not repay a panel of short weights, such as a low-rank adapter's. They take each
+// square from its registers, and sum in the same order.
+template <class T>
+void add_few(const DenseTile& tile, Rows x, Rows sums) {
+  const T* const weights = static_cast<const T*>(tile.weight.data);
+  const int64_t stride = tile.weight.row_stride, last = tile.outputs - 1;
+  for (int64_t n = 0; n <= last; n += kLanes) {
+    for (int64_t k = 0; k < tile.inputs; k += kLanes) {
+      const int64_t depth = lesser(kLanes, tile.inputs - k);
+      Vec square[kLanes];
+      // A load may run on into later weights, whose lanes are not used.
+      if (n + kLanes - 1 <= last && (last - n - kLanes + 1) * stride >= kLanes - depth) {
+        CPUOPS_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          const T* const row = weights + (n + i) * stride + k;
+          if (k * sizeof(T) % 64 == 0) prefetch(row, kOutputsAhead * stride * sizeof(T));
+          square[i] = load(row);
+        }
+      } else {
+        Vec edge[kLanes];
+        for (int i = 0; i < kLanes; ++i)
+          edge[i] = gather(weights + lesser(n + i, last) * stride + k, 1, depth);
+        CPUOPS_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = edge[i];
+      }
+      riffle<kLaneBits>(square);
+      for (int64_t r = 0; r < tile.rows; ++r) {
+        Vec sum = load(sums[r] + n);
+        CPUOPS_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          if (i < depth) sum = fma(splat(x[r][k + i]), square[i], sum);
+        }
+        store(sums[r] + n, sum);
+      }
+    }
+  }
+}
+
+void begin_sums(Matrix base, int64_t rows, int64_t outputs, Rows sums) {
+  if (base.data) return load_tile(base, rows, outputs, sums.data, sums.stride);
+  std::memset(sums.data, 0, rows * sums.stride * sizeof(float));
 }
 
 void multiply_tile(const DenseTile& tile, float* memory) {
   Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
+  if (tile.rows <= kFewRows && tile.inputs <= kDepth && tile.weight.column_stride == 1) {
+    const Rows x = widen(tile.x, tile.rows, tile.inputs, tile.factor, {scratch.x, kDepth});
+    const Rows sums = {scratch.sums[0], kMostOutputs};
+    begin_sums(tile.base, tile.rows, tile.outputs, sums);
+    with_element(tile.weight.dtype, [&]<class T>(T) { add_few<T>(tile, x, sums); });
+    return store_tile(sums.data, sums.stride, tile.rows, tile.outputs, tile.out);
+  }
   const auto for_each_panel = [&](auto body) {
     for (int64_t n = 0; n < tile.outputs; n += kPanelOutputs) {
       body(n, lesser(kPanelOutputs, tile.outputs - n),
@@ -36,13 +93,11 @@ void multiply_tile(const DenseTile& tile, float* memory) {
     }
   };
   for_each_panel([&](int64_t n, int64_t outputs, Rows sums) {
-    const Matrix base = tile.base.from(0, n);
-    if (base.data) return load_tile(base, tile.rows, outputs, sums.data, sums.stride);
-    std::memset(sums.data, 0, tile.rows * sums.stride * sizeof(float));
+    begin_sums(tile.base.from(0, n), tile.rows, outputs, sums);
   });
   for (int64_t k = 0; k < tile.inputs; k += kDepth) {
     const int64_t depth = lesser(kDepth, tile.inputs - k);
-    const Scalars x = widen_rows(tile.x.from(0, k), tile.rows, depth, scratch.x);
+    const Scalars x = widen_rows(tile.x.from(0, k), tile.rows, depth, tile.factor, scratch.x);
     for_each_panel([&](int64_t n, int64_t outputs, Rows sums) {
       const Rows panel = {scratch.panel, kPanelOutputs};
       load_tile(tile.weight.from(n, k).transposed(), depth, outputs, panel.data, panel.stride);

@@ -48,6 +48,21 @@ void check_rows(const Isa& isa, DType dtype, int64_t rows, int64_t width, Gate k
                ignoring_padding(grad_weight, width, weights.gradients()), of_gradients);
 }
 
+void check_layer_norm(const Isa& isa, DType dtype, int64_t width, bool has_weight) {
+  start_case("layer norm of %ld, dtype %d, weight %d", width, int(dtype), has_weight);
+  const Tensor x(any(dtype), 2, width, uniform(1, 3)), weight(any(dtype), 1, width, uniform(-2, 2)),
+      bias(any(dtype), 1, width, uniform(-2, 2)), out(any(dtype), 2, width);
+  isa.norm.forward({2, width, kEpsilon, false, false, x, weight.only_if(has_weight), {}, true, bias}, out,
+                   Scratch(norm_scratch_floats(width)));
+  const auto expected = [&](int64_t r, int64_t c) {
+    double mean = 0, variance = 0;
+    for (int64_t i = 0; i < width; ++i) mean += x(r, i) / width;
+    for (int64_t i = 0; i < width; ++i) variance += std::pow(x(r, i) - mean, 2) / width;
+    return (x(r, c) - mean) / std::sqrt(variance + kEpsilon) * (has_weight ? weight(0, c) : 1) + bias(0, c);
+  };
+  expect_close("out", out, expected, {.absolute = 4e-6});
+}
+
 }  // namespace
 
 void check_norm(const Isa& isa) {
@@ -55,6 +70,7 @@ void check_norm(const Isa& isa) {
     return r == 1 && c == 18 ? NAN : random_between(-3, 3);
   };
   for (DType dtype : kDTypes) {
+    for (int64_t width : {1, 16, 37}) check_layer_norm(isa, dtype, width, width % 2);
     for (Gate gate : {Gate::kNone, Gate::kSilu, Gate::kSigmoid}) {
       for (int64_t width : {1, 7, 16, 33, 64, 149})
         check_rows(isa, dtype, 3, width, gate, uniform(1, 3));

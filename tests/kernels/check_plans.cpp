@@ -160,6 +160,7 @@ void check_plans(const Isa& isa) {
   for (DType dtype : kDTypes) {
     check_dense(isa, dtype, 1, 1, 3);
     check_dense(isa, dtype, 21, 19, 71);
+    check_dense(isa, dtype, 29, 19, 131);
   }
   for (Precision precision : {Precision::kInt8, Precision::kFloat}) {
     for (int64_t rows : {3, 21}) {

@@ -1,4 +1,4 @@
-// The dense products: on widened operands, and on operands rounded to bfloat16.
+// The dense products: on widened operands, as dot products, and on operands rounded to bfloat16.
 #include "checks.h"
 
 namespace cpuops::test {
@@ -6,20 +6,24 @@ namespace {
 
 constexpr Tolerance kOfSums{.of_largest = 4e-6};
 
-void check_widened(const Isa& isa, DType dtype, int64_t rows, int64_t outputs, int64_t inputs) {
-  start_case("widened product, %ld x %ld x %ld, dtype %d", rows, outputs, inputs, int(dtype));
-  const Tensor x(any(dtype), rows, inputs, uniform(-1, 1)),
-      weight(any(dtype), outputs, inputs, uniform(-1, 1)),
-      bias(any(dtype), 1, outputs, uniform(-1, 1)), out(any(dtype), rows, outputs);
-  const bool has_bias = random_below(2);
-  isa.widened.multiply({rows, outputs, inputs, x, weight, bias.only_if(has_bias), out},
-                       Scratch(isa.widened.tiles.scratch_floats));
+void check_dense(const DenseKernels& kernels, Format of_x, Format of_weight, int64_t rows, int64_t outputs, int64_t inputs) {
+  start_case("dense product, %ld x %ld x %ld, dtype %d", rows, outputs, inputs, int(of_weight.dtype));
+  const Tensor x(of_x, rows, inputs, uniform(-1, 1)), weight(of_weight, outputs, inputs, uniform(-1, 1)),
+      base(any(of_weight.dtype), rows, outputs, uniform(-1, 1)), out(any(of_weight.dtype), rows, outputs);
+  const bool has_base = random_below(2);
+  const float factor = random_below(2) ? 1 : -0.75;
+  kernels.multiply({rows, outputs, inputs, x, weight, base.only_if(has_base), out, factor},
+                   Scratch(kernels.tiles.scratch_floats));
   const auto expected = [&](int64_t r, int64_t n) {
-    double sum = has_bias ? bias(0, n) : 0;
-    for (int64_t k = 0; k < inputs; ++k) sum += x(r, k) * weight(n, k);
+    double sum = has_base ? base(r, n) : 0;
+    for (int64_t k = 0; k < inputs; ++k) sum += factor * x(r, k) * weight(n, k);
     return sum;
   };
   expect_close("out", out, expected, kOfSums);
+}
+
+void check_widened(const Isa& isa, DType dtype, int64_t rows, int64_t outputs, int64_t inputs) {
+  check_dense(isa.widened, any(dtype), any(dtype), rows, outputs, inputs);
 }
 
 void check_rounded(const RoundedProduct& product, int64_t rows, int64_t columns, int64_t depth,
@@ -59,6 +63,10 @@ void check_products(const Isa& isa) {
     check_widened(isa, dtype, 17, 35, 131);
     check_widened(isa, dtype, tiles.most_rows, 5, 129);
     check_widened(isa, dtype, 8, tiles.most_outputs, 19);
+    for (Layout layout : {Layout::kRows, Layout::kPaddedRows}) {
+      for (int64_t rank : {1, 8, 16, 37}) check_dense(isa.widened, any(dtype), {dtype, layout}, 1 + rank % 4, 48 + rank / 32, rank);
+      for (int64_t rows : {1, 11, 24}) check_dense(isa.dots, {}, {dtype, layout}, rows, 19, 300);
+    }
   }
   if (!isa.bfloat16_product) return;
   constexpr int64_t kShapes[][3] = {{1, 16, 1}, {32, 128, 128}, {7, 112, 33}, {40, 48, 15}};

@@ -17,5 +17,6 @@ void check_products(const Isa& isa);
 void check_linear(const Isa& isa);
 void check_r8(const Isa& isa);
 void check_plans(const Isa& isa);
+void check_program(const Isa& isa);
 
 }  // namespace cpuops::test

@@ -44,7 +44,7 @@ bool passes(const Isa& isa, bool flush) {
   tally = {};
   for (auto check :
        {check_tile, check_activation, check_delta_rule, check_conv, check_norm, check_attention,
-        check_products, check_linear, check_r8, check_plans, check_recurrent}) {
+        check_products, check_linear, check_r8, check_plans, check_program, check_recurrent}) {
     std::optional<FlushSubnormals> flushing;
     if (flush && check == check_delta_rule) flushing.emplace();
     reseed();

@@ -54,11 +54,12 @@ class GatedMlp(Step):
 
 @dataclass(frozen=True)
 class AddProduct(Step):
-    """`base + x @ matrix.T`, with a dense matrix."""
+    """`base + factor * x @ matrix.T`, with a dense matrix."""
 
     base: Span
     x: Span
     matrix: Matrix
+    factor: float
 
 
 # Steps that share their own work among the threads. The others share a pass over the rows.
@@ -71,11 +72,9 @@ def schedule(steps: Sequence[Step], result: Span) -> list[Steps]:
     """The live steps in the order to run them. Those of one entry share a job."""
     live = _live(dict(enumerate(steps)), result)
     readers = Counter([result.buffer, *(b for step in live.values() for b in {*_buffers(step)})])
-    private = {buffer for buffer, count in readers.items() if count == 1}
-    for index in live:
-        for fuse in (_fuse_mlp, _fuse_adapter):
-            live.update(fuse(live, index, private))
-    live = _live(live, result)
+    fusable = {index: step for index, step in live.items() if readers[index] == 1}
+    fused = {i: _mlp(step, fusable) or _adapter(step, fusable) or step for i, step in live.items()}
+    live = _live(fused, result)
 
     entries: dict[Hashable, Steps] = {}
     for level, index in sorted((level, index) for index, level in _levels(live).items()):
@@ -112,29 +111,27 @@ def _live(steps: Steps, result: Span) -> Steps:
     return {index: step for index, step in steps.items() if index in needed}
 
 
-def _fuse_mlp(steps: Steps, index: int, private: set[int]) -> Steps:
-    down = steps[index]
-    if not isinstance(down, Project) or not down.matrix.format or down.x.buffer not in private:
-        return {}
-    act = steps[down.x.buffer]
-    if not isinstance(act, Activate):
-        return {}
-    hidden, halves = act.x.width, []
+def _mlp(down: Step, fusable: Steps) -> Step | None:
+    """`fusable` are the steps that only one other reads."""
+    if not isinstance(down, Project) or not down.matrix.format:
+        return None
+    act = fusable.get(down.x.buffer)
+    if not isinstance(act, Activate) or (down.x.first, down.x.width) != (0, act.x.width):
+        return None
+    inputs, halves = set(), []
     for span in filter(None, (act.x, act.up)):
-        half = steps[span.buffer]
-        if not isinstance(half, Project) or span.buffer not in private or span.first % _STRIP:
-            return {}
+        half = fusable.get(span.buffer)
+        if not isinstance(half, Project) or span.first % _STRIP or span.width != act.x.width:
+            return None
         if not half.matrix.format or half.matrix.activations != down.matrix.activations:
-            return {}
-        halves.append((half.x, span.width, Outputs(half.matrix, half.bias, span.first)))
-    (x, _, gate), (up_x, up_width, up) = halves[0], halves[-1]
-    is_whole = (down.x.first, down.x.width, up_width) == (0, hidden, hidden)
-    if not is_whole or x != up_x or not _rotate_alike(gate.matrix, up.matrix):
-        return {}
+            return None
+        inputs.add(half.x)
+        halves.append(Outputs(half.matrix, half.bias, span.first))
+    if len(inputs) > 1 or not _rotate_alike(halves[0].matrix, halves[-1].matrix):
+        return None
+    gate, up = halves[0], halves[1] if act.up else None
     curve = act.curve, act.beta, act.linear_beta
-    return {
-        index: GatedMlp(x, hidden, gate, up if act.up else None, down.matrix, down.bias, *curve)
-    }
+    return GatedMlp(inputs.pop(), act.x.width, gate, up, down.matrix, down.bias, *curve)
 
 
 def _rotate_alike(first: Matrix, second: Matrix) -> bool:
@@ -143,32 +140,22 @@ def _rotate_alike(first: Matrix, second: Matrix) -> bool:
     return first.block_size == second.block_size and torch.equal(first.signs, second.signs)
 
 
-def _fuse_adapter(steps: Steps, index: int, private: set[int]) -> Steps:
-    """Adds a widening product where it is computed. Its factor moves to its few inputs."""
-    add = steps[index]
-    if (
-        not isinstance(add, Add)
-        or not isinstance(add.other, Span)
-        or add.x.buffer == add.other.buffer
-    ):
-        return {}
+def _adapter(add: Step, fusable: Steps) -> Step | None:
+    """A dense product that widens its input is quicker to add where it is computed."""
+    if not isinstance(add, Add) or not isinstance(add.other, Span):
+        return None
     for base, span in ((add.x, add.other), (add.other, add.x)):
-        term, factors = steps[span.buffer], None
-        is_whole = span.first == 0 and span.width == base.width and span.buffer in private
-        if is_whole and isinstance(term, Join) and len(term.parts) == 1:
-            span, factors = term.parts[0], term.factors
-            term = steps[span.buffer]
-        if not is_whole or not isinstance(term, Project) or span.buffer not in private:
+        term, factor = fusable.get(span.buffer), 1.0
+        if span != Span(span.buffer, 0, base.width):
             continue
-        matrix, x = term.matrix, term.x
-        is_widening = x.width < matrix.outputs and span == Span(span.buffer, 0, matrix.outputs)
-        if not is_widening or span.width != base.width or matrix.format or term.bias is not None:
+        if isinstance(term, Join) and len(term.parts) == len(term.factors) == 1:
+            (span,), (factor,) = term.parts, term.factors
+            term = fusable.get(span.buffer)
+        if not isinstance(term, Project) or term.matrix.format or term.bias is not None:
             continue
-        if factors is None:
-            return {index: AddProduct(base, x, matrix)}
-        scaled = Span(span.buffer, 0, x.width)
-        return {scaled.buffer: Join((x,), factors), index: AddProduct(base, scaled, matrix)}
-    return {}
+        if span.first == 0 and term.x.width < term.matrix.outputs == span.width == base.width:
+            return AddProduct(base, term.x, term.matrix, factor)
+    return None
 
 
 def _levels(steps: Steps) -> dict[int, int]:

@@ -32,9 +32,9 @@ void AddProducts::run(const Run& run) const {
   const Stopwatch watch(run.call.times.products);
   std::vector<DenseProduct> products;
   products.reserve(terms.size());
-  for (const auto& [base, x, weight, out] : terms) {
+  for (const auto& [base, x, weight, factor, out] : terms) {
     products.push_back(DenseProduct::of_floats(
-        run.isa, {run.rows(), out.width, x.width, run[x], weight, run[base], run[out]}));
+        run.isa, {run.rows(), out.width, x.width, run[x], weight, run[base], run[out], factor}));
   }
   multiply_dense(run.isa, products);
 }

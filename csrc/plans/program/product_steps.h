@@ -23,11 +23,12 @@ struct Projects {
   void run(const Run& run) const;
 };
 
-// out = base + x·weightᵀ for each term, with a dense weight, as in a low-rank adapter.
+// out = base + factor·x·weightᵀ for each term, with a dense weight, as in a low-rank adapter.
 struct AddProducts {
   struct Term {
     Columns base, x;
     Matrix weight;
+    float factor;
     Columns out;
   };
   std::vector<Term> terms;
