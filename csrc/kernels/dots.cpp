@@ -27,7 +27,8 @@ CPUOPS_INLINE void tile(const float* x, int64_t x_stride, const T* const (&weigh
   int64_t k = 0;
   for (; k + kLanes <= inputs; k += kLanes) {
     if (Height == 1) {
-      const int64_t beyond = (inputs - k) * int64_t(sizeof(T)) <= kBytesAhead ? next_bytes - inputs * sizeof(T) : 0;
+      const int64_t beyond =
+          (inputs - k) * int64_t(sizeof(T)) <= kBytesAhead ? next_bytes - inputs * sizeof(T) : 0;
       CPUOPS_UNROLL
       for (int n = 0; n < kWidth; ++n) prefetch(weights[n] + k, kBytesAhead + beyond);
     }
@@ -45,8 +46,10 @@ template <int Height, class T>
 CPUOPS_INLINE void band(Matrix x, int64_t rows, const T* const (&weights)[kWidth],
                         int64_t next_bytes, int64_t inputs, float factor, float* sums) {
   for (; rows >= Height; rows -= Height, x = x.from(Height), sums += Height * kOutputs)
-    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs, factor, sums);
-  if constexpr (Height > 1) band<(Height + 1) / 2>(x, rows, weights, next_bytes, inputs, factor, sums);
+    tile<Height>(static_cast<const float*>(x.data), x.row_stride, weights, next_bytes, inputs,
+                 factor, sums);
+  if constexpr (Height > 1)
+    band<(Height + 1) / 2>(x, rows, weights, next_bytes, inputs, factor, sums);
 }
 
 template <class T>

@@ -119,14 +119,15 @@ void project(
 
 // Several that share a job.
 void add_product(
-    Self self, const std::vector<std::tuple<int64_t, SpanFields, SpanFields, MatrixFields, double>>& all) {
+    Self self,
+    const std::vector<std::tuple<int64_t, SpanFields, SpanFields, MatrixFields, double>>& all) {
   AddProducts step;
   for (const auto& [out, base_span, x, matrix, factor] : all) {
     const Projection by = self->projection(matrix);
     TORCH_CHECK_VALUE(by.dense.data, "the matrix must be dense");
     const Columns base = self->read("base", base_span, by.outputs());
-    step.terms.push_back(
-        {base, self->read("x", x, by.inputs()), by.dense, float(factor), self->write(out, base.width, base)});
+    step.terms.push_back({base, self->read("x", x, by.inputs()), by.dense, float(factor),
+                          self->write(out, base.width, base)});
   }
   self->program.add(std::move(step));
 }

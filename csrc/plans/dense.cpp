@@ -18,9 +18,10 @@ void DenseProduct::add_to(Items& items, const Isa& isa, int64_t all_outputs) con
 
 void DenseProduct::run(const Items::Item& item, float* scratch) const {
   const int64_t row = item.rows.begin, n = item.outputs.begin;
-  kernels->multiply({item.rows.size(), item.outputs.size(), whole.inputs, whole.x.from(row),
-                     whole.weight.from(n), whole.base.from(row, n), whole.out.from(row, n), whole.factor},
-                    scratch);
+  kernels->multiply(
+      {item.rows.size(), item.outputs.size(), whole.inputs, whole.x.from(row), whole.weight.from(n),
+       whole.base.from(row, n), whole.out.from(row, n), whole.factor},
+      scratch);
 }
 
 void multiply_dense(const Isa& isa, std::span<const DenseProduct> products) {

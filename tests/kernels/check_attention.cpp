@@ -26,7 +26,9 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
   const bool gated = random_below(2), in_team = random_below(2);
   start_case("attention of %ld x %ld to %ld from %ld, sizes %ld and %ld, dtype %d", heads, tokens,
              positions, start, key_size, value_size, int(cache.dtype));
-  const auto padded = [&](int64_t r, int64_t) { return r < first_read ? NAN : random_between(-2, 2); };
+  const auto padded = [&](int64_t r, int64_t) {
+    return r < first_read ? NAN : random_between(-2, 2);
+  };
   const Tensor q(any(cache.dtype), rows, key_size, uniform(-2, 2));
   const Tensor k(cache, positions, key_size, padded), v(cache, positions, value_size, padded);
   const Tensor gate(any(cache.dtype), rows, value_size, uniform(-4, 4));
@@ -38,7 +40,8 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
     double total = 0, *const sums = &expected[r * value_size];
     for (int64_t j = start; j <= (is_causal ? positions - tokens + r % tokens : positions - 1);
          ++j) {
-      if (!mask[r * positions + j] || (window && positions - tokens + r % tokens - j >= window)) continue;
+      if (!mask[r * positions + j] || (window && positions - tokens + r % tokens - j >= window))
+        continue;
       double score = 0;
       for (int64_t d = 0; d < key_size; ++d) score += q(r, d) * k(j, d) / 4;
       if (softcap) score = softcap * std::tanh(score / softcap);
@@ -65,7 +68,11 @@ void check_call(const Isa& isa, Format cache, int64_t heads, int64_t tokens, int
                           is_causal ? &start : nullptr,
                           is_causal,
                           is_causal ? nullptr : mask.data(),
-                          {0, tokens * positions, positions}, window, softcap, sinks.only_if(has_sinks), by_head(out, tokens)};
+                          {0, tokens * positions, positions},
+                          window,
+                          softcap,
+                          sinks.only_if(has_sinks),
+                          by_head(out, tokens)};
   const auto run = [&] { attend(isa, {&call, 1}); };
   in_team ? void(Team::run(run)) : run();
   expect_close("out", out, [&](int64_t r, int64_t c) { return expected[r * value_size + c]; },

@@ -52,13 +52,15 @@ void check_layer_norm(const Isa& isa, DType dtype, int64_t width, bool has_weigh
   start_case("layer norm of %ld, dtype %d, weight %d", width, int(dtype), has_weight);
   const Tensor x(any(dtype), 2, width, uniform(1, 3)), weight(any(dtype), 1, width, uniform(-2, 2)),
       bias(any(dtype), 1, width, uniform(-2, 2)), out(any(dtype), 2, width);
-  isa.norm.forward({2, width, kEpsilon, false, false, x, weight.only_if(has_weight), {}, true, bias}, out,
-                   Scratch(norm_scratch_floats(width)));
+  isa.norm.forward(
+      {2, width, kEpsilon, false, false, x, weight.only_if(has_weight), {}, true, bias}, out,
+      Scratch(norm_scratch_floats(width)));
   const auto expected = [&](int64_t r, int64_t c) {
     double mean = 0, variance = 0;
     for (int64_t i = 0; i < width; ++i) mean += x(r, i) / width;
     for (int64_t i = 0; i < width; ++i) variance += std::pow(x(r, i) - mean, 2) / width;
-    return (x(r, c) - mean) / std::sqrt(variance + kEpsilon) * (has_weight ? weight(0, c) : 1) + bias(0, c);
+    return (x(r, c) - mean) / std::sqrt(variance + kEpsilon) * (has_weight ? weight(0, c) : 1) +
+           bias(0, c);
   };
   expect_close("out", out, expected, {.absolute = 4e-6});
 }

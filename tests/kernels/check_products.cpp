@@ -6,10 +6,14 @@ namespace {
 
 constexpr Tolerance kOfSums{.of_largest = 4e-6};
 
-void check_dense(const DenseKernels& kernels, Format of_x, Format of_weight, int64_t rows, int64_t outputs, int64_t inputs) {
-  start_case("dense product, %ld x %ld x %ld, dtype %d", rows, outputs, inputs, int(of_weight.dtype));
-  const Tensor x(of_x, rows, inputs, uniform(-1, 1)), weight(of_weight, outputs, inputs, uniform(-1, 1)),
-      base(any(of_weight.dtype), rows, outputs, uniform(-1, 1)), out(any(of_weight.dtype), rows, outputs);
+void check_dense(const DenseKernels& kernels, Format of_x, Format of_weight, int64_t rows,
+                 int64_t outputs, int64_t inputs) {
+  start_case("dense product, %ld x %ld x %ld, dtype %d", rows, outputs, inputs,
+             int(of_weight.dtype));
+  const Tensor x(of_x, rows, inputs, uniform(-1, 1)),
+      weight(of_weight, outputs, inputs, uniform(-1, 1)),
+      base(any(of_weight.dtype), rows, outputs, uniform(-1, 1)),
+      out(any(of_weight.dtype), rows, outputs);
   const bool has_base = random_below(2);
   const float factor = random_below(2) ? 1 : -0.75;
   kernels.multiply({rows, outputs, inputs, x, weight, base.only_if(has_base), out, factor},
@@ -64,7 +68,8 @@ void check_products(const Isa& isa) {
     check_widened(isa, dtype, tiles.most_rows, 5, 129);
     check_widened(isa, dtype, 8, tiles.most_outputs, 19);
     for (Layout layout : {Layout::kRows, Layout::kPaddedRows}) {
-      for (int64_t rank : {1, 8, 16, 37}) check_dense(isa.widened, any(dtype), {dtype, layout}, 1 + rank % 4, 48 + rank / 32, rank);
+      for (int64_t rank : {1, 8, 16, 37})
+        check_dense(isa.widened, any(dtype), {dtype, layout}, 1 + rank % 4, 48 + rank / 32, rank);
       for (int64_t rows : {1, 11, 24}) check_dense(isa.dots, {}, {dtype, layout}, rows, 19, 300);
     }
   }

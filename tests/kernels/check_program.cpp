@@ -19,18 +19,26 @@ void check_program(const Isa& isa) {
   steps.add(Input{0, steps.write(0, 2 * kSize)});
   steps.add(Join{{{steps.read({0, 0, kSize}), 0.0f}}, steps.write(1, kSize)});
   steps.add(Store{steps.read({1, 0, kSize}), steps.read({0, kSize, kSize}), 0});
-  steps.add(Attend{steps.read({0, 0, kSize}), 1, 0, 1, kWindow, 0, {}, true, steps.write(2, kSize)});
+  steps.add(
+      Attend{steps.read({0, 0, kSize}), 1, 0, 1, kWindow, 0, {}, true, steps.write(2, kSize)});
   const Columns mean = steps.read({2, 0, kSize});
-  steps.add(Arithmetic<std::plus<float>>{mean, steps.read({0, 0, kSize}), kSize, steps.write(3, kSize, mean)});
+  steps.add(Arithmetic<std::plus<float>>{mean, steps.read({0, 0, kSize}), kSize,
+                                         steps.write(3, kSize, mean)});
   steps.finish({3, 1, kSize - 1});
 
   const Tensor x(any(DType::kBFloat16), kBatch * kTokens, 2 * kSize, uniform(-1, 1));
   Tensor keys({}, kBatch * kRoom, kSize), values({}, kBatch * kRoom, kSize);
-  for (Tensor* room : {&keys, &values}) room->fill([](int64_t r, int64_t) { return r < kWindow - 1 ? 0 : NAN; });
+  for (Tensor* room : {&keys, &values})
+    room->fill([](int64_t r, int64_t) { return r < kWindow - 1 ? 0 : NAN; });
   const auto room_of = [&](const Tensor& all) {
     return Room{{all.data(), all.dtype(), {kRoom * kSize, 0, kSize, 1}}, 1, kSize, kFirst};
   };
-  const Part part = {kBatch, kTokens, kPast, kKept, {0, kPast + kTokens - 2, kPast + 5}, {{room_of(keys), room_of(values)}}};
+  const Part part = {kBatch,
+                     kTokens,
+                     kPast,
+                     kKept,
+                     {0, kPast + kTokens - 2, kPast + 5},
+                     {{room_of(keys), room_of(values)}}};
   const Tensor out({}, kBatch * kKept, kSize - 1);
   const Matrix input = x;
   Times times;
