@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kPanelOutputs = kTileColumns < kLineFloats ? kLineFloats : kTileColumns;
 constexpr int64_t kDepth = 128;
 constexpr int64_t kMostRows = 192, kMostOutputs = 256;
-constexpr int64_t kFewRows = 4, kOutputsAhead = 48;
+constexpr int64_t kFewRows = 4, kBatchOutputs = 64;
 
 // The extra line keeps a column of rows from landing in a few cache sets.
 struct Scratch {
@@ -34,40 +34,48 @@ Scalars widen_rows(Matrix x, int64_t rows, int64_t depth, float factor, float* t
   return widen(x, rows, depth, factor, {to, kDepth + kLineFloats}).scalars();
 }
 
+// Adds `depth` inputs of a vector of outputs, each of which is a vector of `square`.
+CPUOPS_INLINE void add_square(Vec (&square)[kLanes], int64_t depth, int64_t rows, Rows x,
+                              Rows sums) {
+  riffle<kLaneBits>(square);
+  for (int64_t r = 0; r < rows; ++r) {
+    Vec sum = load(sums[r]);
+    CPUOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i < depth) sum = fma(splat(x[r][i]), square[i], sum);
+    }
+    store(sums[r], sum);
+  }
+}
+
 // A few rows do not repay a panel of short weights, such as a low-rank adapter's. They take each
-// square from its registers, and sum in the same order.
+// square from its registers, and sum in the same order. One batch of outputs prefetches the next.
 template <class T>
-void add_few(const DenseTile& tile, Rows x, Rows sums) {
-  const T* const weights = static_cast<const T*>(tile.weight.data);
-  const int64_t stride = tile.weight.row_stride, last = tile.outputs - 1;
-  for (int64_t n = 0; n <= last; n += kLanes) {
-    for (int64_t k = 0; k < tile.inputs; k += kLanes) {
-      const int64_t depth = lesser(kLanes, tile.inputs - k);
+void add_few(const DenseTile& tile, int64_t first, Rows x, Rows sums) {
+  const int64_t rows = tile.rows, outputs = tile.outputs, stride = tile.weight.row_stride;
+  const int64_t end = lesser(first + kBatchOutputs, outputs),
+                ahead = kBatchOutputs * stride * sizeof(T);
+  for (int64_t k = 0; k < tile.inputs; k += kLanes) {
+    const int64_t depth = lesser(kLanes, tile.inputs - k);
+    const T* row = static_cast<const T*>(tile.weight.from(first, k).data);
+    int64_t n = first;
+    // A load may run on into later weights, whose lanes are not used.
+    for (; n + kLanes <= end && (outputs - n - kLanes) * stride >= kLanes - depth; n += kLanes) {
       Vec square[kLanes];
-      // A load may run on into later weights, whose lanes are not used.
-      if (n + kLanes - 1 <= last && (last - n - kLanes + 1) * stride >= kLanes - depth) {
-        CPUOPS_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          const T* const row = weights + (n + i) * stride + k;
-          if (k * sizeof(T) % 64 == 0) prefetch(row, kOutputsAhead * stride * sizeof(T));
-          square[i] = load(row);
-        }
-      } else {
-        Vec edge[kLanes];
-        for (int i = 0; i < kLanes; ++i)
-          edge[i] = gather(weights + lesser(n + i, last) * stride + k, 1, depth);
-        CPUOPS_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = edge[i];
+      CPUOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i, row = unknown(row) + stride) {
+        prefetch(row, ahead);
+        square[i] = load(row);
       }
-      riffle<kLaneBits>(square);
-      for (int64_t r = 0; r < tile.rows; ++r) {
-        Vec sum = load(sums[r] + n);
-        CPUOPS_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          if (i < depth) sum = fma(splat(x[r][k + i]), square[i], sum);
-        }
-        store(sums[r] + n, sum);
-      }
+      const Rows from = {x.data + k, x.stride}, to = {sums.data + n, sums.stride};
+      depth == kLanes ? add_square(square, kLanes, rows, from, to)
+                      : add_square(square, depth, rows, from, to);
+    }
+    for (; n < end; n += kLanes) {
+      Vec square[kLanes] = {};
+      for (int i = 0; i < lesser(kLanes, end - n); ++i, row += stride)
+        square[i] = gather(row, 1, depth);
+      add_square(square, depth, rows, {x.data + k, x.stride}, {sums.data + n, sums.stride});
     }
   }
 }
@@ -80,10 +88,13 @@ void begin_sums(Matrix base, int64_t rows, int64_t outputs, Rows sums) {
 void multiply_tile(const DenseTile& tile, float* memory) {
   Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
   if (tile.rows <= kFewRows && tile.inputs <= kDepth && tile.weight.column_stride == 1) {
+    for (int64_t n = 0; n < kBatchOutputs; ++n) prefetch_row(tile.weight, n, tile.inputs);
     const Rows x = widen(tile.x, tile.rows, tile.inputs, tile.factor, {scratch.x, kDepth});
     const Rows sums = {scratch.sums[0], kMostOutputs};
     begin_sums(tile.base, tile.rows, tile.outputs, sums);
-    with_element(tile.weight.dtype, [&]<class T>(T) { add_few<T>(tile, x, sums); });
+    with_element(tile.weight.dtype, [&]<class T>(T) {
+      for (int64_t n = 0; n < tile.outputs; n += kBatchOutputs) add_few<T>(tile, n, x, sums);
+    });
     return store_tile(sums.data, sums.stride, tile.rows, tile.outputs, tile.out);
   }
   const auto for_each_panel = [&](auto body) {
