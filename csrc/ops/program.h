@@ -1,9 +1,6 @@
 // torch.classes.cpuops._Program, which torch_cpuops/graph/program.py fills in a step at a time.
 #pragma once
 
-// GCC warns about torch's way of reading a long tuple.
-#pragma GCC diagnostic ignored "-Warray-bounds"
-
 #include <torch/custom_class.h>
 
 #include <map>

@@ -25,6 +25,7 @@ _TORCH = Path(torch.__file__).parent
 OPS_FLAGS = [
     *kernel_flags.COMMON,
     *("-O2", "-fwrapv", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"),
+    "-Wno-array-bounds",  # GCC warns about torch's way of reading a long tuple
     *("-isystem", str(_TORCH / "include")),
     *("-isystem", str(_TORCH / "include/torch/csrc/api/include")),
 ]
