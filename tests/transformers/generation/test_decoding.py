@@ -3,13 +3,16 @@
 import copy
 from types import SimpleNamespace
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
+import torch_cpuops as cpuops
 from torch_cpuops.transformers.generation.decoding import with_our_sampler
 
+from .families import packed_pair, stock_model
 from .models import GREEDY, answer, assert_alike, fresh, pair, planned, prompt
 
 
@@ -39,6 +42,7 @@ def test_generate_samples_from_the_stock_distribution_and_sorts_only_the_best(la
     options |= {"max_new_tokens": 1, "return_dict_in_generate": True}
     (model, dense), inputs = pair("qwen2"), torch.tensor([[7], [9]])
     expected = dense.generate(inputs, output_scores=True, **options).scores[0].softmax(1)
+    model.generate(inputs, **options)  # which builds the plan
     with torch.profiler.profile(record_shapes=True) as profile:
         draws = model.generate(inputs, num_return_sequences=1500, **options).sequences[:, 1]
     shapes = {e.name: e.input_shapes[0] for e in profile.events() if e.input_shapes}
@@ -112,21 +116,12 @@ def test_only_the_new_tokens_with_a_mask_of_all():
     assert_alike(found, (tokens[:, 8:], logits))
 
 
-def test_a_models_own_inputs_may_reset_the_cache():
-    def resetting(model):
-        def prepare(input_ids, **kwargs):
-            if input_ids.size(1) == 9:
-                kwargs |= {"cache": None, "next_sequence_length": None}
-                input_ids = input_ids.flip(1)
-            return type(model).prepare_inputs_for_generation(model, input_ids, **kwargs)
-
-        model.prepare_inputs_for_generation = prepare
-        return model
-
+def test_phi3_resets_its_cache_past_its_original_length():
+    model, stock = packed_pair(stock_model("phi3", {"original_max_position_embeddings": 8}))
     with planned() as counts:
-        found = answer(resetting(fresh("qwen2")), prompt(7), 6)
-    assert counts.calls >= 5
-    assert_alike(found, answer(resetting(copy.deepcopy(pair("qwen2")[1])), prompt(7), 6))
+        found = answer(model, prompt(6), 7)
+    assert counts.calls == 6  # all but the step that has no cache
+    assert_alike(found, answer(stock, prompt(6), 7))
 
 
 @pytest.mark.parametrize("name", ["generate", "_sample", "_update_model_kwargs_for_generation"])
@@ -142,3 +137,18 @@ def test_a_method_that_a_library_has_replaced_is_called(name, monkeypatch):
     with planned() as counts:
         assert_alike(answer(model, prompt(7)), expected)
     assert calls and counts.calls == 4
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_pefts_learned_prompts(kind):
+    def generated(model, wrap=lambda model: model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        inputs = {"input_ids": prompt(7), "attention_mask": torch.ones(1, 7).long()}
+        return answer(wrap(model.eval()), None, **inputs)
+
+    with planned() as counts:
+        found = generated(fresh("qwen2"), cpuops.PrefixCache)
+    assert counts.calls >= 3
+    assert_alike(found, generated(copy.deepcopy(pair("qwen2")[1])))

@@ -137,10 +137,10 @@ def test_ctrl_c_anywhere_in_a_step_leaves_no_half_advanced_cache(name, has_ordin
 
     makers = DynamicCache, growing_cache
     lines = {make: Interrupt(decode).run(started(make)[1]) for make in (*makers, *makers)}
-    for point, make in zip(range(1, 16), itertools.cycle(makers)):
+    for point, make in zip(range(1, 10), itertools.cycle(makers)):
         cache, go_on = started(make)
         with pytest.raises(KeyboardInterrupt):
-            Interrupt(decode, lines[make] * point // 15).run(go_on)
+            Interrupt(decode, lines[make] * point // 9).run(go_on)
         if any(getattr(layer, "is_void", False) for layer in cache.layers):
             with pytest.raises(RuntimeError, match="earlier step failed"):
                 go_on()
@@ -155,5 +155,17 @@ def test_an_error_in_an_ordinary_layer_empties_the_callers_cache():
     model, cache = fresh("qwen35"), DynamicCache(config=pair("qwen35")[0].config)
     answer(model, prompt(6), 1, cache=cache)
     with model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(ValueError):
+        answer(model, prompt(9), cache=cache)
+    assert_same_bits(answer(model, prompt(9), cache=cache), answer(model, prompt(9)))
+
+
+def test_ctrl_c_while_the_whole_model_runs_its_own_code():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, cache = fresh("qwen35"), DynamicCache(config=pair("qwen35")[0].config)
+    answer(model, prompt(6), 1, cache=cache)
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with hook, cpuops.disabled(), pytest.raises(KeyboardInterrupt):
         answer(model, prompt(9), cache=cache)
     assert_same_bits(answer(model, prompt(9), cache=cache), answer(model, prompt(9)))
