@@ -61,8 +61,7 @@ class Stepper {
         norm.rows = tokens.size();
         norm.x = recalled_;
         norm.gate = sequence_.z.from(first, head * values);
-        const int64_t place = net_.tiles_heads ? member * net_.key_heads + key_head : head;
-        isa_.norm.forward(norm, sequence_.out.from(first, place * values), scratch_);
+        isa_.norm.forward(norm, sequence_.out.from(first, head * values), scratch_);
       }
     }
   }

@@ -29,7 +29,6 @@ struct DeltaNet {
   Matrix conv_weight;  // [taps, channels]
   Matrix A_log, dt_bias, norm_weight;
   float eps;
-  bool tiles_heads = false;  // `out` has GGUF's order of heads, [heads / key_heads, key_heads]
 
   int64_t channels() const { return 2 * key_heads * key_size + heads * value_size; }
   void run(const Isa& isa, std::span<const DeltaSequence> sequences) const;
