@@ -76,6 +76,12 @@ void activate(Self self, int64_t out, Span x, const std::optional<SpanFields>& u
                fused_activation(curve, beta, linear_beta), self->write(out, gate.width, gate)});
 }
 
+void clamp(Self self, int64_t out, Span span, double low, double high) {
+  TORCH_CHECK_VALUE(low <= high, "low must be at most high, got ", low, " and ", high);
+  const Columns x = self->read("x", span);
+  self->program.add(Clamp{x, float(low), float(high), self->write(out, x.width, x)});
+}
+
 void norm(Self self, int64_t out, Span span, int64_t size, double eps, bool subtracts_mean,
           Optional weight, bool zero_centered, Optional bias) {
   const Columns x = self->read("x", span);
@@ -287,6 +293,7 @@ TORCH_LIBRARY_FRAGMENT(cpuops, m) {
       .def("Add", &arithmetic<std::plus<float>>)
       .def("Multiply", &arithmetic<std::multiplies<float>>)
       .def("Activate", &activate)
+      .def("Clamp", &clamp)
       .def("Norm", &norm)
       .def("Rotate", &rotate)
       .def("Project", &project)

@@ -42,6 +42,8 @@ def evaluate(steps, result, tokens, inputs):
                 out = read(x) * read(other)
             case s.Activate(x, up, curve, beta, linear_beta):
                 out = activate(read(x), read(up), curve, beta, linear_beta)
+            case s.Clamp(x, low, high):
+                out = read(x).clamp(low, high)
             case s.Norm():
                 out = norm(step, read(step.x), read(step.weight), read(step.bias))
             case s.Project(x, matrix, bias):

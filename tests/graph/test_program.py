@@ -78,6 +78,11 @@ def test_inputs_and_results_have_any_dtype_and_strides(b, dtype):
     assert_same_bits(out, given[:, 2:35])
 
 
+def test_clamp(b):
+    x = b.input(37)
+    check(b, b.join(b(s.Clamp(x, -0.5, 0.25)), b(s.Clamp(columns(x, 3, 20), -torch.inf, 0.1))))
+
+
 def test_a_product_stores_the_result_in_its_dtype(b, dtype):
     out = b.linear(b.input(64), 70)
     program, (tokens, inputs) = program_of(b.steps, out), draw(b, 5)
@@ -451,6 +456,7 @@ STORE, ROUTE = s.Store(HALF, HALF, 2, 0), s.Route(s.Span(0, 0, 4), 2, "softmax",
         ([s.Multiply(X, ONES.view(8, 8).T)], ValueError, "must be contiguous or a vector"),
         ([s.Multiply(X, 2.0)], TypeError, "Multiply at step 1"),
         ([s.Join((X,), ())], ValueError, "factors must have the length of parts"),
+        ([s.Clamp(X, 1.0, 0.0)], ValueError, "low must be at most high"),
         ([s.Activate(X, None, "mish")], ValueError, "must be one of 'silu'"),
         ([s.Activate(X, HALF, "silu")], ValueError, "up must have 64 columns"),
         ([s.Norm(X, 0, 1e-6, False, None, False, None)], ValueError, "size must divide the 64"),

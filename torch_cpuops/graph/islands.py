@@ -36,10 +36,10 @@ def only_moves(node: Node) -> bool:
     """Whether each element of its results is an element of an input that is no constant."""
     if keeps_values(node):
         return True
-    first = [x for _, x in leaves(node.args[:1])]
+    if node.name not in _MOVES or node.inputs != [x for _, x in leaves(node.args[:1])]:
+        return False
     is_retyped = any(value.dtype != node.inputs[0].dtype for value in node.outputs)
-    joins = node.name in ("cat", "concat", "concatenate", "stack")
-    return node.name in _MOVES and node.inputs == first and (joins or not is_retyped)
+    return len(node.inputs) > 1 or not is_retyped  # A join may widen, and a view reinterprets.
 
 
 def is_shore(value: Value) -> bool:

@@ -89,6 +89,13 @@ class Activate(Step):
 
 
 @dataclass(frozen=True)
+class Clamp(Step):
+    x: Span
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Norm(Step):
     """RMSNorm of each run of `size` columns. `weight` and `bias` are as long as a run or `x`."""
 

@@ -1,5 +1,6 @@
 #include "plans/program/row_steps.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "plans/memory.h"
@@ -80,6 +81,13 @@ void Activate::run(const Run& run, Range rows) const {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     run.isa.activation.forward(activation, DType::kFloat32, out.width, run.at(x, row),
                                up ? run.at(*up, row) : nullptr, run.at(out, row));
+  }
+}
+
+void Clamp::run(const Run& run, Range rows) const {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float *const from = run.at(x, row), *const to = run.at(out, row);
+    for (int64_t i = 0; i < out.width; ++i) to[i] = std::clamp(from[i], low, high);
   }
 }
 

@@ -55,6 +55,15 @@ struct Activate {
   void run(const Run& run, Range rows) const;
 };
 
+struct Clamp {
+  Columns x;
+  float low, high;
+  Columns out;
+
+  double row_time() const { return 0.2 * out.width; }
+  void run(const Run& run, Range rows) const;
+};
+
 // Of each run of `size` columns.
 struct Norm {
   Columns x;

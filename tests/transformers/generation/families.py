@@ -79,7 +79,7 @@ FAMILIES = {
         {**_WINDOWS, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
     ),
     "gpt2": ("gpt2", {"n_positions": 48, "scale_attn_by_inverse_layer_idx": True}),
-    # Other spellings: pairs, LayerNorm beside a parallel block, and experts chosen in groups.
+    # Other spellings: pairs, LayerNorm beside a parallel block, experts chosen in groups, a clamp.
     "cohere": ("cohere", {"use_qk_norm": True}),
     "glm4_moe": (
         "glm4_moe",
@@ -87,7 +87,7 @@ FAMILIES = {
         | {"routed_scaling_factor": 2.5},
     ),
     "glm4": ("glm4", {"head_dim": 16}),
-    "gpt_neox": ("gpt_neox", {}),
+    "olmo": ("olmo", {"clip_qkv": 0.8}),
 }
 
 

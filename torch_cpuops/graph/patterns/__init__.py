@@ -2,6 +2,7 @@
 
 from .arithmetic import match_arithmetic
 from .attention import match_attention, match_store
+from .clamp import match_clamp
 from .curves import match_curve, match_gated
 from .delta_net import match_delta_net
 from .experts import match_experts
@@ -12,5 +13,6 @@ from .rotary import match_rotary
 # The first that takes a value has it, so those that span more calls come first.
 PATTERNS = (
     *(match_product, match_embedding, match_experts, match_store, match_attention),
-    *(match_delta_net, match_rotary, match_norm, match_curve, match_gated, match_arithmetic),
+    *(match_delta_net, match_rotary, match_norm),
+    *(match_curve, match_clamp, match_gated, match_arithmetic),
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..builder import Builder
-from ..islands import Island, dominators, keeps_values, only_moves
+from ..islands import Island, Noise, dominators, keeps_values, only_moves
 from ..places import rows_of
 from ..probes import HUGE, close, magnitudes
 from ..steps import Activate, Join
@@ -36,7 +36,7 @@ class Curve(NamedTuple):
 def match_curve(builder: Builder, value: Value) -> Tensor | None:
     for x in reversed(pointwise_sources(value)):
         island, probe = Island([value], [x]), magnitudes()
-        if (found := island.run({x: probe})) is None or found[0].shape != probe.shape:
+        if (found := island.run({x: probe})) is None or not found[0].is_floating_point():
             continue
         factor = float(found[0][probe == 1])
         if close(found[0], factor * probe, 0):
@@ -93,10 +93,25 @@ def pointwise_sources(value: Value) -> list[Value]:
     for x in [] if node is None or only_moves(node) else dominators(value):
         island = Island([value], [x])
         moves = any(only_moves(each) and not keeps_values(each) for each in island.nodes)
-        if moves or island.shore or x.shape != value.shape:
+        if moves or island.shore or x.shape != value.shape or not _is_pointwise(island, x):
             break
         found.append(x)
     return found
+
+
+def _is_pointwise(island: Island, x: Value) -> bool:
+    """Whether an element's result is the same beside other elements, and in another shape."""
+    whole = Noise()([*x.shape[:-1], min(x.shape[-1], 64) + 1])
+    part = whole.flatten()[1::2].flip(0)
+    first, second = island.run({x: whole}), island.run({x: part})
+    if (
+        first is None
+        or second is None
+        or (first[0].shape, second[0].shape) != (whole.shape, part.shape)
+    ):
+        return False
+    expected = first[0].flatten()[1::2].flip(0)
+    return torch.allclose(second[0], expected, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
 def _halves(value: Value) -> Iterator[tuple[Value, Value]]:
