@@ -102,16 +102,12 @@ def pointwise_sources(value: Value) -> list[Value]:
 def _is_pointwise(island: Island, x: Value) -> bool:
     """Whether an element's result is the same beside other elements, and in another shape."""
     whole = Noise()([*x.shape[:-1], min(x.shape[-1], 64) + 1])
-    part = whole.flatten()[1::2].flip(0)
-    first, second = island.run({x: whole}), island.run({x: part})
-    if (
-        first is None
-        or second is None
-        or (first[0].shape, second[0].shape) != (whole.shape, part.shape)
-    ):
+    part = torch.cat([whole.flatten()[1::2].flip(0), torch.tensor([1e3, -1e3])])
+    found = [island.run({x: probe}) or [torch.empty(0)] for probe in (whole, part)]
+    if [each[0].shape for each in found] != [whole.shape, part.shape]:
         return False
-    expected = first[0].flatten()[1::2].flip(0)
-    return torch.allclose(second[0], expected, rtol=1e-5, atol=1e-7, equal_nan=True)
+    expected = found[0][0].flatten()[1::2].flip(0)
+    return torch.allclose(found[1][0][:-2], expected, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
 def _halves(value: Value) -> Iterator[tuple[Value, Value]]:
