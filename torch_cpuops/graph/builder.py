@@ -10,7 +10,7 @@ from .constants import Constant
 from .islands import call, keeps_values, only_moves, require_fresh
 from .places import in_buffer, leading_rows, rows_of, spans_of
 from .probes import NotEquivalent
-from .steps import Experts, Input, Join, Span, Step
+from .steps import Experts, Input, Join, Matrix, Span, Step
 from .tape import CacheLayer, Node, Region, Source, Value
 
 # The places of a value that it has made steps for, or None if the value is not of its kind.
@@ -103,12 +103,12 @@ def _moved(node: Node, places: Callable[[Value], Tensor]) -> list[Tensor]:
 
 def rebuilt(part: Any, change: Callable[[Any], Any]) -> Any:
     """A step with `change` applied to each span and constant in it."""
-    if isinstance(part, Span | Constant):
+    kind = type(part)
+    if kind is Span or kind is Constant:
         return change(part)
-    if type(part) is tuple:
+    if kind is tuple:
         return tuple([rebuilt(each, change) for each in part])
-    if dataclasses.is_dataclass(part):
-        kind: Any = type(part)
+    if kind is Matrix or isinstance(part, Step):
         return kind(*[rebuilt(each, change) for each in vars(part).values()])
     return part
 

@@ -4,7 +4,8 @@ Python may branch on a shape, so a model is recorded at several, and all must gi
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -18,7 +19,7 @@ from .patterns.attention import add_store
 from .places import in_span, leading_rows, rows_of
 from .probes import NotEquivalent, failure_means
 from .recorder import Recorder
-from .steps import DeltaNet, Embed, Span, Step
+from .steps import DeltaNet, Embed, Matrix, Span, Step
 from .tape import Node, Path, Region, Source, Value, at, mapped
 
 
@@ -65,7 +66,12 @@ class Matches:
     """Each region's `Match` or the reason that it has none. The first is the whole model's."""
 
     def __init__(self, recorders: Sequence[Recorder], shapes: Sequence[tuple[int, int]]) -> None:
-        with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        is_on_cpu = torch.get_default_device().type == "cpu"  # Saying so slows every call.
+        with (
+            nullcontext() if is_on_cpu else torch.device("cpu"),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             self.found, *others = map(_match_all, recorders, shapes)
         first, own = recorders[0], Constants(recorders[0].regions, recorders[0].constants)
         for recorder, found in zip(recorders[1:], others, strict=True):
@@ -188,6 +194,6 @@ def _are_equal(a: Any, b: Any) -> bool:
         return a.is_set_to(b) or (a.dtype is b.dtype and torch.equal(a, b))
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(_are_equal, a, b))
-    if is_dataclass(a) and not isinstance(a, Span):
+    if isinstance(a, Step | Matrix):
         return _are_equal([*vars(a).values()], [*vars(b).values()])
     return bool(a == b)

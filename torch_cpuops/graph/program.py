@@ -1,7 +1,6 @@
 """Runs steps as one native call (csrc/ops/program_steps.cpp)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core.library import ops
-from .schedule import job_of, schedule
-from .steps import Attend, DeltaNet, Experts, Input, Span, Step, Store
+from .schedule import Outputs, job_of, schedule
+from .steps import Attend, DeltaNet, Experts, Input, Matrix, Span, Step, Store
 from .tape import leaves
 
 
@@ -124,7 +123,7 @@ def _filler(value: Any, places: dict[int, int]) -> Callable[[Sequence[Any]], Any
 
 def _plain(value: Any) -> Any:
     """With tuples in place of dataclasses."""
-    if is_dataclass(value):
+    if isinstance(value, Step | Span | Matrix | Outputs):
         value = tuple(vars(value).values())
     return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 

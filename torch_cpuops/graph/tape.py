@@ -10,9 +10,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 Path = tuple[Any, ...]  # the indices and keys that lead into nested arguments
+_SEQUENCES, _SCALARS = (tuple, list), frozenset({type(None), bool, int, float, str})
 
 
 class Source(IntEnum):
@@ -98,12 +98,10 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, Tensor):  # the most common, and `Mapping` is slow to test for
-        yield path, tree
-    elif isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         for index, item in enumerate(tree):
             yield from leaves(item, (*path, index))
-    elif tree is not None and isinstance(tree, Mapping):
+    elif type(tree) not in _SCALARS and isinstance(tree, Mapping):
         for key, item in tree.items():
             yield from leaves(item, (*path, key))
     else:
@@ -118,7 +116,7 @@ def at(tree: Any, path: Path) -> Any:
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     """Arguments with `change` applied to each leaf."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         items = [mapped(item, change) for item in tree]
         return items if isinstance(tree, list) else tuple(items)
     if type(tree) is dict:

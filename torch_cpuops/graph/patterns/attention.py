@@ -64,7 +64,7 @@ def _is_attention(
         scores = probes[q] @ keys.mT * settings["scale"]
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         scores = scores.masked_fill(~is_seen, -torch.inf)
-        extra = torch.tensor(-torch.inf) if sinks is None else probes[sinks].view(-1, 1, 1)
+        extra = scores.new_tensor(-torch.inf) if sinks is None else probes[sinks].view(-1, 1, 1)
         weights = torch.cat([scores, extra.expand_as(scores[..., :1])], -1).softmax(-1)[..., :-1]
         found, expected = island.run(probes), (weights @ values).transpose(1, 2)
         if found is None or found[0].shape != expected.shape:

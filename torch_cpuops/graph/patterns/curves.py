@@ -102,7 +102,7 @@ def pointwise_sources(value: Value) -> list[Value]:
 def _is_pointwise(island: Island, x: Value) -> bool:
     """Whether an element's result is the same beside other elements, and in another shape."""
     whole = Noise()([*x.shape[:-1], min(x.shape[-1], 64) + 1])
-    part = torch.cat([whole.flatten()[1::2].flip(0), torch.tensor([1e3, -1e3])])
+    part = torch.cat([whole.flatten()[1::2].flip(0), whole.new_tensor([1e3, -1e3])])
     found = [island.run({x: probe}) or [torch.empty(0)] for probe in (whole, part)]
     if [each[0].shape for each in found] != [whole.shape, part.shape]:
         return False

@@ -156,7 +156,7 @@ def _decay(g: Value, heads: int) -> tuple[Value, Value, Value]:
 
 
 def _softplus(x: Tensor) -> Tensor:
-    return x.logaddexp(torch.zeros(()))
+    return x.logaddexp(x.new_zeros(()))
 
 
 def _strength(beta: Value) -> Value:

@@ -46,7 +46,7 @@ def _identify(builder: Builder, island: Island, x: Value, cos: Value, sin: Value
     """With ones for `x`, numbered tables show which of their columns each result takes."""
     if not all(_has_a_row_for_each_token(builder, table) for table in (cos, sin)):
         return None
-    zeros = {x: torch.ones(x.shape), cos: torch.zeros(cos.shape), sin: torch.zeros(sin.shape)}
+    zeros = {v: torch.full(v.shape, v is x, dtype=torch.float32) for v in (x, cos, sin)}
     numbered = [{}, *({table: _numbered(table, builder.rows)} for table in (cos, sin))]
     results: Any = [island.run(zeros | each) for each in numbered]
     if None in results:
