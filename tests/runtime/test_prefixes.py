@@ -12,7 +12,7 @@ WINDOW = 24
 
 
 class Model:
-    is_repeatable, signature, constants, embeddings = True, None, (), ()
+    repeatable_length, signature, constants, embeddings = 1 << 20, None, (), ()
     position_tables = ()
 
     def step(self, chunks):

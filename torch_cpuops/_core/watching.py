@@ -139,6 +139,13 @@ def comes_from_library(function: Any) -> bool:
     return (is_library(home) or _is_standard(home)) and comes_from_library(inner)
 
 
+def is_all_libraries(function: Any) -> bool:
+    """Also of the functions that its closure combines."""
+    held = _held_by(function) if isinstance(function, FunctionType) else ()
+    parts = [x for each in held for x in (each if isinstance(each, tuple | list) else [each])]
+    return comes_from_library(function) and all(is_all_libraries(x) for x in parts if callable(x))
+
+
 def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 

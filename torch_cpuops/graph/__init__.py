@@ -10,6 +10,7 @@ from .leaves import state as state
 from .leaves import store as store
 from .matcher import Stand as Stand
 from .matcher import Table as Table
+from .probes import FAR as FAR
 from .probes import NotEquivalent as NotEquivalent
 from .probes import close as close
 from .probes import failure_means as failure_means
@@ -22,11 +23,12 @@ from .program import Program as Program
 from .program import States as States
 from .reading import Bound as Bound
 from .reading import Reading as Reading
-from .reading import Seams as Seams
 from .recorder import Recorder as Recorder
+from .seams import Seams as Seams
 from .tape import CacheLayer as CacheLayer
 from .tape import Region as Region
 from .tape import at as at
 from .tape import mapped as mapped
 from .twins import shallow as shallow
 from .twins import with_forwards as with_forwards
+from .twins import without_hooks as without_hooks

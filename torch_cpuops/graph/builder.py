@@ -23,6 +23,7 @@ class Builder:
         self.rows = shape[0] * shape[1]
         self.steps: list[Step] = []
         self.inputs: list[Any] = []  # where each `Input` comes from
+        self.renumbering: list[Tensor | None] = []  # of the tokens, for each `Embed`
         self._numbers: dict[Step, int] = {}
         self._places: dict[Value, Tensor] = {}
 

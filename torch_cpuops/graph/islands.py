@@ -111,7 +111,9 @@ class Island:
 
 def call(node: Node, argument: Any) -> list[Tensor]:
     function = Tensor.reshape if node.name == "view" else node.function  # whatever the strides
-    result = function(*mapped(node.args, argument), **mapped(node.kwargs, argument))
+    args, kwargs = mapped((node.args, node.kwargs), argument)
+    result = function(*args, **kwargs)
+    result = args[0] if node.name == "__setitem__" else result
     return [result] if isinstance(result, Tensor) else list(result)
 
 

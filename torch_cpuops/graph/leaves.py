@@ -44,7 +44,7 @@ def attend(
 @_leaf
 def state(layer: CacheLayer, which: str, dtype: torch.dtype) -> Tensor:
     """A delta net's `"conv"` or `"rule"` state."""
-    return torch.zeros(1, dtype=dtype, device="cpu")
+    return torch.zeros(1, dtype=dtype)
 
 
 @_leaf

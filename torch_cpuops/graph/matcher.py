@@ -4,7 +4,6 @@ Python may branch on a shape, so a model is recorded at several, and all must gi
 """
 
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -29,6 +28,9 @@ class Match:
     def __init__(self, builder: Builder, result: Span, path: Path) -> None:
         self.steps, self.inputs = builder.steps, builder.inputs
         self.result, self.result_path = result, path
+        self.renumbering, *others = builder.renumbering or [None]
+        if not all(_are_equal(self.renumbering, each) for each in others):
+            raise NotEquivalent("it renumbers the tokens in several ways")
         value = builder.region.results[path]
         self.dtype, self.trailing = value.dtype or torch.float32, value.shape[2:]
         places: dict[Any, int] = {}
@@ -66,12 +68,7 @@ class Matches:
     """Each region's `Match` or the reason that it has none. The first is the whole model's."""
 
     def __init__(self, recorders: Sequence[Recorder], shapes: Sequence[tuple[int, int]]) -> None:
-        is_on_cpu = torch.get_default_device().type == "cpu"  # Saying so slows every call.
-        with (
-            nullcontext() if is_on_cpu else torch.device("cpu"),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
+        with torch.inference_mode(False), torch.no_grad():
             self.found, *others = map(_match_all, recorders, shapes)
         first, own = recorders[0], Constants(recorders[0].regions, recorders[0].constants)
         for recorder, found in zip(recorders[1:], others, strict=True):
@@ -184,7 +181,8 @@ def _table(builder: Builder, node: Node, path: Path) -> Table:
 
 def _facts(match: Match, constants: Constants, number: int) -> Any:
     steps = match.bound([constants.of(each, number) for each in match.constants])
-    return steps, match.inputs, match.result, match.result_path, match.dtype, match.trailing
+    ends = match.result, match.result_path, match.dtype, match.trailing
+    return steps, match.inputs, match.renumbering, ends
 
 
 def _are_equal(a: Any, b: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 HUGE = 1e9  # beyond any clamp or cap, while the cube in GELU stays finite
+FAR = 1 << 24  # a position beyond any context
 # Some are not round, which shows a rounding.
 _MAGNITUDES = (1e-3, 0.0123457, 0.1, 0.5, 1.0, 1.7, 2.718282, 4.0, 6.0, 9.0, 30.0, 300.0, 1e5, HUGE)
 

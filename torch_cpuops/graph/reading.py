@@ -2,10 +2,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import closing, suppress
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from .matcher import Match, Matches, is_table
 from .probes import failure_means
 from .program import Blueprint, Program
 from .recorder import Recorder
+from .seams import Seams
 from .snapshot import Code, Snapshot
 from .steps import Attend, DeltaNet, Step, Store
 from .tape import CacheLayer, Region, Value
@@ -22,18 +22,6 @@ from .twins import RecordedTwin
 
 # Batch, tokens and the tokens before them: some of a prompt, and a step of an answer.
 _SHAPES = ((2, 3, 2), (1, 1, 4))
-
-
-class Seams(Protocol):
-    """What a library of models adds: where its attention and its cache become leaves."""
-
-    def adjust(self, module: Any) -> None: ...
-    def is_idle(self, hook: Any) -> bool: ...
-    def registered(self, classes: Iterable[type]) -> list[Any]: ...
-    def functions(self) -> Iterable[tuple[Any, str]]: ...
-    def logits(
-        self, model: Any, recorder: Recorder, past: int, tokens: Tensor, positions: Tensor
-    ) -> Tensor: ...
 
 
 class Bound(NamedTuple):
@@ -59,15 +47,15 @@ class _Recording:
         self.blueprints: dict[int, Blueprint] = {}  # by region
         self.facts: Any = None  # of the snapshot for which it holds, if one can tell
 
-    def vouch(self, recorder: Recorder, snapshot: Snapshot, seams: Seams) -> None:
+    def vouch(self, recorder: Recorder, snapshot: Snapshot, code: Code) -> None:
         """Notes where in a snapshot its weights are, unless they do not tell all."""
         places = {id(x): place for place, x in enumerate(snapshot.tensors)}
         weights = {value: x for value, x in recorder.origins.items() if isinstance(x, Tensor)}
         self.places = {value: places.get(id(x)) for value, x in weights.items()}
         self.others = {value: x for value, x in recorder.origins.items() if value not in weights}
         follows = any(r.follows_weights and not is_table(r) for r in self.regions)
-        if not (follows or snapshot.has_foreign_functions or None in self.places.values()):
-            self.code, self.facts = Code(snapshot.classes, seams.functions()), snapshot.facts
+        if not (follows or recorder.is_wary or None in self.places.values()):
+            self.code, self.facts = code, snapshot.facts
 
     def origins(self, snapshot: Snapshot) -> dict[Value, Any] | None:
         if self.facts != snapshot.facts or not self.code.holds():
@@ -89,9 +77,10 @@ class Reading:
             known = origins
         else:
             with failure_means("it could not be recorded"):
-                recorders = _record(model, seams)
+                code = Code(snapshot.classes, seams.functions())
+                recorders = _record(model, seams, snapshot.has_foreign_parts or not code.holds())
                 recording = _Recording(recorders, recording)
-                recording.vouch(recorders[0], snapshot, seams)
+                recording.vouch(recorders[0], snapshot, code)
             _recordings[model] = recording
             origins, known = recorders[0].origins, recorders[0].constants
         self._recording, self.regions = recording, recording.regions
@@ -161,13 +150,13 @@ def _written(steps: list[Step]) -> set[int]:
     return {step.layer for step in steps if isinstance(step, Store | DeltaNet)}
 
 
-def _record(model: nn.Module, seams: Seams) -> list[Recorder]:
-    recorders = [Recorder() for _ in _SHAPES]
-    with closing(RecordedTwin(model, seams.adjust, seams.is_idle)) as twin:
+def _record(model: nn.Module, seams: Seams, is_wary: bool) -> list[Recorder]:
+    recorders = [Recorder(is_wary) for _ in _SHAPES]
+    with closing(RecordedTwin(model, seams, is_wary)) as twin:
         for recorder, (batch, length, past) in zip(recorders, _SHAPES, strict=True):
             twin.recorder = recorder
             with torch.inference_mode(False):
-                tokens = torch.zeros(batch, length, dtype=torch.long, device="cpu")
-                positions = tokens + torch.arange(past, past + length, device="cpu")
+                tokens = torch.zeros(batch, length, dtype=torch.long)
+                positions = tokens + torch.arange(past, past + length)
             recorder.record(partial(seams.logits, twin.model, recorder, past), tokens, positions)
     return recorders

@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .leaves import STAND_INS
+from .lengths import Length, watched
 from .probes import NotEquivalent
 from .tape import CacheLayer, Node, Path, Region, Source, Value, leaves, mapped, name_of
 
@@ -31,7 +33,9 @@ _WRITERS = frozenset({"__setitem__", "__set__", *(f"__i{name}__" for name in _AU
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, is_wary: bool) -> None:
+        """A wary one is for code that is no library's, and may do what two recordings miss."""
+        self.is_wary, self._lengths = is_wary, set[int]()
         self.regions: list[Region] = []  # the outermost first
         self.constants: dict[Value, Any] = {}
         # For a constant that a region did not compute: the weight, or the other region's value.
@@ -44,6 +48,8 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Callable[..., Any], tokens: Tensor, positions: Tensor) -> None:
         """Records `function(tokens, positions)`, which may call `region`."""
+        if self.is_wary and min(tokens.shape) > 1:
+            self._lengths = {*tokens.shape, tokens.numel()}
         for x, source in ((tokens, Source.TOKENS), (positions, Source.POSITIONS)):
             self._made[id(x)] = Value(0, 0, source, Tensor, tuple(x.shape), x.dtype)
         with torch.inference_mode(False), torch.no_grad(), self:
@@ -101,7 +107,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if name_of(function) in _METADATA:
-            return function(*args, **kwargs)
+            return self._metadata(function(*args, **kwargs), function, args)
         if function in _BORROWERS and len(args) == 2 and isinstance(args[1], Tensor):
             function, borrowed = _BORROWERS[function]
             args = args[0], getattr(args[1], borrowed)
@@ -110,15 +116,32 @@ class Recorder(TorchFunctionMode):
         if function in STAND_INS:
             function, source = STAND_INS[function], Source.TOKENS
         elif (state := self._written_weight(node, args, kwargs)) is not None:
-            self._take_liberty(f"it changes a tensor of its own, by {node.name}")
+            self.take_liberty(f"it changes a tensor of its own, by {node.name}")
             return state
         result = function(*args, **kwargs)
-        for x in result if isinstance(result, tuple | list) else [result]:
+        outputs = args[0] if node.name == "__setitem__" and self.source(args[0]) else result
+        for x in outputs if isinstance(outputs, tuple | list) else [outputs]:
             if isinstance(x, Tensor):
                 self._add(x, source, node)
         if not node.outputs:
             self._note_read(node, source, "writes values in place" if result is None else None)
         return result
+
+    def _metadata(self, found: Any, function: Any, args: tuple[Any, ...]) -> Any:
+        if not (self._lengths and self.is_in_region and args and self.source(args[0])):
+            return found
+        if (name := name_of(function)) == "numel":
+            return watched(found, {found}, self._region)
+        return watched(found, self._lengths, self._region) if name in ("shape", "size") else found
+
+    @contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Around a library's code within a region."""
+        lengths, self._lengths = self._lengths, set()
+        try:
+            yield
+        finally:
+            self._lengths = lengths
 
     @property
     def _region(self) -> Region:
@@ -129,7 +152,7 @@ class Recorder(TorchFunctionMode):
 
         def refer(x: Any) -> Any:
             if not isinstance(x, Tensor | CacheLayer):
-                return x
+                return int(x) if type(x) is Length else x
             node.inputs.append(self._value(x))
             node.is_stale |= self._is_stale(x)
             return node.inputs[-1]
@@ -186,7 +209,8 @@ class Recorder(TorchFunctionMode):
                 self._region.follows_weights = True
         return None
 
-    def _take_liberty(self, what: str) -> None:
+    def take_liberty(self, what: str) -> None:
+        """Notes what only a table may do."""
         if not self.is_in_region:
             self.abort(what)
         self._region.liberty = what
@@ -195,7 +219,7 @@ class Recorder(TorchFunctionMode):
         if source is Source.CONSTANT:
             self._region.follows_weights |= not self._from_weights.isdisjoint(node.inputs)
         elif source is Source.POSITIONS and self.is_in_region:
-            self._take_liberty(f"it reads the positions in Python, by {node.name}")
+            self.take_liberty(f"it reads the positions in Python, by {node.name}")
         else:
             self.refuse(f"it {instead or 'reads a value in Python'}, by {node.name}")
 

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from re import Pattern
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -14,6 +17,7 @@ from .._core.fusing import EquivalentForward
 from .._core.watching import CodeWatch, comes_from_library, is_library
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_VALUES = (Enum, type, Number, PurePath, Pattern, range, slice)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _UNREAD = frozenset(name for name in vars(nn.Module()) if "hook" in name or "persistent" in name)
 
@@ -28,9 +32,11 @@ class Snapshot:
         self.facts: list[Any] = []
         self.tensors: list[Tensor] = []
         self.classes: set[type] = set()  # of the modules
-        self.has_foreign_functions = False  # which may read anything at all
+        self.has_foreign_parts = False  # such as a function, which may read anything at all
         self._seen: dict[int, int] = {}
+        self._other_classes: set[type] = {Tensor}
         self.add([model])
+        self._add_classes()
 
     def add(self, items: Iterable[Any]) -> None:
         note = self.facts.append
@@ -56,16 +62,27 @@ class Snapshot:
         elif isinstance(x, list | tuple | set | frozenset):
             self.facts.append(len(x))
             self.add(x)
-        elif isinstance(x, Enum | type):
+        elif isinstance(x, _VALUES):
             self.facts.append(x)
         elif is_dataclass(x) or isinstance(x, SimpleNamespace):
+            self._other_classes.add(type(x))
             self._add_named(getattr(x, "__dict__", {}))
         elif isinstance(x, partial):
             self.add((x.func, *x.args, x.keywords))
         elif callable(x) and not isinstance(x, EquivalentForward):
             function = x.__func__ if isinstance(x, MethodType) else x
             self.facts.append(id(function))
-            self.has_foreign_functions |= not comes_from_library(function)
+            self.has_foreign_parts |= not comes_from_library(function)
+        else:
+            self.has_foreign_parts |= not is_library(type(x).__module__)
+
+    def _add_classes(self) -> None:
+        bases = {base for each in self.classes | self._other_classes for base in each.__mro__}
+        for base in sorted((each for each in bases if is_library(each.__module__)), key=id):
+            own = [x for name, x in vars(base).items() if not name.startswith("__")]
+            self.facts += [x if type(x) in _PLAIN else id(x) for x in own]
+            getters = (x.fget for x in own if type(x) is property)
+            self.has_foreign_parts |= not all(map(comes_from_library, filter(None, getters)))
 
     def _add_named(self, named: dict[Any, Any]) -> None:
         self.facts.append(tuple(named))

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._core.fusing import runs_own_code
 from .recorder import Recorder
+from .seams import Seams
 from .tape import Source
 
 _NO_HOOKS = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
@@ -19,6 +20,12 @@ def shallow(module: nn.Module) -> Any:
     vars(copy).update(own)
     for name in ("_parameters", "_buffers", "_modules"):
         vars(copy)[name] = own[name].copy()
+    return copy
+
+
+def without_hooks(module: nn.Module) -> Any:
+    copy = shallow(module)
+    vars(copy).update(_NO_HOOKS, _compiled_call_impl=None)
     return copy
 
 
@@ -45,11 +52,9 @@ class RecordedTwin:
 
     recorder: Recorder
 
-    def __init__(
-        self, model: nn.Module, adjust: Callable[[Any], None], is_idle: Callable[[Any], bool]
-    ) -> None:
-        """`adjust` is given each copied module, and `is_idle` picks out hooks that do nothing."""
-        self._adjust, self._is_idle, self._copies = adjust, is_idle, list[nn.Module]()
+    def __init__(self, model: nn.Module, seams: Seams, is_wary: bool) -> None:
+        self._adjust, self._is_idle, self._is_wary = seams.adjust, seams.is_idle, is_wary
+        self._copies: list[nn.Module] = []
         self.model, _ = self._outer(model, "")
 
     def close(self) -> None:
@@ -59,13 +64,14 @@ class RecordedTwin:
 
     def _copy(self, module: nn.Module) -> tuple[Any, str | None]:
         """Also why it is refused."""
-        copy, fault = shallow(module), None
+        copy, fault = without_hooks(module), None
         own = vars(copy)
         if not runs_own_code(module, self._is_idle) or module._compiled_call_impl is not None:
             fault = f"a hook or another forward is on its {type(module).__name__}"
             own.pop("forward", None)
-        own.update(_NO_HOOKS, _compiled_call_impl=None)
         self._adjust(copy)
+        if self._is_wary:
+            own["forward"] = partial(self._call_watching, own, copy.forward)
         self._copies.append(copy)
         return copy, fault
 
@@ -93,6 +99,18 @@ class RecordedTwin:
                 has_layers |= has_own
         vars(copy)["forward"] = partial(self._call_outer, path, copy.forward, fault, has_layers)
         return copy, has_layers
+
+    def _call_watching(
+        self, own: dict[str, Any], forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def state() -> list[Any]:
+            return [(k, len(v) if type(v) in (list, set, dict) else id(v)) for k, v in own.items()]
+
+        held, before = list(own.values()), state()
+        result = forward(*args, **kwargs)
+        if held and state() != before:  # What is held keeps its id.
+            self.recorder.take_liberty("it changes its own attributes")
+        return result
 
     def _call_layer(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.recorder.is_in_region:

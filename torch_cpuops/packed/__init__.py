@@ -48,6 +48,7 @@ from .conversion import put_layer as put_layer
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
 from .curves import Curve as Curve
+from .dense_experts import DenseExperts as DenseExperts
 from .dense_loading import accept_blocks as accept_blocks
 from .embedding import EmbeddingKind as EmbeddingKind
 from .finite import is_finite as is_finite

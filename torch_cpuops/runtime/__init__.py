@@ -4,6 +4,7 @@ It never imports transformers.
 """
 
 from .advancing import Rectangle as Rectangle
+from .advancing import padding_ends as padding_ends
 from .engine import Engine as Engine
 from .failures import void as void
 from .failures import voiding as voiding

@@ -10,8 +10,7 @@ from torch import Tensor
 from ..graph import KeyValues, Part, Program, States
 from .rooms import Rooms
 
-# Of one native call: bounds a long prompt's activations, and how long Ctrl-C waits.
-_MOST_ROWS = 1024
+TOKENS_PER_STEP = 1024  # bounds the activations, and how long answers and Ctrl-C wait for a prompt
 
 
 class Rectangle(NamedTuple):
@@ -50,7 +49,7 @@ def advance_in_pieces(
     dtypes: tuple[torch.dtype, torch.dtype],
 ) -> Tensor:
     """From `[B, T]` tokens and `[B, T, width]` inputs to `[B, kept, width]`."""
-    batch, length = whole.batch, max(_MOST_ROWS // whole.batch, 1)
+    batch, length = whole.batch, max(TOKENS_PER_STEP // whole.batch, 1)
     if length < whole.tokens and any(getattr(x, "record_past", False) for x in whole.layers):
         length = whole.tokens  # A rollback counts from the call's end.
     results = []
@@ -91,7 +90,7 @@ def _part(program: Program, rectangle: Rectangle, dtype: torch.dtype) -> Part:
     layers, batch, tokens, *_ = rectangle
     part = Part(*rectangle[1:], [], [], [], [])
     like, caches, firsts = (
-        torch.empty(batch, 0, dtype=dtype, device="cpu"),
+        torch.empty(batch, 0, dtype=dtype),
         part.caches,
         part.firsts,
     )
@@ -122,3 +121,12 @@ def _add_states(part: Part, layer: Any, cache: States, like: Tensor) -> None:
     part.caches.extend((conv_state, state))
     part.firsts.append(0)
     part.counts.append(layer.cumulative_length_linear)
+
+
+def padding_ends(mask: Any, batch: int, positions: int) -> Tensor | None:
+    """Each sequence's first position, or None unless the mask is left padding."""
+    if not isinstance(mask, Tensor) or mask.shape != (batch, positions):
+        return None
+    is_real = mask != 0
+    starts = positions - is_real.sum(1)
+    return starts if torch.equal(is_real, torch.arange(positions) >= starts[:, None]) else None

@@ -15,7 +15,6 @@ from .failures import voiding
 from .protocols import Cache, Plan
 from .rooms import Rooms
 
-TOKENS_PER_STEP = 1024  # bounds the activations, and how long answers and Ctrl-C wait for a prompt
 _MOST_SNAPSHOTS = 8
 
 Snapshot = dict[int, Any]  # by index, the layers that cannot be rewound; never written
@@ -123,7 +122,7 @@ class Conversation:
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def advance(plan: Plan, chunks: Sequence[tuple[list[int], Conversation]]) -> Tensor:
+def step_turns(plan: Plan, chunks: Sequence[tuple[list[int], Conversation]]) -> Tensor:
     """One step of the plan, with the snapshots that fall due."""
     with torch.inference_mode(False), torch.no_grad():
         with voiding([turn.cache for _, turn in chunks]):

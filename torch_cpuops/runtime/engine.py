@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .conversation import TOKENS_PER_STEP, Conversation, advance
+from .advancing import TOKENS_PER_STEP
+from .conversation import Conversation, step_turns
 from .prefixes import Prefixes
 from .protocols import Plan
 from .sampling import Sampling
@@ -70,7 +71,9 @@ class Engine:
         if not chunks:
             return []
         try:
-            logits = advance(self._plan, [(tokens, each.turn) for each, tokens in chunks.items()])
+            logits = step_turns(
+                self._plan, [(tokens, each.turn) for each, tokens in chunks.items()]
+            )
             for request, row in zip(chunks, logits, strict=True):
                 turn, history = request.turn, request.turn.tokens
                 if turn.computed == len(history):
@@ -91,7 +94,8 @@ class Engine:
         for request in self.requests:
             if request not in chunks and room > 0:
                 # Rotary angles may depend on a step's last position, and a cut would move that.
-                most = room if self._plan.is_repeatable else request.turn.prompt_length
+                length = request.turn.prompt_length
+                most = room if length <= self._plan.repeatable_length else length
                 chunks[request] = request.turn.next_chunk(most)
                 room -= len(chunks[request])
         return chunks

@@ -24,7 +24,7 @@ class Fingerprint:
         self._rows: dict[tuple[int, int], int] = {}  # by table and token
 
     def fits(self, plan: Plan, tokens: Iterable[int]) -> bool:
-        if not (plan.is_repeatable and plan.signature is self._signature):
+        if not (plan.repeatable_length and plan.signature is self._signature):
             return False
         distinct = list(set(tokens))
         for index, table in enumerate(plan.embeddings if distinct else ()):

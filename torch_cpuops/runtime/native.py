@@ -60,8 +60,10 @@ class NativePlan:
         return bool(self._whole or self._layers)
 
     @property
-    def is_repeatable(self) -> bool:
-        return self._whole is not None and self._tables.are_fixed
+    def repeatable_length(self) -> int:
+        # A cache gives its first layer's length as its own.
+        is_counted = self._whole and any(cache.layer == 0 for cache in self._whole.program.caches)
+        return self._tables.fixed_length if is_counted else 0
 
     @property
     def position_tables(self) -> list[Tensor]:
@@ -88,31 +90,41 @@ class NativePlan:
         """From one program, if there is one. Without `positions` they follow the cache."""
         if self._whole is None or not can_advance(self._whole.program, call):
             return None
+        tokens = self._renumbered(tokens.long())
         program, dtypes = self._whole.program, (self._dtype, self._whole.match.dtype)
         if call.tokens == 1:
             now = [call.past] if positions is None else positions[:, 0].tolist()
             inputs = self._tables.of_step(tuple(now * (call.batch // len(now))))
-            return advance(program, tokens[:, 0].long(), inputs, [call], dtypes)[:, None]
+            return advance(program, tokens[:, 0], inputs, [call], dtypes)[:, None]
         if positions is None:
-            positions = torch.arange(call.past, call.past + call.tokens, device="cpu")[None]
+            positions = torch.arange(call.past, call.past + call.tokens)[None]
         inputs = [table.expand(call.batch, -1, -1) for table in self._tables(positions)]
-        return advance_in_pieces(program, tokens.long(), inputs, call, dtypes)
+        return advance_in_pieces(program, tokens, inputs, call, dtypes)
 
     def ragged_logits(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor | None:
         """As `Plan.step`, if one call of one program can take all the chunks."""
         calls = [
             Rectangle(c.layers, 1, len(x), int(c.get_seq_length()), None, 1) for x, c in chunks
         ]
-        whole = self._whole
-        if not (whole and self.is_repeatable and all(can_advance(whole.program, c) for c in calls)):
+        whole, is_fixed = (
+            self._whole,
+            max(c.past + c.tokens for c in calls) <= self.repeatable_length,
+        )
+        if not (whole and is_fixed and all(can_advance(whole.program, c) for c in calls)):
             return None
-        tokens = torch.tensor([token for own, _ in chunks for token in own], device="cpu")
+        tokens = self._renumbered(torch.tensor([token for own, _ in chunks for token in own]))
         positions = tuple(each for c in calls for each in range(c.past, c.past + c.tokens))
         if len(positions) == len(calls):
             inputs = self._tables.of_step(positions)
         else:
-            inputs = [table[0] for table in self._tables(torch.tensor([positions], device="cpu"))]
+            inputs = [table[0] for table in self._tables(torch.tensor([positions]))]
         return advance(whole.program, tokens, inputs, calls, (self._dtype, whole.match.dtype))
+
+    def _renumbered(self, tokens: Tensor) -> Tensor:
+        numbers = self._whole.match.renumbering if self._whole else None
+        return (
+            tokens if numbers is None else numbers.index_select(0, tokens.flatten()).view_as(tokens)
+        )
 
     def with_native_layers(self, call: Rectangle) -> Any:
         """The model for this call, with a program in place of each layer that has one."""
@@ -129,7 +141,7 @@ class NativePlan:
             if x.size(1) != call.tokens:  # The model has dropped or added some.
                 return self.model.get_submodule(name)(*args, **kwargs)
             if type(x) is not Tensor:  # such as a sharded layer's pending result, without memory
-                x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
+                x = torch.empty(x.shape, dtype=x.dtype).copy_(x)
             inputs.append(x.expand(call.batch, *x.shape[1:]).flatten(2))
         whole = call._replace(kept=call.tokens)
         out = advance_in_pieces(program, None, inputs, whole, (self._dtype, match.dtype))
@@ -142,5 +154,7 @@ def _require_kernels(model: Any) -> None:
         raise NotEquivalent("the kernels are off, or its device or dtype has none")
     if torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack():
         raise NotEquivalent("autocast or a dispatch mode wants to see each op")
+    if torch.get_default_device().type != "cpu":
+        raise NotEquivalent("the default device is not the CPU")
     if are_hooks_global():
         raise NotEquivalent("a global hook wants to see each module")

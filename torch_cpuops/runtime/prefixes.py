@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from .conversation import TOKENS_PER_STEP, Conversation, advance
+from .advancing import TOKENS_PER_STEP
+from .conversation import Conversation, step_turns
 from .fingerprint import Fingerprint
 from .protocols import Cache, Plan
 from .rooms import check_cache_dtype
@@ -47,7 +48,7 @@ class Prefixes(ABC):
         turn = self.begin(prompt, plan)
         try:
             while turn.stops:
-                advance(plan, [(turn.next_chunk(TOKENS_PER_STEP), turn)])
+                step_turns(plan, [(turn.next_chunk(TOKENS_PER_STEP), turn)])
             yield turn
         finally:
             self.end(turn, plan)
@@ -57,8 +58,10 @@ class Prefixes(ABC):
     def begin(self, prompt: list[int], plan: Plan) -> Conversation:
         """A turn whose cache holds the longest start of `prompt` that is known."""
         turn, self.reused = Conversation(self._new_cache(plan, self.dtype), prompt), 0
-        if not (self.max_bytes and plan.is_repeatable):
+        if not (self.max_bytes and plan.repeatable_length):
             self.clear()
+            return turn
+        if len(prompt) > plan.repeatable_length:
             return turn
         now = Fingerprint(plan, self._new_cache(plan, torch.float32))  # which cannot overflow
         with self._lock:
@@ -92,6 +95,8 @@ class Prefixes(ABC):
         """Keeps the turn, unless the model changed or the cache was cleared during it."""
         with self._lock:
             if self._fingerprint is None or turn.era is not self._fingerprint:
+                return
+            if turn.computed > plan.repeatable_length > 0:
                 return
             turn.settle(self.max_bytes)
             if not self._fingerprint.fits(plan, turn.tokens):

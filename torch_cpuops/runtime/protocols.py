@@ -17,8 +17,8 @@ class Cache(Protocol):
 
 class Plan(Protocol):
     @property
-    def is_repeatable(self) -> bool:
-        """Whether a token's states depend on nothing but the weights and the tokens up to it."""
+    def repeatable_length(self) -> int:
+        """Up to which a token's states depend only on the weights and the tokens before it."""
 
     @property
     def signature(self) -> object:

@@ -86,6 +86,8 @@ class Rooms:
         # A batch's step takes longer, so that a copy counts for less and its memory for more.
         spare = max((needed - first) // 8, _SPARE_FOR_ONE_ROW // max(batch, 1) ** 2)
         if self.window is not None:
+            if needed - first > 2 * self.window + _SPARE_BESIDE_A_WINDOW and self.kept_from is None:
+                return 0  # So the step after a prompt lets go of it.
             spare = min(spare, max(self.window // 8, _SPARE_BESIDE_A_WINDOW))
         return min(spare, self.limit - needed) if needed <= self.limit else spare
 

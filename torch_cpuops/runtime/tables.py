@@ -4,16 +4,16 @@ They come from the model's own modules. Those make a dozen small calls, so where
 it, they run for many steps at once.
 """
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..graph import Region, Stand, Table, at, mapped, shallow
+from ..graph import FAR, Region, Stand, Table, at, mapped, shallow
 
 _STEPS_AHEAD = 64
-_FAR = 1 << 24  # beyond any context
 
 
 class Tables:
@@ -27,9 +27,8 @@ class Tables:
         }
         self.modules = [module for module, _ in self._calls.values()]
         self._ahead: dict[tuple[int, ...], Sequence[Tensor]] = {}
-        # Whether a position's row is the same whatever other positions are asked for.
-        self.are_fixed = not any(regions[number].liberty for number in self._calls)
-        self.are_fixed = self.are_fixed or self._ignore_the_length()
+        # Up to which a position's row is the same whatever other positions are asked for.
+        self.fixed_length = self._find_fixed_length()
 
     def __call__(self, positions: Tensor) -> list[Tensor]:
         """`[B, T, width]` for each table, from positions `[B, T]`."""
@@ -39,13 +38,14 @@ class Tables:
         """`[B, width]` for each table, from one position for each sequence."""
         if (found := self._ahead.get(positions)) is not None:
             return found
-        now = torch.tensor(positions, device="cpu")[:, None]
+        now = torch.tensor(positions)[:, None]
+        ahead = min(self.fixed_length - max(positions), _STEPS_AHEAD)
         try:
-            tables = self(now + torch.arange(_STEPS_AHEAD if self.are_fixed else 1, device="cpu"))
+            tables = self(now + torch.arange(max(ahead, 1)))
         except IndexError:  # A learned table ends.
             tables = self(now)
         steps = list(zip(*(table.unbind(1) for table in tables), strict=True)) or [()]
-        if self.are_fixed:
+        if ahead > 0:
             self._ahead = {tuple(p + i for p in positions): rows for i, rows in enumerate(steps)}
         return steps[0]
 
@@ -65,15 +65,25 @@ class Tables:
         found = (at(results[table.region], table.path) for table in self._tables)
         return [each.reshape(*positions.shape, -1) for each in found]
 
-    def _ignore_the_length(self) -> bool:
-        """On copies, since such a module remembers the longest length that it has seen."""
-        calls = {
-            number: (_with_own_buffers(module), call)
-            for number, (module, call) in self._calls.items()
-        }
-        near, far = (torch.tensor([[1, 7, last]], device="cpu") for last in (8, _FAR))
-        pairs = zip(self._run(calls, near), self._run(calls, far), strict=True)
-        return all(torch.equal(a[:, :2], b[:, :2]) for a, b in pairs)
+    def _find_fixed_length(self) -> int:
+        def row_beside(other: int) -> list[Tensor] | None:
+            """On copies, since such a module remembers the longest length that it has seen."""
+            calls = {
+                n: (_with_own_buffers(module), call) for n, (module, call) in self._calls.items()
+            }
+            try:
+                return [table[:, 0] for table in self._run(calls, torch.tensor([[1, other]]))]
+            except IndexError:
+                return None
+
+        def differs(other: int) -> bool:
+            found = row_beside(other)
+            return found is not None and not all(map(torch.equal, found, expected))
+
+        expected = row_beside(1) or []
+        if differs(0):
+            return 0
+        return bisect.bisect_left(range(FAR), True, key=differs) if differs(FAR) else FAR
 
 
 def _with_own_buffers(module: nn.Module) -> nn.Module:

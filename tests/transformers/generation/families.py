@@ -38,6 +38,23 @@ _GEMMA4 = {
     "vocab_size_per_layer_input": 256,
     "final_logit_softcapping": 3.0,
 }
+_SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * _WINDOWS["layer_types"],
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+}
+_VISION = {"hidden_size": 32, "intermediate_size": 32}
+_SIGLIP = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_FOR_IMAGES = {
+    "qwen3_5": {"vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}},
+    "gemma3": {
+        "vision_config": _VISION | _SIGLIP,
+        "mm_tokens_per_image": 4,
+        "image_token_index": 256,
+    },
+    "gemma4": {"image_token_id": 7},
+}
 
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -53,12 +70,7 @@ FAMILIES = {
         {**_WINDOWS, "head_dim": 16, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 3.0},
     ),
     "gemma3": ("gemma3_text", {**_WINDOWS, "head_dim": 16, "query_pre_attn_scalar": 12}),
-    "gemma4, shared keys": (
-        "gemma4_text",
-        _GEMMA4
-        | {"num_hidden_layers": 4, "layer_types": 2 * _WINDOWS["layer_types"]}
-        | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32},
-    ),
+    "gemma4, shared keys": ("gemma4_text", _GEMMA4 | _SHARED_KEYS),
     "gemma4, experts": (
         "gemma4_text",
         _GEMMA4
@@ -66,6 +78,8 @@ FAMILIES = {
         | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
         | {"num_global_key_value_heads": 1},
     ),
+    "gemma3 for images": ("gemma3", {**_WINDOWS, "head_dim": 16}),
+    "gemma4 for images": ("gemma4", _GEMMA4 | _SHARED_KEYS),
     "phi3": ("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "olmo2": ("olmo2", {}),
@@ -95,9 +109,8 @@ def stock_model(kind, settings):
     """With weights that make every part move the logits."""
     torch.manual_seed(0)
     settings, auto = COMMON | settings, transformers.AutoModelForCausalLM
-    if kind == "qwen3_5":
-        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-        settings = {"text_config": settings, "vision_config": vision | {"out_hidden_size": 64}}
+    if kind in _FOR_IMAGES:
+        settings = {"text_config": settings, **_FOR_IMAGES[kind]}
         auto = transformers.AutoModelForImageTextToText
     model = auto.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
     return randomized(model)

@@ -127,7 +127,7 @@ def test_the_report_names_the_cause():
     assert left.name == "model.layers.1"
     assert left.detail == "a hook or another forward is on its PackedLinear"
     (left,) = describe_plan(pair("llama")[1]).left
-    assert "load_gguf, quantize or fuse" in left.detail
+    assert "call fuse" in left.detail
 
 
 @pytest.mark.parametrize("is_renumbered", [False, True])

@@ -9,7 +9,7 @@ import torch
 import torch_cpuops as cpuops
 from tests.support import assert_same_bits, threads
 from torch_cpuops.runtime import advancing
-from torch_cpuops.transformers import describe_plan
+from torch_cpuops.transformers import describe_plan, growing_cache
 
 from .families import FAMILIES, WINDOW, family_pair, packed_pair, stock_model
 from .models import answer, assert_alike, planned, prompt
@@ -41,7 +41,7 @@ def test_a_second_turn_has_the_bits_of_any_batch_threads_and_cut(name, monkeypat
     with threads(1):
         _, warm = answer(prefixes, second)
     assert prefixes.reused == 23
-    monkeypatch.setattr(advancing, "_MOST_ROWS", 10)
+    monkeypatch.setattr(advancing, "TOKENS_PER_STEP", 10)
     batch = torch.cat([torch.cat([prompt(3), second], dim=1), prompt(32, seed=2)])
     mask = (torch.arange(32) >= torch.tensor([[3], [0]])).long()
     with threads(3):
@@ -111,14 +111,14 @@ def test_what_is_not_matched_runs_as_modules(kind, settings, reason, calls):
     ],
     ids=["dynamic", "longrope"],
 )
-def test_angles_that_depend_on_the_length_are_never_reused(rope):
+def test_angles_that_depend_on_the_length_are_reused_only_before_they_change(rope):
     settings = {"max_position_embeddings": 16, "rope_parameters": rope | {"rope_theta": 100.0}}
     model, stock = packed_pair(stock_model("llama", settings))
     assert_planned_as_stock(model, stock)
     prefixes = cpuops.PrefixCache(model)
-    for length in (12, 20):
+    for length, reused in [(8, 0), (10, 8), (15, 10), (20, 0), (22, 0)]:
         assert_alike(answer(prefixes, prompt(length)), answer(stock, prompt(length)))
-        assert prefixes.reused == 0
+        assert prefixes.reused == reused
 
 
 def test_a_learned_table_of_positions_serves_to_its_end():
@@ -136,3 +136,43 @@ def test_a_write_to_one_row_of_a_dense_table_of_positions_empties_the_prefixes()
     model.transformer.wpe.weight.data[9] *= 2
     assert_same_bits(answer(prefixes, prompt(20)), answer(model, prompt(20)))
     assert prefixes.reused == 0
+
+
+@pytest.mark.parametrize(("name", "token"), [("gemma3 for images", 256), ("gemma4 for images", 7)])
+def test_an_images_placeholder_takes_the_row_that_the_model_gives_it(name, token):
+    (model, stock), inputs = family_pair(name), prompt(9).index_fill(1, torch.tensor(4), token)
+    with planned() as counts:
+        assert_alike(answer(model, inputs), answer(stock, inputs))
+    assert counts.calls == 4
+
+
+@pytest.mark.parametrize("implementation", ["hybrid", "dynamic"])
+def test_the_prefix_cache_serves_a_configuration_that_names_a_dynamic_cache(implementation):
+    prefixes = cpuops.PrefixCache(copy.deepcopy(family_pair("gemma3")[0]))
+    prefixes.model.generation_config.cache_implementation = implementation
+    answer(prefixes, answer(prefixes, prompt(20))[0])
+    assert prefixes.reused == 23
+
+
+def test_a_window_lets_go_of_a_long_prompt():
+    model = family_pair("mistral")[0]
+    answer(model, prompt(300), 2, cache=(cache := growing_cache(model.config)))
+    assert all(room.size(2) <= WINDOW + 16 for layer in cache.layers for room in layer.rooms)
+
+
+def test_a_model_without_its_first_layer():
+    model, stock = map(copy.deepcopy, family_pair("llama"))
+    del model.model.layers[0], stock.model.layers[0]
+    assert_alike(answer(cpuops.PrefixCache(model), prompt(9)), answer(stock, prompt(9)))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "mixtral"])
+def test_dense_experts_are_named_and_their_state_dict_loads_into_packed_ones(name):
+    model, stock = copy.deepcopy(family_pair(name)[0]), copy.deepcopy(family_pair(name)[1])
+    for key, weight in stock.named_parameters():
+        weight.data = weight.flip(0) if "experts" in key else weight.data
+    stored = copy.deepcopy(stock)
+    cpuops.quantize(stored, "Q8_0", skip=["*experts"], activations="float")
+    assert {entry.detail for entry in describe_plan(stored).left} == {"its experts are not packed"}
+    model.load_state_dict(stored.state_dict())
+    assert_planned_as_stock(model, stock)

@@ -87,7 +87,7 @@ def test_bits_depend_on_no_threads_batch_or_cut(name, dtype, monkeypatch):
     with threads(5), planned() as counts:
         assert torch.equal(answer(model, inputs[1:, 30:])[1], alone)
     assert counts.waits > 0
-    monkeypatch.setattr(advancing, "_MOST_ROWS", 46)
+    monkeypatch.setattr(advancing, "TOKENS_PER_STEP", 46)
     with planned() as counts:
         assert torch.equal(answer(model, inputs, attention_mask=mask)[1][1:], alone)
     assert counts.calls == 14 + 3

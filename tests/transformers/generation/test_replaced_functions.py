@@ -1,7 +1,9 @@
 """Code that a library replaces, after the plan was built, is what `generate` computes."""
 
 import copy
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma2 import modeling_gemma2 as gemma2
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
+from transformers.models.smollm3 import modeling_smollm3 as smollm3
 
 from torch_cpuops.graph import reading
 from torch_cpuops.transformers import describe_plan
@@ -36,6 +39,26 @@ def for_one_token(stock):
     return lambda self, x: stock(self, x) * (2 if x.size(1) == 1 else 1)
 
 
+def on_long_prompts(stock):
+    return lambda self, x: stock(self, x) * (2 if x.size(0) * x.shape[1] > 8 else 1)
+
+
+def on_the_last_keys(stock):
+    return lambda q, k, v, **options: stock(q, k[:, :, -9:], v[:, :, -9:], **options)
+
+
+def for_three_calls(stock):
+    def replaced(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return stock(self, x) * (2 if self.calls < 4 else 1)
+
+    return replaced
+
+
+def by_the_length(stock):
+    return lambda self, x, position_ids: stock(self, x, position_ids * 9 / position_ids.max() * 3)
+
+
 def in_one_layer(stock):
     return lambda self, *a, **k: (doubled(stock) if self.layer_idx else stock)(self, *a, **k)
 
@@ -45,7 +68,7 @@ def sharper_in_one_layer(stock):
 
 
 def near_only(_):
-    return lambda batch, head, query, key: (key <= query) & ((query - key < 3) | (key == 0))
+    return lambda batch, head, query, key: (key <= query) & ((key < 6) | (key > 7))
 
 
 def with_doubled_values(stock):
@@ -60,9 +83,13 @@ REPLACEMENTS = {
     "attention": ("llama", llama.LlamaAttention, "forward", in_one_layer, 2),
     "activation": ("llama", F, "silu", lambda _: torch.sin, 0),
     "a branch on the shape": ("llama", llama.LlamaMLP, "forward", for_one_token, 0),
+    "a branch on the length": ("llama", llama.LlamaMLP, "forward", on_long_prompts, 0),
+    "a counter": ("smollm3", smollm3.SmolLM3MLP, "forward", for_three_calls, 0),
+    "angles": ("llama", llama.LlamaRotaryEmbedding, "forward", by_the_length, 2),
+    "a few keys": ("llama", F, "scaled_dot_product_attention", on_the_last_keys, 0),
     "torch's attention": ("llama", F, "scaled_dot_product_attention", doubled, 0),
     "repeated heads": ("gemma2", gemma2, "repeat_kv", doubled, 0),
-    "eager attention": ("gemma2", gemma2, "eager_attention_forward", sharper_in_one_layer, 1),
+    "eager attention": ("gemma2", gemma2, "eager_attention_forward", sharper_in_one_layer, 0),
     "mask": ("gemma2", masking_utils, "causal_mask_function", near_only, 0),
     "cache": ("llama", transformers.DynamicCache, "update", with_doubled_values, 0),
     "delta rule": ("qwen3_5", qwen3_5, "torch_recurrent_gated_delta_rule", doubled, 1),
@@ -70,7 +97,7 @@ REPLACEMENTS = {
 
 
 def assert_follows(name, change, native_layers):
-    model, stock = family_pair(name)
+    model, stock = map(copy.deepcopy, family_pair(name))
     before = answer(model, prompt(9))
     change()
     with planned() as counts:
@@ -95,7 +122,7 @@ def test_sdpa_registered_anew(monkeypatch):
     monkeypatch.undo()
     try:
         assert_follows("llama", lambda: ALL_ATTENTION_FUNCTIONS.update(sdpa=replaced), 0)
-        assert "softmax attention" in describe_plan(family_pair("llama")[0]).left[0].detail
+        assert "its attention function" in describe_plan(family_pair("llama")[0]).left[0].detail
     finally:
         del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
@@ -104,6 +131,12 @@ def test_a_replacement_with_a_switch_of_its_own(monkeypatch):
     stock, factor = llama.LlamaMLP.forward, [1.0]
     monkeypatch.setattr(llama.LlamaMLP, "forward", lambda self, x: factor[0] * stock(self, x))
     assert_follows("llama", lambda: factor.insert(0, 3.0), 2)
+
+
+def test_a_new_attribute_of_a_class(monkeypatch):
+    scaling = property(lambda _: 1.0)
+    change = partial(monkeypatch.setattr, llama.LlamaAttention, "scaling", scaling, raising=False)
+    assert_follows("llama", change, 2)
 
 
 def test_a_replacement_that_logs_sees_every_step(monkeypatch):
@@ -130,6 +163,8 @@ def test_only_a_changed_model_is_recorded_again(monkeypatch):
         (lambda m: setattr(m.model.norm, "weight", torch.nn.Parameter(-m.model.norm.weight)), 1),
         (lambda m: setattr(m.config, "logits_scaling", 2.0), 2),
         (lambda m: setattr(m.model.layers[1], "residual_multiplier", 1.0), 3),
+        (lambda m: setattr(m.model.layers[1], "residual_multiplier", np.float64(0.5)), 4),
+        (lambda m: setattr(m.model.layers[1], "residual_multiplier", np.float64(0.7)), 5),
     ]:
         change(model), change(stock)
         assert_alike(answer(model, prompt(9)), answer(stock, prompt(9)))

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..builder import Builder
+from ..islands import Island, only_moves
 from ..places import last_axis_rows
-from ..probes import NotEquivalent
+from ..probes import FAR, NotEquivalent
 from ..steps import Activate, Embed, Matrix, Project, Span
 from ..tape import Node, Source, Value
+
+_MOST_PLACEHOLDERS = 16
 
 
 def match_product(builder: Builder, value: Value) -> Tensor | None:
@@ -35,10 +39,27 @@ def match_embedding(builder: Builder, value: Value) -> Tensor | None:
     tokens = builder.region.arguments.get((0, 0))
     if builder.region.number or tokens is None:
         raise NotEquivalent("it looks values up in a table of its own")
-    rows = builder.rows_moved_to(indices, tokens)
+    renumbering = _renumbering(indices, tokens, table.outputs)
+    builder.renumbering.append(renumbering)
+    rows = builder.rows_moved_to(indices if renumbering is None else tokens, tokens)
     if rows.numel() != builder.rows:
         raise NotEquivalent("it looks each token up more than once")
     return builder.result(Embed(table), rows[..., None].expand(value.shape))
+
+
+def _renumbering(indices: Value, tokens: Value, count: int) -> Tensor | None:
+    """Each token's index, for a model that looks up another row for an image's placeholder."""
+    island = Island([indices], [tokens])
+    if all(map(only_moves, island.nodes)):
+        return None
+    every = torch.arange(max([count, *(n for n in island.numbers(int) if n < FAR)]) + 1)
+    found = [island.run({tokens: x}) for x in (every[None], every.flip(0)[:, None])]
+    numbers, flipped = (each[0].flatten() if each else every[:0] for each in found)
+    if len(numbers) != len(every) or not torch.equal(numbers, flipped.flip(0)):
+        raise NotEquivalent("it computes with the tokens' numbers")
+    if indices.shape != tokens.shape or int((numbers != every).sum()) > _MOST_PLACEHOLDERS:
+        raise NotEquivalent("it computes with the tokens' numbers")
+    return numbers.long()
 
 
 def token_rows(builder: Builder, x: Value) -> Span:

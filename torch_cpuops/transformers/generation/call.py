@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...runtime import padding_ends
 from .caches import is_known
 
 _POSITIONAL = (
@@ -43,6 +44,9 @@ class Call:
             names.append("cache_implementation")
         if names:
             return f"generate has {names[0]}={self[names[0]]!r}"
+        mask = self["attention_mask"]
+        if getattr(mask, "ndim", 0) == 2 and padding_ends(mask, *mask.shape) is None:
+            return "its attention_mask is not left padding"
         cache = DynamicCache(config=self.model.config) if self.cache is None else self.cache
         return None if is_known(cache) else "the plan cannot advance its kind of cache"
 

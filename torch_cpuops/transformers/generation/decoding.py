@@ -54,7 +54,7 @@ def decode(
     embeds, positions = kwargs.get("inputs_embeds"), kwargs.get("position_ids")
     length = (embeds if embeds is not None and is_first else input_ids).size(1)
     new = length - (0 if kwargs.get("cache") is None else int(kwargs["cache"].get_seq_length()))
-    if new > 0 and not prepares_itself and _counts_to(length, positions):
+    if follows := new > 0 and not prepares_itself and _counts_to(length, positions):
         del kwargs["position_ids"]  # They follow from the cache, with no upkeep.
     inputs = prepare(input_ids, next_sequence_length=new, is_first_iteration=is_first, **kwargs)
 
@@ -82,6 +82,9 @@ def decode(
         kwargs["cache"] = out.get("cache", kwargs.get("cache"))
         if is_done.all():
             break
+        if follows and kwargs["cache"].get_seq_length() != length:  # Its first layer is unused.
+            kwargs["position_ids"] = positions
+        follows = False
         if (mask := kwargs.get("attention_mask")) is not None:
             kwargs["attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
         if (positions := kwargs.get("position_ids")) is not None:

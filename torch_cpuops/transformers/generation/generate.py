@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...graph import NotEquivalent
+from ...graph import NotEquivalent, without_hooks
 from ...models import Entry, Replacement, Report, installed
 from ...runtime import void, voiding
 from .caches import give_back, is_known, lend
@@ -72,7 +72,7 @@ def plan_of(model: Any, replacement: Replacement | None = None) -> Plan | None:
 
 def _plan_of(model: Any, replacement: Replacement | None = None) -> Plan:
     if not isinstance(replacement or installed(model), PlannedGenerate):
-        raise NotEquivalent("it is no causal LM from load_gguf, quantize or fuse")
+        raise NotEquivalent("its generate is not ours: call fuse on a causal LM, as quantize does")
     return Plan(model)
 
 
@@ -109,9 +109,8 @@ def _twin(model: Any, forward: "_Steps") -> Iterator[Any]:
     """It has no hooks, since the plan calls the model itself if that has any."""
     from .decoding import with_our_sampler
 
-    no_hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
-    own = no_hooks | {"_compiled_call_impl": None, "forward": forward}
-    twin = _with_attributes(type(model), vars(model) | own)
+    twin = without_hooks(model)
+    twin.forward = forward
     if processors := getattr(twin, "_get_logits_processor", None):  # beams and drafts use it too
         twin._get_logits_processor = lambda *a, **k: with_our_sampler(processors(*a, **k))
     try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...graph import NotEquivalent
-from ...runtime import NativePlan, Rectangle
+from ...runtime import NativePlan, Rectangle, padding_ends
 
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -84,7 +84,7 @@ def _rectangle(
         return None
     batch, tokens = given.shape[:2]
     past = int(cache.get_seq_length())
-    starts = None if attention_mask is None else _starts(attention_mask, batch, past + tokens)
+    starts = None if attention_mask is None else padding_ends(attention_mask, batch, past + tokens)
     if attention_mask is not None and starts is None:
         return None
     return Rectangle(
@@ -93,8 +93,8 @@ def _rectangle(
 
 
 def _is_unset(name: str, value: Any) -> bool:
-    if name == "mm_token_type_ids" and isinstance(value, Tensor):  # A processor gives it for text.
-        return not value.any()
+    if name == "mm_token_type_ids" and is_only_text(value):
+        return True
     return (
         value is None
         or (value is False and name in _OUTPUTS)
@@ -102,10 +102,6 @@ def _is_unset(name: str, value: Any) -> bool:
     )
 
 
-def _starts(mask: Any, batch: int, positions: int) -> Tensor | None:
-    """None unless the mask is left padding."""
-    if not isinstance(mask, Tensor) or mask.shape != (batch, positions):
-        return None
-    is_real = mask != 0
-    starts = positions - is_real.sum(1)
-    return starts if torch.equal(is_real, torch.arange(positions) >= starts[:, None]) else None
+def is_only_text(token_types: Any) -> bool:
+    """A processor gives them even then."""
+    return isinstance(token_types, Tensor) and not token_types.any()

@@ -13,7 +13,7 @@ from ...runtime import Engine, Prefixes
 from .caches import growing_cache
 from .call import Call, is_stock
 from .generate import generate_with, plan_of
-from .plan import one_by_one
+from .plan import is_only_text, one_by_one
 
 
 class PrefixCache(Prefixes):
@@ -38,6 +38,8 @@ class PrefixCache(Prefixes):
     ) -> Any:
         """See `model.generate`. Batches, beams and assisted decoding run, but share nothing."""
         model = _without_lora_wrapper(self.model)
+        if is_only_text(kwargs.get("mm_token_type_ids")):
+            del kwargs["mm_token_type_ids"]
         call = Call(model, (inputs, generation_config), kwargs)
         if not _is_one_text(call) or call.obstacle() or not (plan := plan_of(model)):
             self.reused = 0
@@ -46,7 +48,7 @@ class PrefixCache(Prefixes):
             # With a warm cache, a model that takes images would shift them as for the last image.
             kwargs["position_ids"] = torch.arange(call.prompt.size(1))[None]
         with self.resume(call.prompt[0].tolist(), plan) as turn:
-            kwargs["cache"] = turn.cache
+            kwargs |= {"cache": turn.cache, "cache_implementation": None}  # It is a dynamic one.
             out = generate_with(model, plan, inputs, generation_config, **kwargs)
             turn.tokens = (out if isinstance(out, Tensor) else out.sequences)[0].tolist()
             if not isinstance(out, Tensor):
@@ -73,7 +75,7 @@ def engine_on(prefixes: PrefixCache) -> Engine:
 class _OwnCode:
     """The steps of a model that has no plan."""
 
-    is_repeatable = False
+    repeatable_length = 0
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -103,7 +105,7 @@ def _is_one_text(call: Call) -> bool:
     return (
         call.is_plain()
         and (pads.isdisjoint(call.prompt[0].tolist()) if mask is None else bool(mask.all()))
-        and call.first("cache", "past_key_values", "position_ids", "cache_implementation") is None
+        and call.first("cache", "past_key_values", "position_ids") is None
         and call["num_return_sequences"] in (None, 1)
         and all(is_stock(method, may_be_a_familys=True) for method in methods)
     )

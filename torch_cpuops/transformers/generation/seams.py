@@ -11,14 +11,14 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...graph import CacheLayer, Recorder, attend, keep_state, state, store
+from ..._core.watching import CodeWatch, comes_from_library, is_all_libraries
+from ...graph import FAR, CacheLayer, Recorder, attend, keep_state, state, store
 from ...models import Replacement
 from ..layers import packed_sequences, sdpa
 from ..layers.delta_net import DeltaNet
 
 _NAME = "cpuops_recording"  # of the attention in a twin's configuration
 _IMPLEMENTATIONS = ("sdpa", "eager")
-_FAR = 1 << 24  # beyond any context
 
 
 class Seams:
@@ -36,13 +36,21 @@ class Seams:
         for name in [name for name, value in own.items() if isinstance(value, Replacement)]:
             if isinstance(replacement := own.pop(name), DeltaNet):
                 own[name] = replacement.bound_to(module)
-        config = own.get("config")
-        if id(config) not in self._configs and hasattr(config, "_attn_implementation"):
+        if hasattr(own.get("config"), "_attn_implementation"):
+            own["config"] = self._twin_of(own["config"])
+        if hasattr(module, "_apply_gate"):  # which packed experts lack
+            own["forward"] = lambda *_, **__: self.recorder.abort("its experts are not packed")
+
+    def _twin_of(self, config: Any) -> Any:
+        if id(config) not in self._configs:
             ours = self._configs[id(config)] = copy.copy(config)
-            # Its setter would reach into the parts, which the model shares.
-            vars(ours).update(_attn_implementation_internal=_NAME, cpuops=(self, config))
-        if id(config) in self._configs:
-            own["config"] = self._configs[id(config)]
+            parts = {
+                k: self._twin_of(v)
+                for k, v in vars(config).items()
+                if v and k in config.sub_configs
+            }
+            vars(ours).update(parts, _attn_implementation_internal=_NAME, cpuops=(self, config))
+        return self._configs[id(config)]
 
     def is_idle(self, hook: Any) -> bool:
         """These act only on arguments with which a call never reaches the plan."""
@@ -60,7 +68,11 @@ class Seams:
 
     def functions(self) -> list[tuple[Any, str]]:
         """Those of other files than a model's own that shape its attention."""
-        masks = "create_causal_mask", "create_sliding_window_causal_mask"
+        masks = (
+            "create_causal_mask",
+            "create_sliding_window_causal_mask",
+            "create_masks_for_generate",
+        )
         return [(sdpa_attention, "sdpa_attention_forward"), *((masking_utils, x) for x in masks)]
 
     def logits(
@@ -69,7 +81,7 @@ class Seams:
         self._layers = self._layers or DynamicCache(config=model.config).layers
         self.recorder, self.cache = recorder, _Cache(recorder, self._layers, past, self._dtype)
         self.windows: dict[int, tuple[Tensor, int | None]] = {}  # by the mask's address
-        mask = torch.ones(len(tokens), past + tokens.size(1), dtype=torch.long, device="cpu")
+        mask = torch.ones(len(tokens), past + tokens.size(1), dtype=torch.long)
         given = {"attention_mask": mask, "position_ids": positions, "cache": self.cache}
         try:
             return model(input_ids=tokens, use_cache=True, return_dict=True, **given).logits
@@ -135,15 +147,19 @@ def _mask(config: Any, mask_function: Any, local_size: int | None = None, **give
     name, sizes = real._attn_implementation, (given["q_length"], given["kv_length"])
     stock = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask}.get(name)
     dtype = torch.bool if name == "sdpa" else given["dtype"]
-    mask = torch.ones(given["batch_size"], 1, *sizes, dtype=dtype, device="cpu")
-    reach = local_size or _FAR
+    mask = torch.ones(given["batch_size"], 1, *sizes, dtype=dtype)
+    reach = local_size or FAR
     near = [0, 1, 2, 5, reach - 1, reach, reach + 1, 2 * reach + 3]
-    keys = torch.tensor(near, device="cpu")
+    keys = torch.tensor(near)
     queries, zero = keys[:, None], keys[:1]
-    expected = (keys <= queries) & (queries - keys < (local_size or 4 * _FAR))
+    expected = (keys <= queries) & (queries - keys < (local_size or 4 * FAR))
     is_stock = stock is not None and masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name] is stock
     is_plain = is_stock and not seams.recorder.source(given.get("attention_mask"))
-    if is_plain and torch.equal(mask_function(zero, zero, queries, keys), expected):
+    if (
+        is_plain
+        and is_all_libraries(mask_function)
+        and torch.equal(mask_function(zero, zero, queries, keys), expected)
+    ):
         seams.windows[mask.data_ptr()] = mask, local_size
     return mask
 
@@ -165,9 +181,14 @@ def _attention(
         abort("it attends to other keys or values than its cache's")
     files = [sys.modules.get(kind.__module__) for kind in type(module).__mro__]
     file: Any = next((each for each in files if hasattr(each, "eager_attention_forward")), None)
-    mask = None if name == "sdpa" and query.size(2) == 1 else mask
+    mask = None if name == "sdpa" and mask.size(2) == 1 else mask
     function = _interface(file).get_interface(name, file and file.eager_attention_forward)
-    result, _ = function(module, query, key, value, mask, **options)
+    home = (file, "eager_attention_forward") if name == "eager" else seams.functions()[0]
+    # Probes are short, and such code often does something else on a long context.
+    if seams.recorder.is_wary and not (comes_from_library(function) and CodeWatch(*home).holds()):
+        abort("other code has replaced its attention function, or a part of it")
+    with seams.recorder.trusting():
+        result, _ = function(module, query, key, value, mask, **options)
     scale = options.get("scaling") or query.size(3) ** -0.5
     settings = {"scale": scale, "window": window, "softcap": options.get("softcap")}
     settings["sinks"] = options.get("s_aux")

@@ -10,7 +10,7 @@ from ..._core.fusing import may_fuse
 from ..._core.watching import CodeWatch
 from ...graph import NotEquivalent, failure_means, laboratory
 from ...models import identify_curve, is_overridden, own_tensors, twin
-from ...packed import Kind, PackedExperts, PackedTensor, register
+from ...packed import DenseExperts, Kind, PackedExperts, PackedTensor, register
 
 
 @register
@@ -23,8 +23,11 @@ class ExpertsKind(Kind):
         return is_named and any(weight.dim() == 3 for weight in layer.parameters(recurse=False))
 
     def weight_names(self, layer: Any) -> Sequence[str]:
-        matrices = ["gate_up_proj" if _has_gate(layer) else "up_proj", "down_proj"]
-        return [*matrices, *(f"{name}_bias" for name in matrices if _has_bias(layer))]
+        matrices = _layout(layer).names
+        return [
+            *matrices,
+            *(f"{name}_bias" for name in matrices if getattr(layer, "has_bias", False)),
+        ]
 
     def examine(self, layer: Any) -> dict[str, Any]:
         # The module that defines it shows in its globals, which `functools.wraps` leaves alone.
@@ -34,7 +37,7 @@ class ExpertsKind(Kind):
         if not may_fuse(layer, for_good=True):
             raise ValueError("its activation has hooks or a replaced forward, which would be lost")
         watches = [CodeWatch(type(part), "forward") for part in layer.children()]
-        watches += [CodeWatch(type(layer), "_apply_gate")] if _has_gate(layer) else []
+        watches += [CodeWatch(type(layer), "_apply_gate")] if _layout(layer).has_gate else []
         if intruder := next((each.intruder for each in watches if each.intruder), None):
             raise ValueError(f"other code has replaced {intruder}, which would be lost")
         names = self.weight_names(layer)
@@ -51,57 +54,47 @@ class ExpertsKind(Kind):
         return settings | {"is_swapped": is_swapped}
 
     def matrices(self, layer: Any) -> dict[str, Any]:
-        stacks = (getattr(layer, name) for name in self.weight_names(layer)[:2])
-        parts = _parts(layer, *(stack.mT if layer.is_transposed else stack for stack in stacks))
+        parts = _layout(layer).parts(*(getattr(layer, x) for x in self.weight_names(layer)[:2]))
         return {f"{part}_weight": stack for part, stack in parts.items()}
 
     def renamed(self, layer: Any) -> dict[str, Tensor]:
-        if not _has_bias(layer):
-            return {}
-        parts = _parts(layer, *(getattr(layer, name) for name in self.weight_names(layer)[2:]))
+        biases = [getattr(layer, name) for name in self.weight_names(layer)[2:]]
+        parts = _layout(layer).parts(*biases) if biases else {}
         return {f"{part}_bias": bias for part, bias in parts.items()}
 
     def build(self, layer: Any, weights: dict[str, PackedTensor], **settings: Any) -> nn.Module:
-        parts = ("up", "gate") if settings.pop("is_swapped", False) else ("gate", "up")
+        is_swapped = settings.pop("is_swapped", None)  # A saved folder no longer says.
+        parts = ("up", "gate") if is_swapped else ("gate", "up")
         biases = {name: getattr(layer, name, bias) for name, bias in self.renamed(layer).items()}
         for ours, theirs in zip(("gate", "up", "down"), (*parts, "down"), strict=True):
             weight = weights.get(f"{theirs}_weight")
             settings[ours] = None if weight is None else weight.matrix
             settings[f"{ours}_bias"] = biases.get(f"{theirs}_bias")
-        return PackedExperts(dtype=weights["down_weight"].dtype, **settings)
+        experts = PackedExperts(dtype=weights["down_weight"].dtype, **settings)
+        if is_swapped is not None:
+            experts.register_load_state_dict_pre_hook(_layout(layer, is_swapped))
+        return experts
 
     def restore(self, layer: Any) -> None:
         return None
 
 
-def _has_gate(experts: Any) -> bool:
-    return getattr(experts, "has_gate", True)
-
-
-def _has_bias(experts: Any) -> bool:
-    return getattr(experts, "has_bias", False)
-
-
-def _is_interleaved(experts: Any) -> bool:
-    """As its class declares. `_activation_of` proves that."""
-    return not getattr(experts, "is_concatenated", True)
-
-
-def _parts(experts: Any, first: Tensor, down: Tensor) -> dict[str, Tensor]:
-    """Of matrices or biases, whose outputs are axis 1."""
-    if not _has_gate(experts):
-        return {"up": first, "down": down}
-    gate, up = (first[:, ::2], first[:, 1::2]) if _is_interleaved(experts) else first.chunk(2, 1)
-    return {"gate": gate, "up": up, "down": down}
+def _layout(experts: Any, is_swapped: bool = False) -> DenseExperts:
+    """As its class declares. `_activation_of` proves the order of gate and up."""
+    is_interleaved = not getattr(experts, "is_concatenated", True)
+    is_transposed = getattr(experts, "is_transposed", False)
+    return DenseExperts(
+        getattr(experts, "has_gate", True), is_transposed, is_interleaved, is_swapped
+    )
 
 
 def _activation_of(experts: Any) -> tuple[dict[str, Any], bool]:
-    stock = twin(experts)
+    stock, layout = twin(experts), _layout(experts)
 
     def gated(first: Tensor, second: Tensor) -> Tensor:
-        if not _has_gate(experts):
+        if not layout.has_gate:
             return stock.act_fn(first.clone()) * second
-        both = torch.stack([first, second], -1 if _is_interleaved(experts) else -2)
+        both = torch.stack([first, second], -1 if layout.is_interleaved else -2)
         return stock._apply_gate(both.flatten(-2))
 
     try:
@@ -113,7 +106,7 @@ def _activation_of(experts: Any) -> tuple[dict[str, Any], bool]:
     except NotEquivalent as reason:
         raise ValueError(str(reason)) from None
     # Only an activation with a gate takes clamps.
-    is_known = found is not None and (_has_gate(experts) or "alpha" not in found[0])
+    is_known = found is not None and (layout.has_gate or "alpha" not in found[0])
     if found is None or not is_known or is_overridden(experts, "_apply_gate"):
         raise ValueError("its activation has the values of none that packed experts compute")
     return found
