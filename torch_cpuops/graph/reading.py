@@ -35,10 +35,8 @@ class _Recording:
 
     def __init__(self, recorders: list[Recorder], earlier: "_Recording | None") -> None:
         layers = [x for x in recorders[0].constants.values() if type(x) is CacheLayer]
-        self.key = (
-            layers,
-            [(r.name, r.refusal, r.key()) for each in recorders for r in each.regions],
-        )
+        regions = [region for each in recorders for region in each.regions]
+        self.key = layers, [(r.name, r.refusal, _has_state(r) or r.key()) for r in regions]
         self.regions = recorders[0].regions
         if earlier is not None and earlier.key == self.key:
             self.matches: Matches = earlier.matches
@@ -85,7 +83,8 @@ class Reading:
             origins, known = recorders[0].origins, recorders[0].constants
         self._recording, self.regions = recording, recording.regions
         self.signature: object = recording.matches  # the same while the model does the same
-        self.weights = [x for x in origins.values() if isinstance(x, Tensor)]
+        steady = (x for value, x in origins.items() if not _has_state(self.regions[value.region]))
+        self.weights = [x for x in steady if isinstance(x, Tensor)]
         self._constants = Constants(self.regions, known)
         self._layers = [region for region in self.regions[1:] if not is_table(region)]
         self.whole = self._bind(0)
@@ -144,6 +143,11 @@ class Reading:
         except (TypeError, ValueError) as error:
             blueprints.pop(number, None)
             return str(error)
+
+
+def _has_state(region: Region) -> bool:
+    """Such a table changes from call to call, while the model stays the same."""
+    return region.liberty is not None and is_table(region)
 
 
 def _written(steps: list[Step]) -> set[int]:

@@ -174,7 +174,7 @@ class Recorder(TorchFunctionMode):
 
     def _add(self, x: Any, source: Source, node: Node | None) -> Value:
         region, known = self._open[-1]
-        shape, dtype = (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else ((), None)
+        shape, dtype = (tuple(map(int, x.shape)), x.dtype) if isinstance(x, Tensor) else ((), None)
         value = Value(region.number, len(region.values), source, type(x), shape, dtype, node)
         known[id(x)] = value
         region.values.append(value)

@@ -12,8 +12,6 @@ from .state_dicts import matrix_entries
 
 @dataclass(frozen=True)
 class DenseExperts:
-    """Also a hook before `load_state_dict`, which pickles name."""
-
     has_gate: bool
     is_transposed: bool
     is_interleaved: bool
@@ -33,7 +31,7 @@ class DenseExperts:
         gate, up = reversed(halves) if self.is_swapped else halves
         return {"gate": gate, "up": up, "down": down}
 
-    def __call__(self, _: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def pack_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
         for end in ("", "_bias"):
             keys = [prefix + name + end for name in self.names]
             if not all(

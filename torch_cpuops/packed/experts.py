@@ -13,6 +13,7 @@ from . import experts_composite
 from .composite import check_activations
 from .contents import Contents
 from .curves import Curve
+from .dense_experts import DenseExperts
 from .matrix import PackedMatrix, check_is_packed, pack
 from .module import PackedModule, is_placeholder, weight_from_buffers
 from .weight import PackedTensor
@@ -96,6 +97,7 @@ class PackedExperts(PackedModule):
     # peft would take a child or a parameter named `up_proj` for one that an adapter can go on.
     weight_prefixes = {f"{p}_weight": f"{p}_proj." for p in ("gate", "up", "down")}  # noqa: RUF012
     settings = (*Curve._fields, "activations")
+    dense_layout: DenseExperts | None = None  # of the module that `quantize` made it from
 
     def __init__(
         self,
@@ -167,6 +169,8 @@ class PackedExperts(PackedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """peft loads without `strict`, and would drop a dense model's adapters for the experts."""
         *_, error_msgs = rest
+        if self.dense_layout is not None:
+            self.dense_layout.pack_entries(state_dict, prefix)
         own = tuple(prefix + start for start in (*self.weight_prefixes.values(), *BIASES))
 
         def is_filler(value: Any) -> bool:

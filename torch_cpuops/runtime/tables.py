@@ -66,24 +66,25 @@ class Tables:
         return [each.reshape(*positions.shape, -1) for each in found]
 
     def _find_fixed_length(self) -> int:
-        def row_beside(other: int) -> list[Tensor] | None:
-            """On copies, since such a module remembers the longest length that it has seen."""
-            calls = {
-                n: (_with_own_buffers(module), call) for n, (module, call) in self._calls.items()
-            }
+        def row_of_one(*positions: int) -> list[Tensor] | None:
+            """On copies, since a module may remember the longest length that it has seen."""
+            calls = {n: (_with_own_buffers(each), call) for n, (each, call) in self._calls.items()}
             try:
-                return [table[:, 0] for table in self._run(calls, torch.tensor([[1, other]]))]
+                tables = self._run(calls, torch.tensor([positions]))
             except IndexError:
                 return None
+            return [table[:, positions.index(1)] for table in tables]
 
-        def differs(other: int) -> bool:
-            found = row_beside(other)
+        def differs(*positions: int) -> bool:
+            found = row_of_one(*positions)
             return found is not None and not all(map(torch.equal, found, expected))
 
-        expected = row_beside(1) or []
-        if differs(0):
+        expected = row_of_one(1, 1) or []
+        if differs(0, 1):
             return 0
-        return bisect.bisect_left(range(FAR), True, key=differs) if differs(FAR) else FAR
+        if not differs(1, FAR):
+            return FAR
+        return bisect.bisect_left(range(FAR), True, key=lambda last: differs(1, last))
 
 
 def _with_own_buffers(module: nn.Module) -> nn.Module:

@@ -59,6 +59,10 @@ def by_the_length(stock):
     return lambda self, x, position_ids: stock(self, x, position_ids * 9 / position_ids.max() * 3)
 
 
+def from_the_first(stock):
+    return lambda self, x, position_ids: stock(self, x, position_ids - position_ids[:, :1])
+
+
 def in_one_layer(stock):
     return lambda self, *a, **k: (doubled(stock) if self.layer_idx else stock)(self, *a, **k)
 
@@ -86,6 +90,7 @@ REPLACEMENTS = {
     "a branch on the length": ("llama", llama.LlamaMLP, "forward", on_long_prompts, 0),
     "a counter": ("smollm3", smollm3.SmolLM3MLP, "forward", for_three_calls, 0),
     "angles": ("llama", llama.LlamaRotaryEmbedding, "forward", by_the_length, 2),
+    "relative angles": ("llama", llama.LlamaRotaryEmbedding, "forward", from_the_first, 2),
     "a few keys": ("llama", F, "scaled_dot_product_attention", on_the_last_keys, 0),
     "torch's attention": ("llama", F, "scaled_dot_product_attention", doubled, 0),
     "repeated heads": ("gemma2", gemma2, "repeat_kv", doubled, 0),

@@ -100,14 +100,18 @@ def pointwise_sources(value: Value) -> list[Value]:
 
 
 def _is_pointwise(island: Island, x: Value) -> bool:
-    """Whether an element's result is the same beside other elements, and in another shape."""
+    """Whether an element's result is the same beside other elements, and in another shape.
+
+    No step turns a NaN into a number.
+    """
     whole = Noise()([*x.shape[:-1], min(x.shape[-1], 64) + 1])
     part = torch.cat([whole.flatten()[1::2].flip(0), whole.new_tensor([1e3, -1e3])])
     found = [island.run({x: probe}) or [torch.empty(0)] for probe in (whole, part)]
     if [each[0].shape for each in found] != [whole.shape, part.shape]:
         return False
+    keeps_nan = (island.run({x: whole.new_tensor([math.nan])}) or [whole])[0].isnan().all()
     expected = found[0][0].flatten()[1::2].flip(0)
-    return torch.allclose(found[1][0][:-2], expected, rtol=1e-5, atol=1e-7, equal_nan=True)
+    return bool(keeps_nan) and torch.allclose(found[1][0][:-2], expected, 1e-5, 1e-7, True)
 
 
 def _halves(value: Value) -> Iterator[tuple[Value, Value]]:

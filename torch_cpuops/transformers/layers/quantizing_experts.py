@@ -71,8 +71,7 @@ class ExpertsKind(Kind):
             settings[ours] = None if weight is None else weight.matrix
             settings[f"{ours}_bias"] = biases.get(f"{theirs}_bias")
         experts = PackedExperts(dtype=weights["down_weight"].dtype, **settings)
-        if is_swapped is not None:
-            experts.register_load_state_dict_pre_hook(_layout(layer, is_swapped))
+        experts.dense_layout = None if is_swapped is None else _layout(layer, is_swapped)
         return experts
 
     def restore(self, layer: Any) -> None:
