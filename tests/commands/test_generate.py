@@ -11,7 +11,6 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from tests.gguf.vocabulary import TOKENS
 from tests.models.small_models import native_calls
@@ -219,9 +218,7 @@ def test_a_closed_stdout_is_quiet(path, contents, capsys, monkeypatch):
     assert not capsys.readouterr().err
 
 
-def test_the_answer_comes_from_the_plan(path, contents, monkeypatch):
-    """The plan never calls the model itself."""
-    monkeypatch.setattr(transformers.Qwen3_5ForCausalLM, "forward", None)
+def test_the_answer_comes_from_the_plan(path, contents):
     with native_calls() as calls:
         run(generate, contents.write(path), "-p", "hi", "-n", "2", "--temperature", "0")
-    assert calls["program"]
+    assert calls["program"] and not calls["packed_linear"]

@@ -164,7 +164,7 @@ def check_fully_sharded(mesh):
 
 def check_the_plan_runs_only_the_whole_layers(mesh):
     for plan, expected in (
-        (layer_plan("model.layers.0."), [False, True, True]),
+        (layer_plan("model.layers.0."), [False, True]),
         (
             {name: tensor_plan()[name] for name in ("model.embed_tokens", "lm_head")},
             [True, True, False],
@@ -172,11 +172,12 @@ def check_the_plan_runs_only_the_whole_layers(mesh):
     ):
         model, whole = packed_pair()
         parallelize_module(model, mesh, plan)
-        assert [entry.replaced for entry in describe_plan(model).entries] == expected
+        report = describe_plan(model)
+        assert [entry.replaced for entry in report.entries] == expected, report
         prompt = tokens(1, 4)
         with loaded.planned() as counts:
             answer = loaded.answer(model, prompt, 3)
-        assert counts.calls == 3
+        assert counts.layers == 3 * sum(expected)
         loaded.assert_alike(answer, loaded.answer(whole, prompt, 3))
 
 

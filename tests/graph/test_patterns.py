@@ -125,7 +125,7 @@ NEAR_MISSES = {
     "the largest of all": (lambda _, x, *__: x / x.abs().max(), "no step"),
     "a fake quantizer": (lambda _, x, *__: (x * 1000).round() / 1000, "no step"),
     "a guard": (lambda _, x, *__: x.nan_to_num(), "no step"),
-    "a long call": (lambda _, x, *__: 2 * x if x.numel() > 1 << 20 else x, "branches"),
+    "a long call": (lambda _, x, *__: 2 * x if x.numel() > 1 << 20 else x, "shape of the call"),
     "another slope": (lambda _, x, *__: F.leaky_relu(x), "no step"),
     "a late clamp": (lambda _, x, *__: F.mish(x).clamp(max=1e4), "no step"),
     "an earlier token": (lambda _, x, *__: x + x.roll(1, 1), "across tokens"),

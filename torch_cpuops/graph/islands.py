@@ -19,7 +19,7 @@ _MOVES = frozenset(
     | {"__getitem__", "narrow", "select", "chunk", "split", "split_with_sizes", "tensor_split"}
     | {"unbind", "cat", "concat", "concatenate", "stack", "repeat", "repeat_interleave", "tile"}
 )
-_WIDE_OPS = frozenset({"embedding", "packed_embedding", "addmm"})
+_WIDE_OPS = frozenset({"packed_embedding", "addmm"})
 
 
 def keeps_values(node: Node) -> bool:

@@ -69,3 +69,6 @@ _skip(
 _skip(ops.causal_conv1d_update.default, lambda x, **_: x.clone())
 _skip(ops.gated_delta_rule.default, lambda v, **_: (v.clone(), v.new_zeros(1)))
 STAND_INS[F.linear] = lambda input, weight, bias=None: _product(input, len(weight))
+STAND_INS[F.embedding] = lambda input, weight, *_, **__: input.new_zeros(
+    *input.shape, weight.size(1), dtype=weight.dtype
+)

@@ -1,4 +1,4 @@
-"""Sizes that notice when Python compares them, since it may then do otherwise on a longer call."""
+"""Sizes that notice when Python tests them, since it may then do otherwise on a longer call."""
 
 from typing import Any
 
@@ -26,13 +26,13 @@ def _length(size: int, region: Region) -> Length:
     return length
 
 
-def _comparison(name: str) -> Any:
-    def compare(self: Length, other: Any) -> Any:
+def _telling(name: str) -> Any:
+    def tell(self: Length, other: Any) -> Any:
         if type(other) in (int, float):
-            self.region.liberty = "it branches on the shape of the call"
+            self.region.liberty = "what it computes may depend on the shape of the call"
         return getattr(int, name)(self, other)
 
-    return compare
+    return tell
 
 
 def _arithmetic(name: str) -> Any:
@@ -43,7 +43,7 @@ def _arithmetic(name: str) -> Any:
     return compute
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Length, f"__{_name}__", _comparison(f"__{_name}__"))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "truediv", "rtruediv", "pow"):
+    setattr(Length, f"__{_name}__", _telling(f"__{_name}__"))
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod"):
     setattr(Length, f"__{_name}__", _arithmetic(f"__{_name}__"))

@@ -107,7 +107,9 @@ def _match_all(recorder: Recorder, shape: tuple[int, int]) -> list[Match | str |
             return builder.input(_table(builder, node, path), value.shape)
         return _call(builder, node, found[node.function.number], path, value)
 
-    found[0] = whole.refusal or _match(Builder(whole, shape, (match_call, *PATTERNS)))
+    found[0] = (
+        whole.refusal or whole.liberty or _match(Builder(whole, shape, (match_call, *PATTERNS)))
+    )
     return found
 
 

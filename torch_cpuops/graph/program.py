@@ -1,6 +1,7 @@
 """Runs steps as one native call (csrc/ops/program_steps.cpp)."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -79,11 +80,11 @@ class Program:
 
     def __init__(self, blueprint: Blueprint, tensors: Sequence[Any] = ()) -> None:
         native = torch.classes.cpuops._Program()
-        methods = {name: getattr(native, name) for name in {name for name, *_ in blueprint.calls}}
+        method = cache(partial(getattr, native))
         for name, indices, fill in blueprint.calls:
             try:
-                methods[name](*fill(tensors))
-            except (ValueError, TypeError, RuntimeError) as error:
+                method(name)(*fill(tensors))
+            except (ValueError, TypeError, RuntimeError, AttributeError) as error:
                 raise _named(error, name, indices) from None
         native.finish(blueprint.result)
         self._run, self._inputs, self.caches = native.run, blueprint.inputs, blueprint.caches

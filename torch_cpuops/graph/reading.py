@@ -37,7 +37,7 @@ class _Recording:
         layers = [x for x in recorders[0].constants.values() if type(x) is CacheLayer]
         regions = [region for each in recorders for region in each.regions]
         self.key = layers, [(r.name, r.refusal, _has_state(r) or r.key()) for r in regions]
-        self.regions = recorders[0].regions
+        self.regions, self.is_wary = recorders[0].regions, recorders[0].is_wary
         if earlier is not None and earlier.key == self.key:
             self.matches: Matches = earlier.matches
         else:
@@ -81,7 +81,11 @@ class Reading:
                 recording.vouch(recorders[0], snapshot, code)
             _recordings[model] = recording
             origins, known = recorders[0].origins, recorders[0].constants
-        self._recording, self.regions = recording, recording.regions
+        self._recording, self.regions, self.is_wary = (
+            recording,
+            recording.regions,
+            recording.is_wary,
+        )
         self.signature: object = recording.matches  # the same while the model does the same
         steady = (x for value, x in origins.items() if not _has_state(self.regions[value.region]))
         self.weights = [x for x in steady if isinstance(x, Tensor)]

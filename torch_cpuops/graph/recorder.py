@@ -35,7 +35,7 @@ _WRITERS = frozenset({"__setitem__", "__set__", *(f"__i{name}__" for name in _AU
 class Recorder(TorchFunctionMode):
     def __init__(self, is_wary: bool) -> None:
         """A wary one is for code that is no library's, and may do what two recordings miss."""
-        self.is_wary, self._lengths = is_wary, set[int]()
+        self.is_wary, self._is_trusting, self._lengths = is_wary, True, set[int]()
         self.regions: list[Region] = []  # the outermost first
         self.constants: dict[Value, Any] = {}
         # For a constant that a region did not compute: the weight, or the other region's value.
@@ -48,7 +48,7 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Callable[..., Any], tokens: Tensor, positions: Tensor) -> None:
         """Records `function(tokens, positions)`, which may call `region`."""
-        if self.is_wary and min(tokens.shape) > 1:
+        if min(tokens.shape) > 1:
             self._lengths = {*tokens.shape, tokens.numel()}
         for x, source in ((tokens, Source.TOKENS), (positions, Source.POSITIONS)):
             self._made[id(x)] = Value(0, 0, source, Tensor, tuple(x.shape), x.dtype)
@@ -67,10 +67,12 @@ class Recorder(TorchFunctionMode):
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            if not self.is_in_region:  # It may have got the wrong thing from a refused region.
-                self.abort(
-                    next(filter(None, (each.refusal for each in self.regions)), _failure(error))
-                )
+            # Layers that went well before the end are of use. After others, its inputs were wrong.
+            inner = [each.refusal for each in self.regions[1:]]
+            if not self.is_in_region and (any(inner) or not inner):
+                raise NotEquivalent(
+                    next(filter(None, [*inner, region.refusal]), _failure(error))
+                ) from None
             region.refusal = region.refusal or _failure(error)
             result = next(x for x in given.values() if isinstance(x, Tensor)).clone()
         results = {path: x for path, x in leaves(result) if isinstance(x, Tensor)}
@@ -113,8 +115,10 @@ class Recorder(TorchFunctionMode):
             args = args[0], getattr(args[1], borrowed)
         node = self._node(function, args, kwargs)
         source = max([value.source for value in node.inputs], default=Source.CONSTANT)
+        if "c10d" in node.name or "c10d" in (getattr(function, "__module__", None) or ""):
+            self.abort("it talks to other processes")  # which are not recording
         if function in STAND_INS:
-            function, source = STAND_INS[function], Source.TOKENS
+            function, source = STAND_INS[function], source or Source.TOKENS
         elif (state := self._written_weight(node, args, kwargs)) is not None:
             self.take_liberty(f"it changes a tensor of its own, by {node.name}")
             return state
@@ -128,20 +132,20 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _metadata(self, found: Any, function: Any, args: tuple[Any, ...]) -> Any:
-        if not (self._lengths and self.is_in_region and args and self.source(args[0])):
+        if self._is_trusting or not (self._lengths and args and self.source(args[0])):
             return found
         if (name := name_of(function)) == "numel":
             return watched(found, {found}, self._region)
         return watched(found, self._lengths, self._region) if name in ("shape", "size") else found
 
     @contextmanager
-    def trusting(self) -> Iterator[None]:
-        """Around a library's code within a region."""
-        lengths, self._lengths = self._lengths, set()
+    def trusting(self, is_trusting: bool = True) -> Iterator[None]:
+        """Code that is not trusted gets sizes that notice a comparison."""
+        before, self._is_trusting = self._is_trusting, is_trusting
         try:
             yield
         finally:
-            self._lengths = lengths
+            self._is_trusting = before
 
     @property
     def _region(self) -> Region:

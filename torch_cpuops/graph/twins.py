@@ -4,11 +4,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
-from .._core.fusing import runs_own_code
+from .._core.fusing import EquivalentForward, runs_own_code
+from .._core.watching import comes_from_library
 from .recorder import Recorder
 from .seams import Seams
+from .snapshot import Code
 from .tape import Source
 
 _NO_HOOKS = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
@@ -55,6 +59,7 @@ class RecordedTwin:
     def __init__(self, model: nn.Module, seams: Seams, is_wary: bool) -> None:
         self._adjust, self._is_idle, self._is_wary = seams.adjust, seams.is_idle, is_wary
         self._copies: list[nn.Module] = []
+        self._trusted: dict[type, bool] = {}
         self.model, _ = self._outer(model, "")
 
     def close(self) -> None:
@@ -71,7 +76,7 @@ class RecordedTwin:
             own.pop("forward", None)
         self._adjust(copy)
         if self._is_wary:
-            own["forward"] = partial(self._call_watching, own, copy.forward)
+            own["forward"] = partial(self._call_watching, own, self._is_trusted(copy), copy.forward)
         self._copies.append(copy)
         return copy, fault
 
@@ -97,17 +102,28 @@ class RecordedTwin:
             else:
                 copy._modules[name], has_own = self._outer(child, own)
                 has_layers |= has_own
+        if fault and isinstance(module, nn.Embedding):  # A split one needs its hooks to run.
+            rows = torch.empty(0, module.embedding_dim, dtype=module.weight.dtype)
+            vars(copy)["forward"] = lambda indices, *_, **__: F.embedding(indices, rows)
         vars(copy)["forward"] = partial(self._call_outer, path, copy.forward, fault, has_layers)
         return copy, has_layers
 
+    def _is_trusted(self, module: nn.Module) -> bool:
+        kind, own = type(module), vars(module).values()
+        if kind not in self._trusted:
+            self._trusted[kind] = Code({kind}, ()).holds()
+        functions = (x for x in own if callable(x) and not isinstance(x, EquivalentForward))
+        return self._trusted[kind] and all(map(comes_from_library, functions))
+
     def _call_watching(
-        self, own: dict[str, Any], forward: Any, /, *args: Any, **kwargs: Any
+        self, own: dict[str, Any], is_trusted: bool, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         def state() -> list[Any]:
             return [(k, len(v) if type(v) in (list, set, dict) else id(v)) for k, v in own.items()]
 
         held, before = list(own.values()), state()
-        result = forward(*args, **kwargs)
+        with self.recorder.trusting(is_trusted):
+            result = forward(*args, **kwargs)
         if held and state() != before:  # What is held keeps its id.
             self.recorder.take_liberty("it changes its own attributes")
         return result

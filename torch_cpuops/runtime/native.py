@@ -41,7 +41,7 @@ class NativePlan:
         )
         if isinstance(reading.whole, Bound):
             self._whole, self.embeddings = reading.whole, reading.whole.embeddings
-            self._tables = Tables(model, reading.regions, reading.whole.match.inputs)
+            self._tables = Tables(model, reading, reading.whole.match.inputs)
             self._memory = hold_memory(*self._tables.modules)
         else:
             self._use_layers()

@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graph import FAR, Region, Stand, Table, at, mapped, shallow
+from ..graph import FAR, Reading, Stand, Table, at, mapped, shallow
 
-_STEPS_AHEAD = 64
+_STEPS_AHEAD, _LONG_CALL = 64, 1 << 14
 
 
 class Tables:
-    def __init__(
-        self, model: nn.Module, regions: Sequence[Region], tables: Sequence[Table]
-    ) -> None:
-        self._tables = tables
+    def __init__(self, model: nn.Module, reading: Reading, tables: Sequence[Table]) -> None:
+        self._tables, self._is_wary, regions = tables, reading.is_wary, reading.regions
         self._calls = {
             table.region: (model.get_submodule(regions[table.region].name), table.call)
             for table in tables
@@ -80,7 +78,8 @@ class Tables:
             return found is not None and not all(map(torch.equal, found, expected))
 
         expected = row_of_one(1, 1) or []
-        if differs(0, 1):
+        long = row_of_one(*[1] * _LONG_CALL) if self._is_wary else None
+        if differs(0, 1) or (long and not all(map(torch.allclose, long, expected))):
             return 0
         if not differs(1, FAR):
             return FAR

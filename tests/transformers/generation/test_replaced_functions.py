@@ -63,6 +63,10 @@ def from_the_first(stock):
     return lambda self, x, position_ids: stock(self, x, position_ids - position_ids[:, :1])
 
 
+def by_the_call(stock):
+    return lambda self, x, position_ids: stock(self, x, position_ids / max(1, x.size(1) / 4))
+
+
 def in_one_layer(stock):
     return lambda self, *a, **k: (doubled(stock) if self.layer_idx else stock)(self, *a, **k)
 
@@ -91,6 +95,7 @@ REPLACEMENTS = {
     "a counter": ("smollm3", smollm3.SmolLM3MLP, "forward", for_three_calls, 0),
     "angles": ("llama", llama.LlamaRotaryEmbedding, "forward", by_the_length, 2),
     "relative angles": ("llama", llama.LlamaRotaryEmbedding, "forward", from_the_first, 2),
+    "a prompt's angles": ("llama", llama.LlamaRotaryEmbedding, "forward", by_the_call, 2),
     "a few keys": ("llama", F, "scaled_dot_product_attention", on_the_last_keys, 0),
     "torch's attention": ("llama", F, "scaled_dot_product_attention", doubled, 0),
     "repeated heads": ("gemma2", gemma2, "repeat_kv", doubled, 0),
