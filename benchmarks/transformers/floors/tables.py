@@ -168,7 +168,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)} (all but the last)")
     parser.add_argument("--beside", type=Path, help="another built checkout, such as a release")
     parser.add_argument("--folder", type=Path, help="keep the models here for the next run")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_intermixed_args(arguments)
     chosen = args.parts or list(parts)[:-1]
     if not set(chosen) <= set(parts):

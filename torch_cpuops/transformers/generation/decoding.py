@@ -68,7 +68,7 @@ def decode(
     is_done = torch.zeros(len(input_ids), dtype=torch.bool)
     while True:
         out = model.forward(**inputs, return_dict=True)
-        raw = out.logits[:, -1].to(torch.float32, copy=True)
+        raw = out.logits[:, -1].to(torch.float32, copy=out.logits.size(1) > 1)  # or it keeps all
         own = logits_processor(input_ids, raw)
         scores, logits = _appended(scores, own), _appended(logits, raw)
         tokens = choose(own)
