@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from .constants import Constants
 from .matcher import Match, Matches, is_table
-from .probes import failure_means
 from .program import Blueprint, Program
 from .recorder import Recorder
 from .seams import Seams
@@ -74,18 +73,14 @@ class Reading:
         if recording is not None and (origins := recording.origins(snapshot)) is not None:
             known = origins
         else:
-            with failure_means("it could not be recorded"):
-                code = Code(snapshot.classes, seams.functions())
-                recorders = _record(model, seams, snapshot.has_foreign_parts or not code.holds())
-                recording = _Recording(recorders, recording)
-                recording.vouch(recorders[0], snapshot, code)
+            code = Code(snapshot.classes, seams.functions())
+            recorders = _record(model, seams, snapshot.has_foreign_parts or not code.holds())
+            recording = _Recording(recorders, recording)
+            recording.vouch(recorders[0], snapshot, code)
             _recordings[model] = recording
             origins, known = recorders[0].origins, recorders[0].constants
-        self._recording, self.regions, self.is_wary = (
-            recording,
-            recording.regions,
-            recording.is_wary,
-        )
+        self._recording = recording
+        self.regions, self.is_wary = recording.regions, recording.is_wary
         self.signature: object = recording.matches  # the same while the model does the same
         steady = (x for value, x in origins.items() if not _has_state(self.regions[value.region]))
         self.weights = [x for x in steady if isinstance(x, Tensor)]

@@ -70,9 +70,8 @@ class Recorder(TorchFunctionMode):
             # Layers that went well before the end are of use. After others, its inputs were wrong.
             inner = [each.refusal for each in self.regions[1:]]
             if not self.is_in_region and (any(inner) or not inner):
-                raise NotEquivalent(
-                    next(filter(None, [*inner, region.refusal]), _failure(error))
-                ) from None
+                reasons = filter(None, [*inner, region.refusal])
+                raise NotEquivalent(next(reasons, _failure(error))) from None
             region.refusal = region.refusal or _failure(error)
             result = next(x for x in given.values() if isinstance(x, Tensor)).clone()
         results = {path: x for path, x in leaves(result) if isinstance(x, Tensor)}

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
+from itertools import filterfalse
 from numbers import Number
+from operator import itemgetter
 from pathlib import PurePath
 from re import Pattern
 from types import MethodType, SimpleNamespace
@@ -18,7 +20,9 @@ from .._core.watching import CodeWatch, comes_from_library, is_library
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _VALUES = (Enum, type, Number, PurePath, Pattern, range, slice)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOKS = itemgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 _UNREAD = frozenset(name for name in vars(nn.Module()) if "hook" in name or "persistent" in name)
 
 
@@ -39,14 +43,16 @@ class Snapshot:
         self._add_classes()
 
     def add(self, items: Iterable[Any]) -> None:
-        note = self.facts.append
+        note, seen = self.facts.append, self._seen
         for x in items:
             if type(x) in _PLAIN:
                 note(x)
-            elif (place := self._seen.get(id(x))) is not None:
-                note(place)
+            elif type(x) is dict and not x:  # as most of a module's are
+                note(())
+            elif id(x) in seen:
+                note(seen[id(x)])
             else:
-                self._seen[id(x)] = len(self.facts)
+                seen[id(x)] = len(self.facts)
                 note(type(x))
                 self._add(x)
 
@@ -91,8 +97,10 @@ class Snapshot:
     def _add_module(self, module: nn.Module) -> None:
         own = vars(module)
         self.classes.add(type(module))
-        self.facts += [tuple(own[name]) for name in _HOOKS]  # They are refused, whatever they do.
-        self._add_named({name: value for name, value in own.items() if name not in _UNREAD})
+        self.facts += map(tuple, _HOOKS(own))  # They are refused, whatever they do.
+        names = tuple(filterfalse(_UNREAD.__contains__, own))
+        self.facts.append(names)
+        self.add(map(own.__getitem__, names))
 
 
 class Code:

@@ -118,13 +118,13 @@ class RecordedTwin:
     def _call_watching(
         self, own: dict[str, Any], is_trusted: bool, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        def state() -> list[Any]:
-            return [(k, len(v) if type(v) in (list, set, dict) else id(v)) for k, v in own.items()]
+        def state() -> dict[str, Any]:
+            return {k: (id(v), type(v) in (list, set, dict) and len(v), v) for k, v in own.items()}
 
-        held, before = list(own.values()), state()
+        before = state()
         with self.recorder.trusting(is_trusted):
             result = forward(*args, **kwargs)
-        if held and state() != before:  # What is held keeps its id.
+        if state() != before:  # which compares no value, unless it is the same object
             self.recorder.take_liberty("it changes its own attributes")
         return result
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core import changes
 from .._core.dispatch import uses_kernel
 from .._core.fusing import are_hooks_global
-from ..graph import Bound, NotEquivalent, Reading, Seams, at, with_forwards
+from ..graph import Bound, NotEquivalent, Reading, Seams, at, failure_means, with_forwards
 from ..models import Entry, Report
 from .advancing import Rectangle, advance, advance_in_pieces, can_advance
 from .memory import hold_memory
@@ -33,18 +33,16 @@ class NativePlan:
         self._whole: Bound | None = None
         self._layers: dict[str, Bound] = {}
         _require_kernels(model)
-        reading = self._reading = Reading(model, self._seams())
-        self.signature, self.constants, self._dtype = (
-            reading.signature,
-            reading.weights,
-            reading.dtype,
-        )
-        if isinstance(reading.whole, Bound):
-            self._whole, self.embeddings = reading.whole, reading.whole.embeddings
+        with failure_means("it could not be read"):
+            reading = self._reading = Reading(model, self._seams())
+            self.signature, self.constants = reading.signature, reading.weights
+            self._dtype = reading.dtype
+            if not isinstance(reading.whole, Bound):
+                self._use_layers()
+                return
             self._tables = Tables(model, reading, reading.whole.match.inputs)
             self._memory = hold_memory(*self._tables.modules)
-        else:
-            self._use_layers()
+            self._whole, self.embeddings = reading.whole, reading.whole.embeddings
 
     def _use_layers(self) -> None:
         self._layers = {k: v for k, v in self._reading.layers.items() if isinstance(v, Bound)}
@@ -106,10 +104,8 @@ class NativePlan:
         calls = [
             Rectangle(c.layers, 1, len(x), int(c.get_seq_length()), None, 1) for x, c in chunks
         ]
-        whole, is_fixed = (
-            self._whole,
-            max(c.past + c.tokens for c in calls) <= self.repeatable_length,
-        )
+        whole = self._whole
+        is_fixed = all(call.past + call.tokens <= self.repeatable_length for call in calls)
         if not (whole and is_fixed and all(can_advance(whole.program, c) for c in calls)):
             return None
         tokens = self._renumbered(torch.tensor([token for own, _ in chunks for token in own]))
@@ -122,9 +118,9 @@ class NativePlan:
 
     def _renumbered(self, tokens: Tensor) -> Tensor:
         numbers = self._whole.match.renumbering if self._whole else None
-        return (
-            tokens if numbers is None else numbers.index_select(0, tokens.flatten()).view_as(tokens)
-        )
+        if numbers is None:
+            return tokens
+        return numbers.index_select(0, tokens.flatten()).view_as(tokens)
 
     def with_native_layers(self, call: Rectangle) -> Any:
         """The model for this call, with a program in place of each layer that has one."""
@@ -142,7 +138,7 @@ class NativePlan:
                 return self.model.get_submodule(name)(*args, **kwargs)
             if type(x) is not Tensor:  # such as a sharded layer's pending result, without memory
                 x = torch.empty(x.shape, dtype=x.dtype).copy_(x)
-            inputs.append(x.expand(call.batch, *x.shape[1:]).flatten(2))
+            inputs.append(x.expand(call.batch, *x.shape[1:]).reshape(call.batch, call.tokens, -1))
         whole = call._replace(kept=call.tokens)
         out = advance_in_pieces(program, None, inputs, whole, (self._dtype, match.dtype))
         out = out.unflatten(2, match.trailing)

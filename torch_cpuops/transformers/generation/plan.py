@@ -33,17 +33,12 @@ class Plan(NativePlan):
         if args or (call := _rectangle(**kwargs)) is None:
             return self.model(*args, **kwargs)
         tokens: Any = kwargs.get("input_ids")
-        positions = kwargs.get("position_ids")
-        if (
-            positions is not None
-            and positions.dim() == 3
-            and bool((positions == positions[0]).all())
-        ):
-            positions = positions[0]  # A model for images has several sets, which text makes equal.
-        is_plain = tokens is not None and (
-            positions is None or positions.shape[1:] == tokens.shape[1:]
-        )
-        if is_plain and (logits := self.logits(tokens, positions, call)) is not None:
+        positions: Any = kwargs.get("position_ids")
+        has_sets = positions is not None and positions.dim() == 3  # as in a model for images
+        if has_sets and bool((positions == positions[0]).all()):
+            positions = positions[0]
+        fits = tokens is not None and (positions is None or positions.shape[1:] == tokens.shape[1:])
+        if fits and (logits := self.logits(tokens, positions, call)) is not None:
             return _Output(logits=logits, cache=kwargs["cache"])
         return self.with_native_layers(call)(**kwargs)
 
@@ -87,9 +82,8 @@ def _rectangle(
     starts = None if attention_mask is None else padding_ends(attention_mask, batch, past + tokens)
     if attention_mask is not None and starts is None:
         return None
-    return Rectangle(
-        cache.layers, batch, tokens, past, starts, min(logits_to_keep or tokens, tokens)
-    )
+    kept = min(logits_to_keep or tokens, tokens)
+    return Rectangle(cache.layers, batch, tokens, past, starts, kept)
 
 
 def _is_unset(name: str, value: Any) -> bool:

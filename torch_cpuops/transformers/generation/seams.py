@@ -19,6 +19,7 @@ from ..layers.delta_net import DeltaNet
 
 _NAME = "cpuops_recording"  # of the attention in a twin's configuration
 _IMPLEMENTATIONS = ("sdpa", "eager")
+_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_masks_for_generate")
 
 
 class Seams:
@@ -59,21 +60,14 @@ class Seams:
 
     def registered(self, classes: Iterable[type]) -> list[Any]:
         """The functions that these modules may find by name."""
-        files = sorted(
-            {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.")}
-        )
+        files = sorted({kind.__module__ for kind in classes} & sys.modules.keys())
         interfaces = [_interface(sys.modules[name]) for name in files]
         interfaces.append(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS)
         return [each.get(name) for each in interfaces for name in _IMPLEMENTATIONS]
 
     def functions(self) -> list[tuple[Any, str]]:
         """Those of other files than a model's own that shape its attention."""
-        masks = (
-            "create_causal_mask",
-            "create_sliding_window_causal_mask",
-            "create_masks_for_generate",
-        )
-        return [(sdpa_attention, "sdpa_attention_forward"), *((masking_utils, x) for x in masks)]
+        return [(sdpa_attention, "sdpa_attention_forward"), *((masking_utils, x) for x in _MASKS)]
 
     def logits(
         self, model: Any, recorder: Recorder, past: int, tokens: Tensor, positions: Tensor
