@@ -3,6 +3,6 @@
 from .listing import list_file as list_file
 from .model import ModelFile as ModelFile
 from .model import load_gguf
-from .tokenizer import load_gguf_tokenizer
+from .vocabulary import load_gguf_tokenizer
 
 __all__ = ["load_gguf", "load_gguf_tokenizer"]

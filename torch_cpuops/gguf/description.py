@@ -10,7 +10,7 @@ from .layout import StoredTensor, locate_tensors
 from .metadata import Metadata
 from .parts import Part
 from .sampling_keys import read_sampling
-from .special_tokens import end_token_ids, pad_token_id, special_token_id, suppressed_token_ids
+from .vocabulary import end_token_ids, pad_token_id, special_token_id, suppressed_token_ids
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from .reader import Read, Weights, read_tensor
 from .rope import with_factors
 from .sampling_keys import generation_settings
 from .stacks import is_stack, stacks_by_module
-from .tokenizer import build_tokenizer
+from .vocabulary import build_tokenizer
 from .weights import WeightInstaller
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 import re
 
+from ..metadata import Metadata
 from .chat_templates import read_templates
-from .metadata import Metadata
 
 PREFIX = "tokenizer.ggml."
 _NORMAL, CONTROL, USER_DEFINED = 1, 3, 4

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._core.text import quoted
+from ..._core.text import quoted
+from ..extras import import_extra
+from ..files import FilePath, open_gguf
+from ..header import read_header
+from ..hub import resolve
+from ..metadata import Metadata
+from ..parts import count_parts
 from .chat_templates import chat_template
-from .extras import import_extra
-from .files import FilePath, open_gguf
-from .header import read_header
-from .hub import resolve
-from .metadata import Metadata
-from .parts import count_parts
 from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from .special_tokens import (
     CONTROL,

@@ -2,7 +2,7 @@
 
 import json
 
-from .metadata import Metadata
+from ..metadata import Metadata
 
 _KEY = "tokenizer.chat_template"
 
