@@ -13,7 +13,7 @@ CXX_ORDER = ["simd", "kernels", "isa", "plans", "ops"]
 PYTHON_ORDER = [
     *("_core", "activations", "conv", "norm", "delta_rule", "attention", "widened"),
     *("packed", "pq2", "fla", "distributed", "tracing", "graph", "models", "runtime"),
-    *("transformers", "gguf", "commands"),
+    *("transformers", "gguf", "text", "serving", "commands"),
 ]
 PACKAGE = ROOT / "torch_cpuops"
 

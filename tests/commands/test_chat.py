@@ -13,8 +13,8 @@ import torch
 
 from tests.support import ROOT
 from torch_cpuops.commands import chat, flags, generate, lines
-from torch_cpuops.commands import prompt as prompts
 from torch_cpuops.gguf import ModelFile, load_gguf_tokenizer
+from torch_cpuops.text import prompts
 
 from .server import PATIENCE
 from .test_commands import run, say

@@ -14,11 +14,11 @@ import torch
 
 from tests.gguf.vocabulary import TOKENS
 from tests.models.small_models import native_calls
-from torch_cpuops.commands import generate, template
-from torch_cpuops.commands import prompt as prompts
+from torch_cpuops.commands import generate
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, model
 from torch_cpuops.runtime import Engine, Sampling
+from torch_cpuops.text import prompts, template
 
 from .test_commands import run, say
 

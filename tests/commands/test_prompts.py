@@ -7,8 +7,8 @@ import pytest
 from tests.gguf.test_tokenizer import load
 from tests.gguf.vocabulary import CHAT_TEMPLATE, TOKENS
 from torch_cpuops.commands import chat, generate
-from torch_cpuops.commands.prompt import from_messages, from_text
 from torch_cpuops.commands.serving.messages import for_template, from_response_input
+from torch_cpuops.text import from_messages, from_text
 
 from .test_commands import run, say
 from .test_generate import END, THINK, feed

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.gguf.convert_llama import convert
 from tests.models.pretrained import download
-from torch_cpuops.commands.prompt import from_messages
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
+from torch_cpuops.text import from_messages
 
 from .record_llama_cpp import MORE_TEXTS
 

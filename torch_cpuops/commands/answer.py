@@ -11,9 +11,9 @@ import torch
 
 from ..gguf import ModelFile
 from ..runtime import Sampling
+from ..text import Prompt, text_stream
 from . import flags
-from .prompt import Prompt
-from .terminal import show, text_stream
+from .terminal import show
 
 
 class AnswerPrinter:

@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from .._core import interrupts
+from ..text import Message, check_size, from_messages
 from . import flags, lines
 from . import prompt as prompts
 from .answer import AnswerPrinter
-from .template import Message
 
 _CLEAR = "/clear"
 
@@ -26,15 +26,15 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.model} has no chat template: use `generate` to continue a text")
     options, history = prompts.template_options(args, tokenizer), prompts.first_messages(args)
     # A bad template or system message would refuse every turn, so it is found before the load.
-    prompts.from_messages([*history, {"role": "user", "content": "?"}], options, tokenizer, context)
+    from_messages([*history, {"role": "user", "content": "?"}], options, tokenizer, context)
     printer = AnswerPrinter(file, tokenizer, args)
 
     def take_turn(text: str) -> list[Message]:
         """What the turn adds to the history."""
         message = {"role": "user", "content": text}
         try:
-            prompts.check_size(text)
-            prompt = prompts.from_messages([*history, message], options, tokenizer, context)
+            check_size(text)
+            prompt = from_messages([*history, message], options, tokenizer, context)
         except ValueError as error:
             _say(f"the message was left out: {error}. {_CLEAR} starts a new conversation")
             return []

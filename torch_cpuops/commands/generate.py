@@ -5,10 +5,10 @@ import sys
 from typing import Any
 
 from .._core import interrupts
+from ..text import MOST_CHARACTERS, Prompt, TemplateError, check_size, from_messages, from_text
 from . import flags, lines
 from . import prompt as prompts
 from .answer import AnswerPrinter
-from .template import TemplateError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,24 +33,24 @@ def _from_standard_input() -> str:
         raise ValueError("standard input is closed: pass the prompt with -p")
     if sys.stdin.isatty():
         print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
-    most = prompts.MOST_CHARACTERS
+    most = MOST_CHARACTERS
     text = lines.utf8_input().read(most + 1)
     if not text.strip():
         raise ValueError("the prompt is empty: pass it with -p, or on standard input")
     return text if len(text) > most else text.rstrip("\n")
 
 
-def _encode(text: str, tokenizer: Any, context: int, args: argparse.Namespace) -> prompts.Prompt:
-    prompts.check_size(text)
+def _encode(text: str, tokenizer: Any, context: int, args: argparse.Namespace) -> Prompt:
+    check_size(text)
     if tokenizer.chat_template and not args.raw:
         messages = [*prompts.first_messages(args), {"role": "user", "content": text}]
         options = prompts.template_options(args, tokenizer)
         try:
-            return prompts.from_messages(messages, options, tokenizer, context)
+            return from_messages(messages, options, tokenizer, context)
         except TemplateError as error:
             raise ValueError(f"{error} (--raw skips it)") from None
     if args.system is not None or args.no_thinking or args.template_option:
         reason = "--raw turns it off" if args.raw else "this file has none"
         names = "--system, --no-thinking and --template-option"
         raise ValueError(f"{names} need a chat template, and {reason}")
-    return prompts.from_text(text, tokenizer, context)
+    return from_text(text, tokenizer, context)

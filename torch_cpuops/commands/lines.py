@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from .prompt import MOST_CHARACTERS
+from ..text import MOST_CHARACTERS
 
 # A byte-order mark, or the high byte of a letter from Latin to Arabic.
 _WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|.?[\x01-\x06]")

@@ -1,13 +1,9 @@
-"""Shows a model's tokens, and text from a file, safely on a terminal."""
+"""Shows text from a model or a file safely on a terminal."""
 
-import codecs
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-REASONING_MARKS = ("<think>", "</think>")
 
 
 def show(text: str) -> None:
@@ -15,26 +11,3 @@ def show(text: str) -> None:
     text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-
-
-def token_bytes(tokenizer: Any) -> Callable[[int], bytes]:
-    """Gives the UTF-8 that a token adds to an answer, which for a control token is none."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    byte_of = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
-    added = tokenizer.added_tokens_decoder
-
-    def bytes_of(token: int) -> bytes:
-        if token in added:
-            text = added[token].content
-            return text.encode() if not added[token].special or text in REASONING_MARKS else b""
-        symbols = tokenizer.convert_ids_to_tokens(token) or ""
-        return b"".join(byte_of.get(symbol) or symbol.encode() for symbol in symbols)
-
-    return bytes_of
-
-
-def text_stream(tokenizer: Any) -> Callable[[int], str]:
-    """Gives the text that each next token completes. Only part of a character is ever held back."""
-    bytes_of, decoder = token_bytes(tokenizer), codecs.getincrementaldecoder("utf-8")("replace")
-    return lambda token: decoder.decode(bytes_of(token))

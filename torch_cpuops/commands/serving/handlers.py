@@ -13,8 +13,7 @@ from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.utils import BaseHandler, prompt_length
 
 from ..._core.text import one_line
-from .. import prompt as prompts
-from ..template import Message
+from ...text import Message, Prompt, from_messages, from_text, template_source
 from . import settings
 from .messages import for_template, from_response_input
 
@@ -30,7 +29,7 @@ def _reading(field: str) -> Iterator[None]:
         raise ValueError(f"`{field}` is malformed: {one_line(str(error))}") from None
 
 
-def _inputs(prompt: prompts.Prompt) -> dict[str, Any]:
+def _inputs(prompt: Prompt) -> dict[str, Any]:
     tokens = torch.tensor([prompt.tokens])
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
@@ -69,12 +68,12 @@ class _Handler(BaseHandler):
             with _reading("tools"):
                 options["tools"] = self._normalize_tools(body["tools"])
         with _reading(self.prompt_field):
-            messages = for_template(messages, prompts.template_source(self._tokenizer))
+            messages = for_template(messages, template_source(self._tokenizer))
         templates = self._tokenizer.chat_template
         has_calls = any("tool_calls" in message for message in messages)
         if has_calls and isinstance(templates, dict) and "tool_use" in templates:
             options.setdefault("tools", [])  # which chooses the template that can show them
-        return _inputs(prompts.from_messages(messages, options, self._tokenizer, self._context))
+        return _inputs(from_messages(messages, options, self._tokenizer, self._context))
 
     def _build_generation_kwargs(self, body: dict[str, Any], _: Any) -> dict[str, Any]:
         return settings.generation_arguments(body, self._defaults, self._vocabulary_size)
@@ -96,7 +95,7 @@ class Completions(_Handler, CompletionHandler):
 
     async def run_in_thread(self, _tokenizer: Any, text: str, **_: Any) -> Any:  # type: ignore[override]
         """Its one use is to tokenize, which transformers does with no regard for the context."""
-        encode = partial(prompts.from_text, text, self._tokenizer, self._context)
+        encode = partial(from_text, text, self._tokenizer, self._context)
         return _inputs(await super().run_in_thread(encode))
 
 

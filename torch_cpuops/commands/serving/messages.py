@@ -7,7 +7,7 @@ from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.utils import BaseHandler, Modality
 
 from ..._core.text import quoted
-from ..template import Message
+from ...text import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _INSTRUCTING = ("system", "developer")

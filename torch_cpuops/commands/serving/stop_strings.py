@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..terminal import token_bytes
+from ...text import token_bytes
 
 
 class StopFilter:

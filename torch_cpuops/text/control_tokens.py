@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .terminal import REASONING_MARKS
+from .pieces import REASONING_MARKS
 
 _STAND_INS = range(0xA000, 0xA48D)  # Yi syllables: printable, without case, and seldom used
 
