@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -59,7 +60,8 @@ class Shortcut(Replacement):
     def can_bypass(self, module: nn.Module) -> bool:
         """Whether its settings, its code and the bypassed children are as they were probed."""
         for holder, name, value in self.settings:
-            if getattr(module if holder is None else holder, name, None) != value:
+            found = getattr(module if holder is None else holder, name, None)
+            if found != value and not _are_equal_partials(found, value):
                 return False
         for name, child in self.bypassed.items():
             if module._modules.get(name) is not child or not may_fuse(child):
@@ -82,6 +84,13 @@ class Shortcut(Replacement):
         self.code = None
         if not vars(self).pop("is_outdated", False):
             self._watch(state["module"])
+
+
+def _are_equal_partials(a: Any, b: Any) -> bool:
+    """Under `torch.compile`, one does not even equal itself."""
+    if not (isinstance(a, partial) and isinstance(b, partial)):
+        return False
+    return (a.func, a.args, a.keywords) == (b.func, b.args, b.keywords)
 
 
 def _settings(module: nn.Module, method: str) -> Iterator[tuple[Any, str, Any]]:
