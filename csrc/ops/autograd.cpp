@@ -151,6 +151,17 @@ void refuse_gradients(const OperatorHandle& op, DispatchKeySet keys, Stack* stac
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
 }
 
+// A program has no backward pass, so autograd is shown its composite.
+void differentiate_program(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  const bool is_recording = at::GradMode::is_enabled();
+  const bool has_derivative = find_argument(op, *stack, [&](const at::Tensor& tensor) {
+    return tensor.defined() &&
+           ((is_recording && tensor.requires_grad()) || tensor._fw_grad(/*level=*/0).defined());
+  });
+  if (!has_derivative) return run_below_autograd(op, keys, *stack);
+  find_op("cpuops::_program_composite").callBoxed(stack);
+}
+
 // Autograd learns of a write only from the version counter, which nothing else would bump.
 void bump_versions(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   const std::span<IValue> arguments = arguments_of(op, *stack);
@@ -210,6 +221,7 @@ TORCH_LIBRARY_IMPL(cpuops, Autograd, m) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
   for (const char* name : kWithoutGradient)
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
+  m.impl("program", torch::CppFunction::makeFromBoxedFunction<differentiate_program>());
 }
 
 TORCH_LIBRARY_IMPL(cpuops, ADInplaceOrView, m) {

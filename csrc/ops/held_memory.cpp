@@ -59,6 +59,13 @@ HeldMemory::~HeldMemory() {
   }
 }
 
+bool HeldMemory::holds_only(at::TensorList tensors) const {
+  return std::ranges::all_of(held_, [&](const Held& h) {
+    return std::ranges::any_of(tensors,
+                               [&](const Tensor& t) { return t.storage().is_alias_of(h.storage); });
+  });
+}
+
 bool HeldMemory::has_moved() const {
   return std::ranges::any_of(held_, [](const Held& h) { return h.storage.data() != h.data; });
 }

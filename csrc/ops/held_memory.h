@@ -17,6 +17,7 @@ class HeldMemory {
 
   void hold(const Tensor& tensor);
 
+  bool holds_only(at::TensorList tensors) const;
   // Whether a storage has other memory by now, so that what is written to the held one is lost.
   bool has_moved() const;
   // Whether memory is gone. Only shared memory can be, if it was moved to another kind of it.

@@ -71,6 +71,11 @@ TORCH_LIBRARY(cpuops, m) {
   "Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? down_bias=None, float alpha=1.0, "  \
   "float? gate_limit=None, float? up_limit=None, float up_offset=0.0"
   def("packed_experts(" CPUOPS_EXPERTS ") -> Tensor");
+#define CPUOPS_PROGRAM                                                                         \
+  "(str steps, Tensor[] weights, Tensor[] inputs, Tensor? mask, SymInt batch, SymInt tokens, " \
+  "ScalarType dtype, bool skip_padding) -> Tensor"
+  def("program" CPUOPS_PROGRAM);
+  def("_program_composite" CPUOPS_PROGRAM);
 
   // Their names matter: see Note [Backward ops are found by name].
   def("silu_and_mul_backward(Tensor grad, Tensor x, Tensor? up, bool swapped) "

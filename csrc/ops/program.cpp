@@ -79,14 +79,14 @@ Projection BoundProgram::projection(const MatrixFields& matrix, const OptionalTe
 
 const Tensor& BoundProgram::held_floats(const char* name, const Tensor& tensor) {
   check_float(name, tensor);
-  memory_.hold(tensor);
+  memory_->hold(tensor);
   return tensor;
 }
 
 Tensor BoundProgram::held_bytes(const char* name, const Tensor& tensor, at::ScalarType type) {
   check_dtype(name, tensor, type);
   Tensor adjacent = tensor.dim() > 0 && tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
-  memory_.hold(adjacent);
+  memory_->hold(adjacent);
   return adjacent;
 }
 
@@ -95,6 +95,12 @@ void BoundProgram::finish(const SpanFields& result) {
   const Columns columns = checked("the result", result);
   program.finish(columns);
   result_width_ = columns.width;
+}
+
+bool BoundProgram::let_go_of(at::TensorList weights) {
+  if (!memory_->holds_only(weights)) return false;
+  memory_.emplace();
+  return true;
 }
 
 }  // namespace cpuops::program

@@ -53,17 +53,23 @@ class BoundProgram : public torch::CustomClassHolder {
   // Wrong arguments raise before anything is written. After a RuntimeError the caches are void.
   Tensor run(const OptionalTensor& tokens, const std::vector<Tensor>& inputs,
              const std::vector<PartFields>& parts, at::ScalarType dtype) const;
+  // The arguments of `cpuops::program`, for steps that need no tokens and no cache.
+  Tensor run_rectangle(at::TensorList inputs, const OptionalTensor& mask, int64_t batch,
+                       int64_t tokens, at::ScalarType dtype, bool skip_padding) const;
+
+  // Leaves it to the caller to keep the memory, unless some is not that of these `weights`.
+  bool let_go_of(at::TensorList weights);
 
   Program program;
   Expectations expected;
   // By buffer, the experts that a Route chooses among. Only `Experts` may read those buffers.
   std::map<int64_t, int64_t> routes;
-  int64_t mixers = 0;  // Attend and DeltaNet steps
+  int64_t mixers = 0;  // steps of attention or of a delta net
 
  private:
   Columns checked(const char* name, const SpanFields& span) const;
 
-  HeldMemory memory_;
+  std::optional<HeldMemory> memory_{std::in_place};
   int64_t result_width_ = 0;
 };
 

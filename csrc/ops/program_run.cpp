@@ -126,18 +126,49 @@ std::vector<int64_t> checked_tokens(const OptionalTensor& tokens, int64_t rows,
   return copy;
 }
 
-std::vector<Matrix> checked_inputs(const std::vector<Tensor>& inputs, int64_t rows,
-                                   const Expectations& expected, HeldMemory& held) {
-  std::vector<Matrix> matrices(inputs.size());
+std::vector<Given> checked_inputs(const std::vector<Tensor>& inputs, int64_t rows,
+                                  const Expectations& expected, HeldMemory& held) {
+  std::vector<Given> matrices(inputs.size());
   for (const auto& [index, width] : expected.input_widths) {
     TORCH_CHECK_VALUE(index < std::ssize(inputs), "inputs must have at least ", index + 1,
                       " tensors, got ", inputs.size());
     check_float("an input", inputs[index]);
     check_shape("an input", inputs[index], {rows, width}, "[rows, width]");
     held.hold(inputs[index]);
-    matrices[index] = View(inputs[index]).matrix(0, 1);
+    matrices[index] = {View(inputs[index]).matrix(0, 1), rows};
   }
   return matrices;
+}
+
+// Of a tensor that has these `sizes`, or 1 in any axis but the last.
+std::array<int64_t, 2> broadcast_strides(const char* name, const Tensor& tensor,
+                                         at::DimVector sizes, const char* layout) {
+  check_rank(name, tensor, sizes.size(), layout);
+  std::array<int64_t, 2> strides = {};
+  for (int64_t axis = 0; axis < tensor.dim() - 1; ++axis) {
+    if (tensor.size(axis) == 1) {
+      sizes[axis] = 1;
+    } else {
+      strides[axis] = tensor.stride(axis);
+    }
+  }
+  check_shape(name, tensor, sizes, layout);
+  return strides;
+}
+
+// A copy, so that nobody can change it during the run.
+std::vector<uint8_t> checked_mask(const Tensor& mask, int64_t batch, int64_t tokens) {
+  check_dtype("mask", mask, at::kBool);
+  const int64_t row_stride =
+                    broadcast_strides("mask", mask, {batch, tokens}, "[batch or 1, tokens]")[0],
+                stride = mask.stride(1);
+  const auto* const given = static_cast<const uint8_t*>(mask.const_data_ptr());
+  std::vector<uint8_t> copy(batch * tokens);
+  for (int64_t row = 0; row < batch; ++row) {
+    for (int64_t token = 0; token < tokens; ++token)
+      copy[row * tokens + token] = given[row * row_stride + token * stride];
+  }
+  return copy;
 }
 
 void check_unmoved(const HeldMemory& held) {
@@ -151,7 +182,7 @@ Tensor BoundProgram::run(const OptionalTensor& tokens, const std::vector<Tensor>
   RECORD_FUNCTION("cpuops::program", std::vector<c10::IValue>());
   const Stopwatch watch(totals.seconds);
   TORCH_CHECK_VALUE(result_width_, "the program must be finished before it runs");
-  TORCH_CHECK(!memory_.is_lost(),
+  TORCH_CHECK(!memory_->is_lost(),
               "the model was moved to another kind of shared memory while it generated; "
               "call set_sharing_strategy before it is first shared");
   check_float_dtype("dtype", dtype);
@@ -165,7 +196,7 @@ Tensor BoundProgram::run(const OptionalTensor& tokens, const std::vector<Tensor>
   }
   const auto ids = expected.vocabulary ? checked_tokens(tokens, rows, *expected.vocabulary)
                                        : std::vector<int64_t>();
-  const std::vector<Matrix> matrices = checked_inputs(inputs, rows, expected, read);
+  const std::vector<Given> matrices = checked_inputs(inputs, rows, expected, read);
 
   Tensor out = new_tensor({kept_rows, result_width_}, dtype);
   const Call call = {active_isa(),
@@ -185,6 +216,45 @@ Tensor BoundProgram::run(const OptionalTensor& tokens, const std::vector<Tensor>
         given_parts[i];
     for (const Tensor& count : counts) *count.mutable_data_ptr<int64_t>() += tokens;
   }
+  totals.mixers += mixers;
+  ++totals.calls;
+  return out;
+}
+
+Tensor BoundProgram::run_rectangle(at::TensorList inputs, const OptionalTensor& mask, int64_t batch,
+                                   int64_t tokens, at::ScalarType dtype, bool skip_padding) const {
+  const Stopwatch watch(totals.seconds);
+  check_float_dtype("dtype", dtype);
+  TORCH_CHECK_VALUE(
+      batch >= 0 && tokens >= 0 && tokens <= kMostPositions / std::max<int64_t>(batch, 1),
+      "batch and tokens must give 0 to ", kMostPositions, " rows, got ", batch, " x ", tokens);
+  std::vector<Given> matrices(inputs.size());
+  for (const auto& [index, width] : expected.input_widths) {
+    check_float("an input", inputs.at(index));
+    const auto strides = broadcast_strides("an input", inputs[index], {batch, tokens, width},
+                                           "[batch or 1, tokens or 1, width]");
+    Matrix first = View(inputs[index]).matrix(1, 2);
+    first.row_stride = strides[1];
+    matrices[index] = {first, tokens, strides[0]};
+  }
+  const std::vector<uint8_t> shown =
+      mask ? checked_mask(*mask, batch, tokens) : std::vector<uint8_t>();
+
+  Tensor out = new_tensor({batch, tokens, result_width_}, dtype);
+  if (out.numel() == 0) return out;
+  const Part part = {.batch = batch,
+                     .tokens = tokens,
+                     .past = 0,
+                     .kept = tokens,
+                     .starts = std::vector<int64_t>(batch),
+                     .mask = mask ? shown.data() : nullptr,
+                     .skips_hidden = mask && skip_padding};
+  totals.waits += program.run({active_isa(),
+                               {&part, 1},
+                               {},
+                               matrices,
+                               {out.mutable_data_ptr(), dtype_of(dtype), result_width_, 1},
+                               totals.times});
   totals.mixers += mixers;
   ++totals.calls;
   return out;

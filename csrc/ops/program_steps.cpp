@@ -217,6 +217,20 @@ void attend(Self self, int64_t out, Span span, int64_t heads, int64_t layer, dou
   ++self->mixers;
 }
 
+void self_attend(Self self, int64_t out, Span query_span, Span key_span, Span value_span,
+                 int64_t heads, int64_t key_heads, double scale, bool is_causal, bool is_masked) {
+  const Columns queries = self->read("queries", query_span),
+                values = self->read("values", value_span);
+  check_divides("heads", heads, "columns of queries", queries.width);
+  check_divides("key_heads", key_heads, "heads of queries", heads);
+  check_divides("key_heads", key_heads, "columns of values", values.width);
+  const Columns keys = self->read("keys", key_span, queries.width / heads * key_heads);
+  check_scale(scale);
+  self->program.add(SelfAttend{queries, keys, values, heads, key_heads, float(scale), is_causal,
+                               is_masked, self->write(out, values.width / key_heads * heads)});
+  ++self->mixers;
+}
+
 void delta_net(Self self, int64_t out, Span qkv, Span z, Span a, Span b, Required conv_weight,
                Required A_log, Required dt_bias, Required norm_weight, double eps,
                const std::vector<int64_t>& state_shape, int64_t) {
@@ -301,11 +315,16 @@ TORCH_LIBRARY_FRAGMENT(cpuops, m) {
       .def("GatedMlp", &gated_mlp)
       .def("Store", &store)
       .def("Attend", &attend)
+      .def("SelfAttend", &self_attend)
       .def("DeltaNet", &delta_net)
       .def("Route", &route)
       .def("Experts", &experts)
       .def("finish", &BoundProgram::finish)
       .def("run", &BoundProgram::run);
+  // Implemented in torch_cpuops/graph/program_op.py. Its schema needs the class.
+  m.def(
+      "_bind_program(str steps, Tensor[] weights, int inputs) -> "
+      "__torch__.torch.classes.cpuops._Program");
 }
 
 }  // namespace cpuops::program::bind

@@ -37,6 +37,7 @@ void trim(AttentionTile& tile) {
     }
   }
   tile.positions = std::max<int64_t>(end - begin, 0);
+  tile.first_begin -= begin, tile.first_end -= begin;
   tile.keys = tile.keys.from(begin);
   tile.values = tile.values.from(begin);
   const bool is_padding = patterns == 1 && !std::memchr(latest + begin, 0, tile.positions);

@@ -15,7 +15,7 @@ struct Attention {
   Strided keys, values;   // [batch, key_heads, positions, size]
   const int64_t* starts;  // each row's first position that is not padding; may be null
   bool is_causal = true;
-  // Only if not causal: [batch, heads, tokens, positions], as `MaskRows` has it; may be null.
+  // [batch, heads, tokens, positions], as `MaskRows` has it; may be null.
   const uint8_t* mask = nullptr;
   std::array<int64_t, 3> mask_strides = {};
   // A token sees no key this far from its own position, or further, unless it is 0. Keys that no

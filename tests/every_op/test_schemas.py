@@ -49,6 +49,7 @@ cpuops::pq2_mlp_backward(Tensor grad, Tensor x, Tensor gate_data, Tensor up_data
 cpuops::pq2_pack(Tensor blocks) -> Tensor
 cpuops::pq2_project(Tensor x, Tensor[] data, int[] out_features, Tensor?[] bias, str activations="int8", Tensor? signs=None, int block_size=0) -> Tensor[]
 cpuops::pq2_unpack(Tensor data, int out_features) -> Tensor
+cpuops::program(str steps, Tensor[] weights, Tensor[] inputs, Tensor? mask, SymInt batch, SymInt tokens, ScalarType dtype, bool skip_padding) -> Tensor
 cpuops::rms_norm(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, bool zero_centered=False, Tensor? gate=None, str gate_activation="silu") -> Tensor
 cpuops::rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool zero_centered, Tensor? gate, str gate_activation) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_gate)
 cpuops::silu_and_mul(Tensor x, Tensor? up=None, bool swapped=False) -> Tensor

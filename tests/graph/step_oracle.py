@@ -20,7 +20,7 @@ CURVES = {
 }
 
 
-def evaluate(steps, result, tokens, inputs):
+def evaluate(steps, result, tokens, inputs, mask=None):
     buffers, cache, inputs = [], {}, iter(inputs)
 
     def read(x):
@@ -54,6 +54,8 @@ def evaluate(steps, result, tokens, inputs):
                 out = cache[layer] = [read(x).unflatten(1, (heads, -1)) for x in (keys, values)]
             case s.Attend():
                 out = attend(step, read(step.queries), *cache[step.layer])
+            case s.SelfAttend():
+                out = self_attend(step, *map(read, (step.queries, step.keys, step.values)), mask)
             case s.DeltaNet():
                 out = delta_net(step, *map(read, (step.qkv, step.z, step.a, step.b)))
             case s.Route():
@@ -94,8 +96,9 @@ def norm(step, x, weight, bias):
 def rotate(step, x, cos, sin):
     heads, width = x.unflatten(1, (-1, step.size)).clone(), cos.shape[1]
     partners = [i ^ 1 if step.is_interleaved else (i + width // 2) % width for i in range(width)]
-    part = heads[..., step.first : step.first + width]
-    part.copy_(part * cos[:, None] + part[..., partners] * sin[:, None])
+    own = slice(step.first, step.first + width)
+    part = heads[..., own].clone()
+    heads[..., own] = part * cos[:, None] + part[..., partners] * sin[:, None]
     return heads.flatten(1)
 
 
@@ -110,6 +113,18 @@ def attend(step, queries, keys, values):
     sinks = torch.full([step.heads], -math.inf) if step.sinks is None else step.sinks
     sinks = sinks.double()[:, None, None].expand(-1, len(queries), 1)
     weights = torch.cat([scores.masked_fill(hidden, -math.inf), sinks], 2).softmax(2)[..., :-1]
+    return torch.einsum("hts,shd->thd", weights, values).flatten(1)
+
+
+def self_attend(step, queries, keys, values, mask):
+    queries, group = queries.unflatten(1, (step.heads, -1)), step.heads // step.key_heads
+    keys, values = (
+        x.unflatten(1, (step.key_heads, -1)).repeat_interleave(group, 1) for x in (keys, values)
+    )
+    weights = (torch.einsum("thd,shd->hts", queries, keys) * step.scale).exp()
+    weights = weights.tril() if step.is_causal else weights
+    weights = weights * mask if step.is_masked and mask is not None else weights
+    weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-300)
     return torch.einsum("hts,shd->thd", weights, values).flatten(1)
 
 

@@ -40,7 +40,7 @@ void check_program(const Isa& isa) {
                      {0, kPast + kTokens - 2, kPast + 5},
                      {{room_of(keys), room_of(values)}}};
   const Tensor out({}, kBatch * kKept, kSize - 1);
-  const Matrix input = x;
+  const Given input = {x, kBatch * kTokens};
   Times times;
   steps.run({isa, {&part, 1}, {}, {&input, 1}, out, times});
 

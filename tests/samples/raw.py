@@ -1,4 +1,4 @@
-"""The raw ops, by name. The pq2_* ops only call these: see test_pq2_ops.py."""
+"""The raw ops, by name. See test_pq2_ops.py and test_program_op.py for those built on these."""
 
 import torch
 
@@ -8,7 +8,8 @@ ops = torch.ops.cpuops
 OP_NAMES = sorted(
     name.removeprefix("cpuops::")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("cpuops::") and not name.startswith(("cpuops::_", "cpuops::pq2_"))
+    if name.startswith("cpuops::")
+    and not name.startswith(("cpuops::_", "cpuops::pq2_", "cpuops::program"))
 )
 
 

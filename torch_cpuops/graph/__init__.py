@@ -1,5 +1,6 @@
 """From what a model does to a native program."""
 
+from .description import describe as describe
 from .gates import Activation as Activation
 from .gates import identify_fused as identify_fused
 from .gates import identify_gated as identify_gated
@@ -21,6 +22,7 @@ from .program import KeyValues as KeyValues
 from .program import Part as Part
 from .program import Program as Program
 from .program import States as States
+from .program_op import run_program as run_program
 from .reading import Bound as Bound
 from .reading import Reading as Reading
 from .recorder import Recorder as Recorder

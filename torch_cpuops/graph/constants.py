@@ -25,6 +25,9 @@ class Constant:
     form: str = ""  # a key of `_FORMS`
     region: int | None = None  # None is the one that the steps are bound to
 
+    def formed(self, x: Any) -> Any:
+        return _FORMS[self.form](x) if self.form else x
+
 
 class Constants:
     def __init__(self, regions: Sequence[Region], known: Mapping[Value, Any]) -> None:
@@ -33,8 +36,7 @@ class Constants:
 
     def of(self, constant: Constant, region: int) -> Any:
         region = region if constant.region is None else constant.region
-        x = self._computed(self._regions[region].values[constant.index])
-        return _FORMS[constant.form](x) if constant.form else x
+        return constant.formed(self._computed(self._regions[region].values[constant.index]))
 
     def _computed(self, x: Any) -> Any:
         if not isinstance(x, Value):

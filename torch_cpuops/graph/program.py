@@ -87,6 +87,7 @@ class Program:
             except (ValueError, TypeError, RuntimeError, AttributeError) as error:
                 raise _named(error, name, indices) from None
         native.finish(blueprint.result)
+        self.native = native
         self._run, self._inputs, self.caches = native.run, blueprint.inputs, blueprint.caches
 
     def run(

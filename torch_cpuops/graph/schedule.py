@@ -20,6 +20,7 @@ from .steps import (
     Join,
     Matrix,
     Project,
+    SelfAttend,
     Span,
     Step,
     Store,
@@ -63,7 +64,7 @@ class AddProduct(Step):
 
 
 # Steps that share their own work among the threads. The others share a pass over the rows.
-_JOBS = (Embed, Project, GatedMlp, AddProduct, Attend, DeltaNet, Experts)
+_JOBS = (Embed, Project, GatedMlp, AddProduct, Attend, SelfAttend, DeltaNet, Experts)
 
 Steps = dict[int, Step]  # by buffer
 

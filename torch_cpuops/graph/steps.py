@@ -156,6 +156,20 @@ class Attend(Step):
 
 
 @dataclass(frozen=True)
+class SelfAttend(Step):
+    """Attention of each sequence to its own rows, with no cache. Seeing no key gives zeros."""
+
+    queries: Span
+    keys: Span
+    values: Span
+    heads: int
+    key_heads: int
+    scale: float
+    is_causal: bool
+    is_masked: bool  # it sees only the keys that the call's mask shows
+
+
+@dataclass(frozen=True)
 class DeltaNet(Step):
     """What `delta_net_step` does between the projections, on the states in a layer of the cache."""
 

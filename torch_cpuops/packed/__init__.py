@@ -55,6 +55,7 @@ from .finite import is_finite as is_finite
 from .formats import R8 as R8
 from .formats import TERNARY as TERNARY
 from .formats import format_numbered as format_numbered
+from .functions import linear as linear_with_signs  # noqa: F401
 from .kinds import Blocks as Blocks
 from .kinds import Kind as Kind
 from .kinds import kind_of_dense as kind_of_dense

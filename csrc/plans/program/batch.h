@@ -41,6 +41,9 @@ struct Part {
   std::vector<int64_t> starts;  // each sequence's first position that is not padding
   std::vector<KeyValues> key_values = {};
   std::vector<States> states = {};
+  // Only without caches: [batch, tokens], zero for a token that is hidden, or null if none is.
+  const uint8_t* mask = nullptr;
+  bool skips_hidden = false;  // which makes them padding
 
   int64_t end() const { return past + tokens; }
 };
@@ -49,13 +52,15 @@ struct Part {
 struct Sequence {
   const Part* part;
   int64_t index;
-  Range rows;         // of the buffers, which hold no padding
-  int64_t given_end;  // the end of its rows among the caller's, which do
+  Range rows;  // of the buffers, which hold no padding
 
   int64_t start() const { return part->starts[index]; }
   int64_t padding() const { return std::clamp<int64_t>(start() - part->past, 0, part->tokens); }
   int64_t position_of(int64_t row) const { return part->end() - (rows.end - row); }
-  int64_t given_row(int64_t row) const { return given_end - (rows.end - row); }
+  const uint8_t* mask() const { return part->mask ? part->mask + index * part->tokens : nullptr; }
+  bool has_row(int64_t token) const {
+    return part->skips_hidden ? mask()[token] : token >= padding();
+  }
 };
 
 }  // namespace cpuops::program

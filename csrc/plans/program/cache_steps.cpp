@@ -25,6 +25,13 @@ void store_zeros(const Isa& isa, int64_t rows, int64_t columns, Matrix to) {
   isa.tile.store(zeros, 0, rows, columns, to);
 }
 
+// [1, heads, tokens, size]
+Strided by_head(const Run& run, const Sequence& sequence, Columns all, int64_t heads) {
+  return {run.at(all, sequence.rows.begin),
+          DType::kFloat32,
+          {0, all.width / heads, run[all].row_stride, 1}};
+}
+
 }  // namespace
 
 void Store::run(const Run& run, Range rows) const {
@@ -63,11 +70,6 @@ void Attend::run(const Run& run) const {
   calls.reserve(run.sequences.size());
   for (const Sequence& sequence : run.sequences) {
     if (sequence.rows.size() == 0) continue;
-    const auto by_head = [&](Columns all) {
-      return Strided{run.at(all, sequence.rows.begin),
-                     DType::kFloat32,
-                     {0, all.width / heads, run[all].row_stride, 1}};
-    };
     const auto from_start = [&](const Room& room) {
       return Strided{room.at(sequence.index, sequence.start()).data, room.data.dtype,
                      room.data.strides};
@@ -81,7 +83,7 @@ void Attend::run(const Run& run) const {
                      .key_size = keys.size,
                      .value_size = values.size,
                      .scale = scale,
-                     .q = by_head(queries),
+                     .q = by_head(run, sequence, queries, heads),
                      .gate = {},
                      .keys = from_start(keys),
                      .values = from_start(values),
@@ -90,7 +92,32 @@ void Attend::run(const Run& run) const {
                      .window = window,
                      .softcap = softcap,
                      .sinks = sinks,
-                     .out = by_head(out)});
+                     .out = by_head(run, sequence, out, heads)});
+  }
+  attend(run.isa, calls);
+}
+
+void SelfAttend::run(const Run& run) const {
+  const Stopwatch watch(run.call.times.attention);
+  std::vector<Attention> calls;
+  calls.reserve(run.sequences.size());
+  for (const Sequence& sequence : run.sequences) {
+    calls.push_back({.batch = 1,
+                     .heads = heads,
+                     .key_heads = key_heads,
+                     .tokens = sequence.rows.size(),
+                     .positions = sequence.rows.size(),
+                     .key_size = keys.width / key_heads,
+                     .value_size = values.width / key_heads,
+                     .scale = scale,
+                     .q = by_head(run, sequence, queries, heads),
+                     .gate = {},
+                     .keys = by_head(run, sequence, keys, key_heads),
+                     .values = by_head(run, sequence, values, key_heads),
+                     .starts = nullptr,
+                     .is_causal = is_causal,
+                     .mask = is_masked && !sequence.part->skips_hidden ? sequence.mask() : nullptr,
+                     .out = by_head(run, sequence, out, heads)});
   }
   attend(run.isa, calls);
 }

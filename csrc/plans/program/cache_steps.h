@@ -32,6 +32,18 @@ struct Attend {
   void run(const Run& run) const;
 };
 
+// Of each sequence to its own rows, with no cache.
+struct SelfAttend {
+  static constexpr bool kTakesAllRows = true;
+  Columns queries, keys, values;
+  int64_t heads, key_heads;
+  float scale;
+  bool is_causal, is_masked;
+  Columns out;
+
+  void run(const Run& run) const;
+};
+
 struct Delta {
   static constexpr bool kTakesAllRows = true;
   Columns qkv, z, a, b;

@@ -7,10 +7,7 @@ namespace cpuops::program {
 
 void Embed::run(const Run& run) const {
   std::vector<int64_t> tokens;
-  for (const Sequence& sequence : run.sequences) {
-    const auto end = run.call.tokens.begin() + sequence.given_end;
-    tokens.insert(tokens.end(), end - sequence.rows.size(), end);
-  }
+  for (const int64_t row : run.given_rows) tokens.push_back(run.call.tokens[row]);
   if (!table.dense.data)
     return linear::look_up_rows(run.isa, table.layer, tokens, table.rotation, run[out]);
   parallel(tokens.size(), 0.5 * out.width, [&](Work& work) {

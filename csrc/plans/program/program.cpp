@@ -13,32 +13,33 @@ namespace {
 // All the steps of a pass take so many rows at a time, which stay in the cache.
 constexpr int64_t kPassRows = 8;
 
-std::vector<Sequence> sequences_of(std::span<const Part> parts) {
-  std::vector<Sequence> sequences;
-  int64_t rows = 0, given_rows = 0;
-  for (const Part& part : parts) {
+void drop_padding(Run& run) {
+  int64_t given = 0;
+  for (const Part& part : run.call.parts) {
     for (int64_t index = 0; index < part.batch; ++index) {
-      Sequence& sequence =
-          sequences.emplace_back(Sequence{&part, index, {rows, rows}, given_rows += part.tokens});
-      rows = sequence.rows.end += part.tokens - sequence.padding();
+      Sequence sequence = {&part, index, {run.rows(), 0}};
+      for (int64_t token = 0; token < part.tokens; ++token, ++given) {
+        if (sequence.has_row(token)) run.given_rows.push_back(given);
+      }
+      sequence.rows.end = run.given_rows.size();
+      run.sequences.push_back(sequence);
     }
   }
-  return sequences;
 }
 
-// Moves each sequence's rows to the end of its kept ones, and fills the gaps with zeros.
+// Moves each row of the result to its token's place, and fills the gaps with zeros.
 void restore_padding(const Run& run) {
   const Matrix out = run.call.out;
   const int64_t row_bytes = out.row_stride * size_of(out.dtype);
-  int64_t end = 0;
-  for (const Part& part : run.call.parts) end += part.batch * part.kept;
-  for (auto sequence = run.sequences.rbegin(); sequence != run.sequences.rend(); ++sequence) {
-    const Range rows = sequence->rows;
-    if (end == rows.end) return;
-    std::memmove(out.from(end - rows.size()).data, out.from(rows.begin).data,
-                 rows.size() * row_bytes);
-    end -= sequence->part->kept;
-    std::memset(out.from(end).data, 0, (sequence->part->kept - rows.size()) * row_bytes);
+  int64_t from = run.rows(), to = 0;
+  for (const Part& part : run.call.parts) to += part.batch * part.kept;
+  for (auto sequence = run.sequences.rbegin(); from < to; ++sequence) {
+    const Part& part = *sequence->part;
+    for (int64_t token = part.tokens - 1; token >= part.tokens - part.kept; --token) {
+      void* const place = out.from(--to).data;
+      sequence->has_row(token) ? std::memmove(place, out.from(--from).data, row_bytes)
+                               : std::memset(place, 0, row_bytes);
+    }
   }
 }
 
@@ -160,9 +161,8 @@ void Program::run_stage(const Stage& stage, const Run& run) const {
 }
 
 int64_t Program::run(const Call& call) const {
-  Run run = {.call = call,
-             .sequences = sequences_of(call.parts),
-             .buffers = std::vector<Matrix>(lives_.size())};
+  Run run = {.call = call, .buffers = std::vector<Matrix>(lives_.size())};
+  drop_padding(run);
   return Team::run([&] {
     clear_padding(run);
     Memory memory(run);

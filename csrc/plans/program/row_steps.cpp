@@ -35,7 +35,7 @@ void rotate_neighbours(float* __restrict x, const float* cos, const float* sin, 
 
 void Input::run(const Run& run, Range rows) const {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Matrix given = run.call.inputs[index].from(run.sequence_of(row).given_row(row));
+    const Matrix given = run.call.inputs[index][run.given_rows[row]];
     run.isa.tile.load(given, 1, out.width, run.at(out, row), 0);
   }
 }

@@ -40,13 +40,25 @@ class Stopwatch {
   const Clock::time_point start_ = Clock::now();
 };
 
+// The rows of an input, in runs that lie `run_stride` elements apart. Any stride may be 0.
+struct Given {
+  Matrix first_run;
+  int64_t run_rows, run_stride = 0;
+
+  Matrix operator[](int64_t row) const {
+    Matrix runs = first_run.from(row % run_rows);
+    runs.row_stride = run_stride;
+    return runs.from(row / run_rows);
+  }
+};
+
 // `tokens` and `inputs` have a row for each token of each sequence of each part, and `out` one for
 // each that is kept.
 struct Call {
   const Isa& isa;
   std::span<const Part> parts;
   std::span<const int64_t> tokens;
-  std::span<const Matrix> inputs;
+  std::span<const Given> inputs;
   Matrix out;  // contiguous
   Times& times;
   // Set once a float16 cache gets what it cannot hold. The run goes on, and its results are void.
@@ -57,6 +69,7 @@ struct Run {
   const Call& call;
   const Isa& isa = call.isa;
   std::vector<Sequence> sequences = {};
+  std::vector<int64_t> given_rows = {};  // where each of all the rows lies among the caller's
   // Float32, with rows of whole cache lines and a spare line at the end. So `tile.load` may fill a
   // whole buffer, and `tile.store` read any of its columns.
   std::vector<Matrix> buffers = {};
