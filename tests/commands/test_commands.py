@@ -34,7 +34,7 @@ def say(monkeypatch, *answers):
     """
     prompts = []
 
-    def stream(engine, prompt, sampling, generator):
+    def stream(engine, prompt, *_):
         prompts.append(prompt)
         for token in answers[(len(prompts) - 1) % len(answers)]:
             if not isinstance(token, int):

@@ -1,71 +1,24 @@
 """Windows and states in the prefix cache, on a model whose logits spell out all that it saw."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from torch_cpuops.runtime import Engine, Prefixes, Rooms, Sampling
+from .echo_model import ask, assert_right, echo_engine, finish, text
 
-WINDOW = 24
-
-
-class Model:
-    repeatable_length, signature, constants, embeddings = 1 << 20, None, (), ()
-    position_tables = ()
-
-    def step(self, chunks):
-        return torch.stack([self.logits(tokens, cache.layers) for tokens, cache in chunks])
-
-    def logits(self, tokens, layers):
-        new, seen = torch.tensor(tokens).float().view(1, 1, -1, 1), []
-        for layer in layers:
-            if isinstance(layer, Rooms):
-                seen.append(layer.append(new, -new)[0].flatten()[-(layer.window or 0) :])
-            elif layer.sums is not None:
-                seen.append(layer.sums.add_(sum(tokens)))
-        return digest(*seen)
+each_kind = pytest.mark.parametrize("has_state", [False, True])
 
 
-def digest(*parts):
-    generator = torch.Generator().manual_seed(hash(tuple(torch.cat(parts).tolist())) % 2**63)
-    return torch.rand(99, generator=generator)
-
-
-def expected_logits(tokens, has_state):
-    x = torch.tensor(tokens).float()
-    return digest(x, x[-WINDOW:], *[x.sum()[None]] * has_state)
-
-
-class Store(Prefixes):
-    def __init__(self, has_state, max_bytes=1 << 30):
-        super().__init__(max_bytes, None)
-        self.has_state = has_state
-
-    def _new_cache(self, plan, dtype):
-        other = SimpleNamespace(sums=torch.zeros(1) if self.has_state else None)
-        layers = [Rooms(), Rooms(window=WINDOW), other]
-        return SimpleNamespace(layers=layers, get_seq_length=lambda: layers[0].length)
-
-
-def turn(engine, prompt, count):
-    request = engine.add(prompt, Sampling())
-    while len(tokens := request.turn.tokens) < len(prompt) + count:
-        if engine.step():
-            expected = expected_logits(tokens[:-1], engine.prefixes.has_state)
-            assert torch.equal(request.logits, expected)
-    tokens = list(tokens)
-    engine.remove(request)
-    return tokens
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(99), k=length)
+def turn(engine, prompt, count, **options):
+    request = ask(engine, prompt, count, **options)
+    finish(engine)
+    assert request.finish == "length"
+    assert_right(request, engine.prefixes.has_state)
+    return prompt + request.tokens
 
 
 def test_a_window_is_cropped_while_it_can_be_and_else_goes_on_from_a_snapshot():
-    engine, reused = Engine(Model, Store(has_state=False), 99), []
+    engine, reused = echo_engine(drafts=False)[0], []
     turn(engine, text(20), 3)
     first = turn(engine, text(11) + text(89, 1), 200)
     reused.append(engine.prefixes.reused)
@@ -75,10 +28,10 @@ def test_a_window_is_cropped_while_it_can_be_and_else_goes_on_from_a_snapshot():
     assert reused == [11, 299, 84, 11]
 
 
-@pytest.mark.parametrize("has_state", [False, True])
+@each_kind
 @pytest.mark.parametrize("max_bytes", [6000, 1 << 30])
 def test_random_conversations(has_state, max_bytes):
-    engine, choose = Engine(Model, Store(has_state, max_bytes), 99, (), 50), random.Random(0)
+    engine, choose = echo_engine(has_state, max_bytes, rows=50)[0], random.Random(0)
     chats, reused = [text(10, seed) for seed in range(3)], 0
     for seed in range(80):
         chat = choose.choice(chats)
@@ -88,3 +41,32 @@ def test_random_conversations(has_state, max_bytes):
         reused += engine.prefixes.reused
         assert engine.prefixes.nbytes <= max_bytes
     assert reused > 1500
+
+
+@each_kind
+@pytest.mark.parametrize("is_running", [False, True])
+def test_prefixes_are_shared_only_under_one_key(has_state, is_running):
+    engine = echo_engine(has_state)[0]
+    ask(engine, text(100), 9, key="a")
+    engine.step() if is_running else finish(engine)
+    later = [ask(engine, text(100), 1, key=key) for key in ("b", None, "a")]
+    finish(engine)
+    assert [each.reused >= 84 if each.reused else None for each in later] == [None, None, True]
+
+
+@each_kind
+def test_answers_to_one_prompt_compute_it_once(has_state):
+    engine, steps = echo_engine(has_state, rows=64)
+    requests = [ask(engine, text(300), 3) for _ in range(4)]
+    finish(engine)
+    assert sum(map(sum, steps)) == 300 + 3 * 16 + 4 * 2
+    for request in requests:
+        assert_right(request, has_state)
+
+
+def test_a_prompts_chunks_never_move_its_keys():
+    engine, places = echo_engine(rows=100)[0], set()
+    request = ask(engine, text(2000), 1)
+    while not engine.step():
+        places.add(engine._roster.running[0].turn.cache.layers[0].rooms[0].size(2))
+    assert len(places) == 1 and request.finish == "length"

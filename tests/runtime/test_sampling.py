@@ -59,3 +59,19 @@ def test_biases_and_the_penalties_on_the_answer():
 
 def test_the_least_temperature_is_greedy():
     assert Sampling(temperature=1e-300).choose(torch.tensor([-9.0, 50.0, 49.0]), [], None) == 1
+
+
+def test_penalties_count_only_the_answer():
+    logits, history = torch.tensor([3.0, 2.5, 1.8, 0.0]), [2, 2, 2, 0, 0, 1]
+    assert Sampling(frequency_penalty=0.4).choose(logits, history, None, 3) == 0
+    assert Sampling(frequency_penalty=0.6).choose(logits, history, None, 3) == 1
+    assert (
+        Sampling(presence_penalty=0.9, frequency_penalty=0.2).choose(logits, history, None, 3) == 2
+    )
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_numbers_choose_nothing(temperature, bad):
+    with pytest.raises(ValueError, match="no token can be chosen"):
+        Sampling(temperature=temperature).choose(torch.tensor([1.0, bad, 2.0]), [0], None)

@@ -36,7 +36,9 @@ class AnswerPrinter:
         pieces = ["<think>\n" if prompt.opens_reasoning else ""]
         show(pieces[0])
         times = [time.perf_counter()]
-        tokens = self._engine.stream(prompt.tokens, self._sampling, self._generator)
+        tokens = self._engine.stream(
+            prompt.tokens, self._sampling, self._generator, length, end_tokens
+        )
         try:
             with closing(tokens):  # which files the turn in the prefix cache
                 for token in itertools.islice(tokens, length):

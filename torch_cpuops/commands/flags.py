@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..gguf import ModelFile
+from ..gguf import ModelFile, available_bytes
 from ..runtime import Engine, Sampling
 from ..transformers import PrefixCache, engine_on
 from .threads import set_threads
@@ -17,6 +17,8 @@ RANGES = {
     "seed": (0, (1 << 63) - 1),
     "threads": (1, 1024),
     "prefix_cache": (0, 1 << 30),
+    "cache_memory": (1, 1 << 30),
+    "parallel": (1, 1024),
     "port": (0, 65535),
 }
 # Each one's default where the file has none, and its meaning.
@@ -71,10 +73,29 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
     else:
         parser.set_defaults(prefix_cache=0)
     parser.add_argument(
+        "--no-drafts",
+        dest="drafts",
+        action="store_false",
+        help="guess no tokens from the text so far; the answer is the same",
+    )
+    parser.add_argument(
         "--no-memory-check",
         dest="check_memory",
         action="store_false",
         help="load a model that needs more memory than is available",
+    )
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    """For a command that answers several requests at a time."""
+    parser.add_argument(
+        "--cache-memory",
+        type=int,
+        metavar="MIB",
+        help="for running answers and earlier turns together (half of what the model leaves)",
+    )
+    parser.add_argument(
+        "--parallel", type=int, default=32, metavar="N", help="the most answers at a time (32)"
     )
 
 
@@ -97,7 +118,11 @@ def open_file(args: argparse.Namespace) -> ModelFile:
 def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, Engine]:
     model = file.load(activations=args.activations, progress=True, check_memory=args.check_memory)
     dtype = getattr(torch, args.cache_dtype)
-    return model, engine_on(PrefixCache(model, args.prefix_cache << 20, dtype=dtype))
+    options = {"drafts": args.drafts}
+    if "parallel" in args:
+        most = args.cache_memory << 20 if args.cache_memory else min(available_bytes() / 2, 1 << 50)
+        options |= {"max_bytes": int(most), "most_running": args.parallel}
+    return model, engine_on(PrefixCache(model, args.prefix_cache << 20, dtype=dtype), **options)
 
 
 def sampling(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .protocols import Cache, Plan
+from .protocols import Cache, Chunk, Plan
 
 
 class Fingerprint:
@@ -19,7 +19,7 @@ class Fingerprint:
     """
 
     def __init__(self, plan: Plan, scratch: Cache) -> None:
-        self.logits = _bytes(plan.step([([1, 0], scratch)])).tobytes()
+        self.logits = _bytes(plan.step([Chunk([1, 0], scratch)])).tobytes()
         self._signature, self._marks = plan.signature, _marks(plan)
         self._rows: dict[tuple[int, int], int] = {}  # by table and token
 

@@ -18,6 +18,7 @@ from ..graph import Bound, NotEquivalent, Reading, Seams, at, failure_means, wit
 from ..models import Entry, Report
 from .advancing import Rectangle, advance, advance_in_pieces, can_advance
 from .memory import hold_memory
+from .protocols import Chunk
 from .tables import Tables
 
 
@@ -99,21 +100,18 @@ class NativePlan:
         inputs = [table.expand(call.batch, -1, -1) for table in self._tables(positions)]
         return advance_in_pieces(program, tokens, inputs, call, dtypes)
 
-    def ragged_logits(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor | None:
+    def ragged_logits(self, chunks: Sequence[Chunk]) -> Tensor | None:
         """As `Plan.step`, if one call of one program can take all the chunks."""
         calls = [
-            Rectangle(c.layers, 1, len(x), int(c.get_seq_length()), None, 1) for x, c in chunks
+            Rectangle(cache.layers, 1, len(own), int(cache.get_seq_length()), None, kept)
+            for own, cache, kept in chunks
         ]
         whole = self._whole
         is_fixed = all(call.past + call.tokens <= self.repeatable_length for call in calls)
         if not (whole and is_fixed and all(can_advance(whole.program, c) for c in calls)):
             return None
-        tokens = self._renumbered(torch.tensor([token for own, _ in chunks for token in own]))
-        positions = tuple(each for c in calls for each in range(c.past, c.past + c.tokens))
-        if len(positions) == len(calls):
-            inputs = self._tables.of_step(positions)
-        else:
-            inputs = [table[0] for table in self._tables(torch.tensor([positions]))]
+        tokens = self._renumbered(torch.tensor([token for each in chunks for token in each.tokens]))
+        inputs = self._tables.rows([p for c in calls for p in range(c.past, c.past + c.tokens)])
         return advance(whole.program, tokens, inputs, calls, (self._dtype, whole.match.dtype))
 
     def _renumbered(self, tokens: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from .advancing import TOKENS_PER_STEP
 from .conversation import Conversation, step_turns
 from .fingerprint import Fingerprint
-from .protocols import Cache, Plan
+from .protocols import Cache, Chunk, Plan
 from .rooms import check_cache_dtype
 
 # A template may write a prompt's last tokens differently once the answer follows them.
@@ -26,8 +26,8 @@ class Prefixes(ABC):
         self.max_bytes, self.dtype = max_bytes, dtype
         self.reused = 0  # tokens of the last prompt
         self._conversations: list[Conversation] = []  # the most recent last
-        # Of the model that computed them. A turn that began under another is not kept.
-        self._fingerprint: Fingerprint | None = None
+        self._era = object()  # A turn that began in another is not kept.
+        self._fingerprint: Fingerprint | None = None  # of the model that computed them
         self._held_dtype = dtype
         self._lock = threading.RLock()
 
@@ -40,68 +40,98 @@ class Prefixes(ABC):
 
     def clear(self) -> None:
         with self._lock:
-            self._conversations, self._fingerprint = [], None
+            self._conversations, self._fingerprint, self._era = [], None, object()
+
+    def shrink(self, most_bytes: int) -> None:
+        with self._lock:
+            while self._conversations and self.nbytes > most_bytes:
+                del self._conversations[0]
 
     @contextmanager
     def resume(self, prompt: list[int], plan: Plan) -> Iterator[Conversation]:
-        """`begin` and `end`, for a caller who takes no snapshots: the turn is past its last."""
-        turn = self.begin(prompt, plan)
+        """`begin` and `end`, on a model that may have changed. The turn is past its last stop."""
+        now = None
+        if self.max_bytes and len(prompt) <= plan.repeatable_length:
+            with torch.inference_mode(False), torch.no_grad():
+                now = Fingerprint(plan, self._new_cache(plan, torch.float32))  # cannot overflow
+        with self._lock:
+            old = self._fingerprint if self.dtype == self._held_dtype else None
+            if now and not (old and old.logits == now.logits and old.fits(plan, prompt)):
+                now.fits(plan, prompt)
+                self.clear()
+                self._fingerprint, self._held_dtype = now, self.dtype
+            turn = self.begin(prompt, plan)
         try:
             while turn.stops:
-                step_turns(plan, [(turn.next_chunk(TOKENS_PER_STEP), turn)])
+                step_turns(plan, [turn], [Chunk(turn.next_chunk(TOKENS_PER_STEP), turn.cache, 0)])
             yield turn
         finally:
-            self.end(turn, plan)
+            turn.computed = int(turn.cache.get_seq_length())
+            with self._lock:
+                if self.end(turn, plan) and not self._is_unchanged(plan, turn.tokens):
+                    self.clear()
+
+    def _is_unchanged(self, plan: Plan, tokens: list[int]) -> bool:
+        return self._fingerprint is not None and self._fingerprint.fits(plan, tokens)
+
+    @torch.inference_mode(False)
+    def cold(self, prompt: list[int], plan: Plan) -> Conversation:
+        """A turn that shares nothing."""
+        return Conversation(self._new_cache(plan, self.dtype), prompt)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def begin(self, prompt: list[int], plan: Plan) -> Conversation:
-        """A turn whose cache holds the longest start of `prompt` that is known."""
-        turn, self.reused = Conversation(self._new_cache(plan, self.dtype), prompt), 0
+    def begin(
+        self,
+        prompt: list[int],
+        plan: Plan,
+        key: Hashable = None,
+        running: Sequence[Conversation] = (),
+        most: int = -1,
+    ) -> Conversation:
+        """A turn whose cache holds the longest start of `prompt[:most]` that is known.
+
+        By default the last token is left to compute, for its logits.
+        """
+        turn, self.reused = self.cold(prompt, plan), 0
         if not (self.max_bytes and plan.repeatable_length):
             self.clear()
-            return turn
-        if len(prompt) > plan.repeatable_length:
-            return turn
-        now = Fingerprint(plan, self._new_cache(plan, torch.float32))  # which cannot overflow
-        with self._lock:
-            old = self._fingerprint if self.dtype == self._held_dtype else None
-            if not (old and old.logits == now.logits and old.fits(plan, prompt)):
-                now.fits(plan, prompt)
-                self._conversations, self._fingerprint, self._held_dtype = [], now, self.dtype
-            turn.era, parting = self._fingerprint, self._go_on(turn)
-        is_far = parting >= turn.reused + 4 * _UNSETTLED_TOKENS
-        turn.stop_at(parting if is_far else 0, len(prompt) - _UNSETTLED_TOKENS)
-        self.reused = turn.reused
+        elif len(prompt) <= plan.repeatable_length:
+            with self._lock:
+                turn.era, turn.key = self._era, key
+                running = [each for each in running if each.computed <= plan.repeatable_length]
+                parting = self._go_on(turn, prompt[:most], running)
+            is_far = parting >= turn.reused + 4 * _UNSETTLED_TOKENS
+            turn.stop_at(parting if is_far else 0, len(prompt) - _UNSETTLED_TOKENS)
+            self.reused = turn.reused
         return turn
 
-    def _go_on(self, turn: Conversation) -> int:
+    def _go_on(self, turn: Conversation, known: list[int], running: list[Conversation]) -> int:
         """Starts it from the closest conversation. Returns where it parts from all of them."""
-        known = turn.tokens[:-1]  # The last token is always computed, for its logits.
         found = [(each, each.shared_with(known)) for each in reversed(self._conversations)]
+        found += [(each, min(each.shared_with(known), each.computed)) for each in running]
+        found = [pair for pair in found if (pair[0].key, pair[0].era) == (turn.key, turn.era)]
         if not found:
             return 0
         best, shared = max(found, key=lambda pair: pair[0].resumable(pair[1]))
         if position := best.resumable(shared):
             # Going on in its memory saves a copy, and is worth the loss of a short end.
-            is_continued = position >= 7 / 8 * len(best.tokens)
-            self._conversations.remove(best)
-            self._conversations += [] if is_continued else [best]
+            is_continued = best not in running and position >= 7 / 8 * len(best.tokens)
+            if best not in running:
+                self._conversations.remove(best)
+                self._conversations += [] if is_continued else [best]
             turn.start_from(best, position, takes_rooms=is_continued)
         return max(shared for _, shared in found)
 
     @torch.inference_mode(False)
-    def end(self, turn: Conversation, plan: Plan) -> None:
-        """Keeps the turn, unless the model changed or the cache was cleared during it."""
+    def end(self, turn: Conversation, plan: Plan) -> bool:
+        """Keeps the turn if there is room. False if it is not of a kind, or an era, to keep."""
         with self._lock:
-            if self._fingerprint is None or turn.era is not self._fingerprint:
-                return
-            if turn.computed > plan.repeatable_length > 0:
-                return
+            if turn.era is not self._era or turn.computed > plan.repeatable_length > 0:
+                return False
             turn.settle(self.max_bytes)
-            if not self._fingerprint.fits(plan, turn.tokens):
-                self.clear()
-            elif turn.tokens and turn.nbytes <= self.max_bytes:
+            if turn.tokens and turn.nbytes <= self.max_bytes:
                 self._conversations.append(turn)
-            while self.nbytes > self.max_bytes or len(self._conversations) > _MOST_CONVERSATIONS:
-                del self._conversations[0]
+            del self._conversations[:-_MOST_CONVERSATIONS]
+            self.shrink(self.max_bytes)
+            return True

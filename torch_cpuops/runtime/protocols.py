@@ -1,7 +1,7 @@
 """What the runtime needs of a model and of its cache."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,6 +13,12 @@ class Cache(Protocol):
     def get_seq_length(self) -> int: ...
 
     def reset(self) -> None: ...
+
+
+class Chunk(NamedTuple):
+    tokens: list[int]
+    cache: Any
+    kept: int = 1  # last tokens whose logits are wanted
 
 
 class Plan(Protocol):
@@ -36,5 +42,5 @@ class Plan(Protocol):
     def position_tables(self) -> Sequence[Tensor]:
         """Likewise, for positions."""
 
-    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
-        """Appends each chunk of tokens to its cache, and gives the logits after its last token."""
+    def step(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Appends each chunk of tokens to its cache, and gives the kept logits, row after row."""

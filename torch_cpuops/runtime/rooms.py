@@ -19,6 +19,7 @@ class Rooms:
     window: int | None = None  # a token sees this many keys, with its own
     first = 0  # the position at the rooms' index 0
     limit = 0  # a length that is not expected to be passed, so that no room is spared beyond it
+    expected = 0  # a length that is sure to come, so that a prompt's chunks never move the rooms
     kept_from: int | None = None  # for a rollback: keeps positions that leave the window
     is_void = False  # once a step has failed half way, which leaves the cache's layers at odds
 
@@ -73,6 +74,7 @@ class Rooms:
     ) -> None:
         """A window slides into new rooms too, so that views of the old ones stay true."""
         self._check_batch(like)
+        needed = needed if self.window else max(needed, self.expected)
         capacity = needed + self._spare(len(like), first, needed)
         shape, dtype = (len(like), heads, capacity - first), self.held_dtype or like.dtype
         with torch.inference_mode(False):  # so that a later turn may write them in any mode
@@ -146,6 +148,7 @@ class Rooms:
         vars(other).update(vars(self))
         keys, values = self._between(self.first, position)
         other.hold(keys, values, position)
+        other.expected = 0
         return other
 
     def trim(self) -> None:
@@ -169,6 +172,11 @@ class Rooms:
         """Without the spare room, whose memory holds whatever was there before."""
         rooms = [None if x is None else x.clone() for x in self._views()]
         return {**vars(self), "rooms": rooms, "first": self.oldest, "_capacity": 0}
+
+
+def most_capacity(length: int) -> int:
+    """The positions that rooms may have, with the spare ones."""
+    return length + max(length // 8, _SPARE_FOR_ONE_ROW)
 
 
 def check_cache_dtype(dtype: torch.dtype | None) -> None:

@@ -1,9 +1,10 @@
 """Chooses among a vocabulary's scores without sorting them, or drawing a number for each."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,9 +42,18 @@ class Sampling:
         history: list[int],
         generator: torch.Generator | None,
         answer_length: int = 0,
+        allowed: bytes | None = None,
     ) -> int:
-        scores = self._adjusted(logits.float(), history, answer_length)[None]
-        return int(self.draw(scores, generator) if self.temperature else argmax(scores))
+        """`allowed` has a bit for each token, the lowest first."""
+        scores = self._adjusted(logits.float(), history, answer_length)
+        scores = scores if allowed is None else _masked(scores, allowed)
+        values = scores.numpy()
+        best = int(values.argmax())  # which is any NaN
+        if values[best] == -math.inf:
+            raise ValueError("the constraint and the biases leave no token to choose")
+        if not math.isfinite(values[best]):
+            raise ValueError(f"the logits hold {values[best]}, so no token can be chosen")
+        return int(self.draw(scores[None], generator)) if self.temperature else best
 
     def _adjusted(self, scores: Tensor, history: list[int], answer_length: int) -> Tensor:
         if self.biases:
@@ -87,6 +97,37 @@ class Sampling:
             rest = weights[:, self.min_tokens if is_sorted else 0 :]
             rest *= rest >= self.min_p
         return tokens, weights
+
+
+def _masked(scores: Tensor, allowed: bytes) -> Tensor:
+    import numpy as np
+
+    packed = np.frombuffer(allowed or b"\0", np.uint8)  # numpy pads only what is not empty
+    bits = np.unpackbits(packed, count=len(scores), bitorder="little")
+    return torch.from_numpy(np.where(bits.view(bool), scores.numpy(), np.float32(-np.inf)))
+
+
+class Logprob(NamedTuple):
+    """By the model's own distribution, before any bias, penalty, filter or constraint."""
+
+    value: float
+    top: list[tuple[int, float]]  # the likeliest tokens, in order
+
+
+def logprobs(logits: Tensor, tokens: list[int], top: int | None) -> list[Logprob]:
+    """Of a token for each row."""
+    scores = logits.float().log_softmax(1)
+    values = scores.gather(1, torch.tensor(tokens)[:, None])[:, 0].tolist()
+    if any(map(math.isnan, values)):
+        raise ValueError("the logits hold nan or inf, so they give no probabilities")
+    if not top:
+        return [Logprob(value, []) for value in values]
+    # Of equal tokens the lowest comes first, as it is the greedy choice.
+    places = _best_with_ties(logits, top)[1].sort(1).values
+    order = logits.gather(1, places).argsort(dim=1, descending=True, stable=True)
+    places = places.gather(1, order[:, :top])
+    rows = zip(values, places.tolist(), scores.gather(1, places).tolist(), strict=True)
+    return [Logprob(value, [*zip(*row, strict=True)]) for value, *row in rows]
 
 
 def argmax(scores: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Tables:
         }
         self.modules = [module for module, _ in self._calls.values()]
         self._ahead: dict[tuple[int, ...], Sequence[Tensor]] = {}
+        self._known: list[Tensor] = []  # from position 0 on
         # Up to which a position's row is the same whatever other positions are asked for.
         self.fixed_length = self._find_fixed_length()
 
@@ -46,6 +47,19 @@ class Tables:
         if ahead > 0:
             self._ahead = {tuple(p + i for p in positions): rows for i, rows in enumerate(steps)}
         return steps[0]
+
+    def rows(self, positions: list[int]) -> list[Tensor]:
+        """`[rows, width]` for each table, from any positions under `fixed_length`."""
+        known, end = len(self._known[0]) if self._known else 0, max(positions) + 1
+        if end > known:
+            ahead = min(end + max(end // 8, _STEPS_AHEAD), self.fixed_length)
+            try:
+                new = self(torch.arange(known, ahead)[None])
+            except IndexError:
+                new = self(torch.arange(known, end)[None])
+            self._known = [torch.cat([*self._known[i : i + 1], x[0]]) for i, x in enumerate(new)]
+        index = torch.tensor(positions)
+        return [table.index_select(0, index) for table in self._known]
 
     def _run(self, calls: dict[int, tuple[nn.Module, Any]], positions: Tensor) -> list[Tensor]:
         def argument(x: Any) -> Any:

@@ -1,8 +1,6 @@
 """A prefix cache computes only what is new, and gives a cold run's very logits."""
 
-import contextlib
 import copy
-import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,8 +12,7 @@ import transformers
 import torch_cpuops as cpuops
 from tests.support import assert_same_bits
 from torch_cpuops.graph import Program
-from torch_cpuops.runtime import Sampling
-from torch_cpuops.transformers import engine_on, growing_cache
+from torch_cpuops.transformers import growing_cache
 
 from .families import family_pair
 from .models import GREEDY, RECIPES, answer, assert_alike, fresh, pair, planned, prompt
@@ -105,16 +102,6 @@ def test_an_interrupted_turn_keeps_its_prompt(name):
         answer(prefixes, prompt(100), streamer=SimpleNamespace(put=interrupt))
     assert_as_cold(prefixes, prompt(120))
     assert prefixes.reused == (84 if name == "qwen35" else 100)
-
-
-@each_mixer
-def test_the_command_lines_stream_files_its_turn(name):
-    model = pair(name, "int8")[0]
-    prefixes, tokens = cpuops.PrefixCache(model), prompt(50)[0].tolist()
-    with contextlib.closing(engine_on(prefixes).stream(tokens, Sampling())) as stream:
-        said = list(itertools.islice(stream, 5))
-    assert_as_cold(prefixes, torch.tensor([tokens + said + [7, 8]]))
-    assert prefixes.reused == 54
 
 
 def swap_rows(model):

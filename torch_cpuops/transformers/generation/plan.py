@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...graph import NotEquivalent
-from ...runtime import NativePlan, Rectangle, padding_ends
+from ...runtime import Chunk, NativePlan, Rectangle, padding_ends
 
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -42,16 +42,19 @@ class Plan(NativePlan):
             return _Output(logits=logits, cache=kwargs["cache"])
         return self.with_native_layers(call)(**kwargs)
 
-    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
+    def step(self, chunks: Sequence[Chunk]) -> Tensor:
         self.keep_up()
         logits = self.ragged_logits(chunks)
         return one_by_one(self, chunks) if logits is None else logits
 
 
-def one_by_one(model: Any, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
-    options = {"use_cache": True, "logits_to_keep": 1}
-    outs = [model(input_ids=torch.tensor([ids]), cache=cache, **options) for ids, cache in chunks]
-    return torch.cat([out.logits[:, -1] for out in outs])
+def one_by_one(model: Any, chunks: Sequence[Chunk]) -> Tensor:
+    rows = []
+    for tokens, cache, kept in chunks:
+        options = {"cache": cache, "use_cache": True, "logits_to_keep": max(kept, 1)}
+        logits = model(input_ids=torch.tensor([tokens]), **options).logits[0]
+        rows.append(logits[len(logits) - kept :])
+    return torch.cat(rows)
 
 
 def _rectangle(

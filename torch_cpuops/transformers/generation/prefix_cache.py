@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...models import require_module
-from ...runtime import Engine, Prefixes
+from ...runtime import Chunk, Engine, Prefixes
 from .caches import growing_cache
 from .call import Call, is_stock
 from .generate import generate_with, plan_of
@@ -63,13 +63,12 @@ class PrefixCache(Prefixes):
         return growing_cache(self.model.config, dtype)
 
 
-def engine_on(prefixes: PrefixCache) -> Engine:
-    def read_model() -> Any:
-        return plan_of(_without_lora_wrapper(model)) or _OwnCode(model)
-
+def engine_on(prefixes: PrefixCache, **options: Any) -> Engine:
     model = prefixes.model
+    plan: Any = plan_of(_without_lora_wrapper(model)) or _OwnCode(model)
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    return Engine(read_model, prefixes, vocabulary, model.generation_config.suppress_tokens or ())
+    suppressed = model.generation_config.suppress_tokens or ()
+    return Engine(plan, prefixes, vocabulary, suppressed, **options)
 
 
 class _OwnCode:
@@ -80,7 +79,7 @@ class _OwnCode:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def step(self, chunks: Sequence[tuple[list[int], Any]]) -> Tensor:
+    def step(self, chunks: Sequence[Chunk]) -> Tensor:
         return one_by_one(self.model, chunks)
 
 
