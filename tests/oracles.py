@@ -88,6 +88,16 @@ def rms_norm(x, weight, eps=1e-6, zero_centered=False, gate=None, gate_activatio
     return out * torch.sigmoid(gate.double()) * (gate if gate_activation == "silu" else 1)
 
 
+def layer_norm(x, weight=None, bias=None, eps=1e-5, residual=None, scale=None, shift=None):
+    def given(tensor, default):
+        return default if tensor is None else tensor.double()
+
+    x = x.double() + given(residual, 0)
+    x = x - x.mean(-1, keepdim=True)
+    out = x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps) * given(weight, 1) + given(bias, 0)
+    return out * (1 + given(scale, 0)) + given(shift, 0)
+
+
 def delta_net_step(x, qkv, z, conv_state, state, conv, a, b, A_log, dt_bias, norm, eps):
     """The result and the two new states."""
     _, heads, keys, values = state.shape

@@ -25,7 +25,7 @@ from .attention import DecodeAttention, EncoderAttention, decode_attention, enco
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
 from .gguf import load_gguf, load_gguf_tokenizer
-from .norm import RMSNorm, rms_norm
+from .norm import LayerNorm, RMSNorm, layer_norm, rms_norm
 from .packed import (
     PackedEmbedding,
     PackedExperts,
@@ -48,6 +48,7 @@ __all__ = [
     "EncoderAttention",
     "GatedDeltaRule",
     "GeluAndMul",
+    "LayerNorm",
     "PQ2Embedding",
     "PQ2Linear",
     "PackedEmbedding",
@@ -69,6 +70,7 @@ __all__ = [
     "gelu",
     "gelu_and_mul",
     "isa",
+    "layer_norm",
     "load_gguf",
     "load_gguf_tokenizer",
     "packed",

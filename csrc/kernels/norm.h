@@ -1,4 +1,5 @@
-// RMSNorm over rows: out = x / sqrt(mean(x²) + eps) · scale · f(gate) + bias.
+// RMSNorm and LayerNorm over rows. With z = x + residual, less its mean if `subtracts_mean`:
+// out = (z / sqrt(mean(z²) + eps) · weight · f(gate) + bias) · (1 + scale) + shift.
 #pragma once
 
 #include "kernels/matrix.h"
@@ -8,23 +9,25 @@ namespace cpuops {
 struct NormRows {
   int64_t rows, width;
   float eps;
-  bool zero_centered;  // the scale is 1 + weight
+  bool zero_centered;  // the weight counts as 1 + weight
   bool sigmoid_gate;   // f is sigmoid, not SiLU
-  Matrix x;
-  Matrix weight, gate;  // may be absent
-  // Only in the forward pass:
-  bool subtracts_mean = false;  // from x, first, which makes it LayerNorm
-  Matrix bias = {};
+  Matrix x;            // every other matrix may be absent
+  Matrix weight, gate;
+  bool subtracts_mean = false;
+  Matrix bias = {}, residual = {};
+  Matrix scale = {}, shift = {};  // a row stride of 0 gives all the rows the same one
 };
 
 struct NormGradients {
-  Matrix out;      // given
-  Matrix x, gate;  // written
-  float* weight;   // written: the sum over these rows, `width` rounded up to kLineFloats
+  Matrix out;  // given; the others are written, each where its input is present
+  Matrix x, gate;
+  // Each row's is added to these, of `width` rounded up to kLineFloats. `weight` is never null.
+  float *weight, *bias = nullptr;
+  Matrix residual = {}, scale = {};  // each row's own
 };
 
 CPUOPS_SHARED int64_t norm_scratch_floats(int64_t width) {
-  return 5 * round_up(width, kLineFloats);
+  return 8 * round_up(width, kLineFloats);
 }
 
 // Rough nanoseconds for a row of the forward pass.
@@ -33,6 +36,7 @@ CPUOPS_SHARED double norm_row_time(const NormRows& rows) {
 }
 
 struct NormKernels {
+  // `out` may be one of the inputs.
   void (*forward)(const NormRows&, Matrix out, float* scratch);
   void (*backward)(const NormRows&, const NormGradients&, float* scratch);
 };

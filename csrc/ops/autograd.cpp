@@ -196,9 +196,9 @@ void cast_like_linear(const OperatorHandle& op, Stack* stack) {
 }
 
 constexpr const char* kDifferentiable[] = {
-    "silu_and_mul",     "situ_glu",       "gelu_and_mul",   "gelu",
-    "gated_delta_rule", "causal_conv1d",  "rms_norm",       "packed_linear",
-    "packed_mlp",       "packed_experts", "packed_outputs", "packed_recurrence"};
+    "silu_and_mul",   "situ_glu",       "gelu_and_mul",     "gelu",          "gated_delta_rule",
+    "causal_conv1d",  "rms_norm",       "layer_norm",       "packed_linear", "packed_mlp",
+    "packed_experts", "packed_outputs", "packed_recurrence"};
 constexpr const char* kInPlace[] = {
     "silu_and_mul_out",        "situ_glu_out",         "gelu_and_mul_out", "gelu_out",
     "gated_delta_rule_update", "causal_conv1d_update", "delta_net_step"};

@@ -36,6 +36,8 @@ TORCH_LIBRARY(cpuops, m) {
       "str? activation=None, Tensor? state_indices=None, Tensor? cu_seqlens=None) -> Tensor");
   def("rms_norm(Tensor x, Tensor weight, float eps=1e-06, bool zero_centered=False, "
       "Tensor? gate=None, str gate_activation='silu') -> Tensor");
+  def("layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "
+      "Tensor? residual=None, Tensor? scale=None, Tensor? shift=None) -> Tensor");
   def("decode_attention(Tensor q, Tensor k, Tensor v, float? scale=None, Tensor? starts=None, "
       "Tensor? gate=None) -> Tensor");
   def("encoder_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None) "
@@ -97,6 +99,9 @@ TORCH_LIBRARY(cpuops, m) {
   def("rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool zero_centered, "
       "Tensor? gate, str gate_activation) -> (Tensor grad_x, Tensor grad_weight, Tensor "
       "grad_gate)");
+  def("layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, float eps, "
+      "Tensor? residual, Tensor? scale, Tensor? shift) -> (Tensor grad_x, Tensor grad_weight, "
+      "Tensor grad_bias, Tensor grad_residual, Tensor grad_scale, Tensor grad_shift)");
   def("packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, "
       "Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)");
   def("packed_outputs_backward(Tensor grad, Tensor data, str format, int out_features, int first, "

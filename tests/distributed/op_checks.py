@@ -97,6 +97,16 @@ def check_the_norm_splits_by_row(mesh):
     compare(mesh, *plain, inputs[:2], [S2, S0], [R], moves=True)
 
 
+def check_layer_norm_keeps_a_broadcast_axis_whole(mesh):
+    def modulated(norm):
+        return lambda x, w, residual, a, b: norm(x, w, residual=residual, scale=a, shift=b)
+
+    norms = modulated(cpuops.layer_norm), modulated(oracles.layer_norm)
+    inputs = [torch.randn(shape) for shape in ((3, 5, 8), (8,), (3, 5, 8), (3, 1, 8), (5, 8))]
+    compare(mesh, *norms, inputs, [S0, R, S0, S0, R], [S0])
+    compare(mesh, *norms, inputs, [S1, R, S1, R, S0], [S1])
+
+
 def check_the_delta_rule_splits_by_batch_and_by_head(mesh):
     def with_state(rule, **options):
         return lambda *x: rule(*x[:5], initial_state=x[5], **options)

@@ -133,6 +133,10 @@ def test_conv_and_norm():
         lambda: cpuops.rms_norm(x, zeros(5), eps=-1),
         lambda: cpuops.rms_norm(x, zeros(5), gate=zeros(5)),
         lambda: cpuops.rms_norm(x, zeros(5), gate_activation="tanh"),
+        lambda: cpuops.layer_norm(x, None, zeros(3)),
+        lambda: cpuops.layer_norm(x, residual=zeros(5)),
+        lambda: cpuops.layer_norm(x, scale=zeros(2, 1, 5)),
+        lambda: cpuops.layer_norm(x, shift=zeros(3, 1)),
     )
     assert_expected_inline(
         found,
@@ -148,6 +152,10 @@ ValueError: weight must have shape x.shape[-1:] = [5], got [3]
 ValueError: eps must be between 0 and 1e+30, got -1
 ValueError: gate must have shape x.shape = [1, 3, 5], got [5]
 ValueError: gate_activation must be one of 'silu', 'sigmoid', 'swish', got 'tanh'
+ValueError: bias must have shape x.shape[-1:] = [5], got [3]
+ValueError: residual must have shape x.shape = [1, 3, 5], got [5]
+ValueError: scale must have the last axis of x.shape = [1, 3, 5] and broadcast to its others, got [2, 1, 5]
+ValueError: shift must have the last axis of x.shape = [1, 3, 5] and broadcast to its others, got [3, 1]
 """,
     )
 

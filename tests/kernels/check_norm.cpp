@@ -7,6 +7,20 @@ namespace {
 enum class Gate { kNone, kSilu, kSigmoid };
 
 constexpr float kEpsilon = 1e-6f;
+constexpr Tolerance kOfGradients{.absolute = 2e-6, .of_largest = 4e-6};
+
+// What the backward pass adds a vector's gradient to.
+struct Sums : Tensor {
+  explicit Sums(int64_t width) : Tensor({}, 1, round_up(width, kLineFloats)), width(width) {
+    fill(zeros);
+  }
+
+  void expect(const char* name, Grid& input) const {
+    expect_close(name, *this, ignoring_padding(*this, width, input.gradients()), kOfGradients);
+  }
+
+  const int64_t width;
+};
 
 void check_rows(const Isa& isa, DType dtype, int64_t rows, int64_t width, Gate kind,
                 const Elements& inputs) {
@@ -38,31 +52,61 @@ void check_rows(const Isa& isa, DType dtype, int64_t rows, int64_t width, Gate k
   expect_close("out", out, result.values(), {.relative = 2e-6});
 
   const Tensor grad_x(any(dtype), rows, width), grad_gate(any(dtype), rows, width);
-  const Tensor grad_weight({}, 1, round_up(width, kLineFloats));
+  const Sums grad_weight(width);
   isa.norm.backward(call, {grad_out, grad_x, grad_gate.only_if(gated), grad_weight.floats()},
                     Scratch(norm_scratch_floats(width)));
-  const Tolerance of_gradients{.absolute = 2e-6, .of_largest = 4e-6};
-  expect_close("grad_x", grad_x, xs.gradients(), of_gradients);
-  if (gated) expect_close("grad_gate", grad_gate, gates.gradients(), of_gradients);
-  expect_close("grad_weight", grad_weight,
-               ignoring_padding(grad_weight, width, weights.gradients()), of_gradients);
+  expect_close("grad_x", grad_x, xs.gradients(), kOfGradients);
+  if (gated) expect_close("grad_gate", grad_gate, gates.gradients(), kOfGradients);
+  grad_weight.expect("grad_weight", weights);
 }
 
-void check_layer_norm(const Isa& isa, DType dtype, int64_t width, bool has_weight) {
-  start_case("layer norm of %ld, dtype %d, weight %d", width, int(dtype), has_weight);
-  const Tensor x(any(dtype), 2, width, uniform(1, 3)), weight(any(dtype), 1, width, uniform(-2, 2)),
-      bias(any(dtype), 1, width, uniform(-2, 2)), out(any(dtype), 2, width);
-  isa.norm.forward(
-      {2, width, kEpsilon, false, false, x, weight.only_if(has_weight), {}, true, bias}, out,
-      Scratch(norm_scratch_floats(width)));
-  const auto expected = [&](int64_t r, int64_t c) {
-    double mean = 0, variance = 0;
-    for (int64_t i = 0; i < width; ++i) mean += x(r, i) / width;
-    for (int64_t i = 0; i < width; ++i) variance += std::pow(x(r, i) - mean, 2) / width;
-    return (x(r, c) - mean) / std::sqrt(variance + kEpsilon) * (has_weight ? weight(0, c) : 1) +
-           bias(0, c);
+// `full` has every input, and otherwise there is only `x`.
+void check_layer_norm(const Isa& isa, DType dtype, int64_t width, bool full) {
+  start_case("layer norm of %ld, dtype %d, full %d", width, int(dtype), full);
+  constexpr int64_t rows = 2;
+  const auto input = [&](int64_t count, double neutral) {
+    return Tensor(any(dtype), count, width, full ? uniform(-1, 1) : uniform(neutral, neutral));
   };
-  expect_close("out", out, expected, {.absolute = 4e-6});
+  const Tensor x(any(dtype), rows, width, uniform(1, 3)), weight = input(1, 1), bias = input(1, 0);
+  const Tensor residual = input(rows, 0), scale = input(rows, 0), shift = input(rows, 0);
+  const Tensor grad_out(any(dtype), rows, width, uniform(-1, 1));
+
+  tape.clear();
+  Grid xs(x), weights(weight), biases(bias), scales(scale), result(rows, width);
+  for (int64_t r = 0; r < rows; ++r) {
+    Number mean, variance;
+    for (int64_t c = 0; c < width; ++c) mean = mean + (xs(r, c) + residual(r, c)) * (1.0 / width);
+    const auto centred = [&](int64_t c) { return xs(r, c) + residual(r, c) - mean; };
+    for (int64_t c = 0; c < width; ++c)
+      variance = variance + centred(c) * centred(c) * (1.0 / width);
+    const Number inverse = inverse_sqrt(variance + kEpsilon);
+    for (int64_t c = 0; c < width; ++c) {
+      const Number y = centred(c) * inverse * weights(0, c) + biases(0, c);
+      result(r, c) = y * (scales(r, c) + 1) + shift(r, c);
+    }
+  }
+  result.add_gradients(grad_out);
+  tape.backpropagate();
+
+  NormRows call{rows, width, kEpsilon, false, false, x, weight.only_if(full), {}, true};
+  if (full) call.bias = bias, call.residual = residual, call.scale = scale, call.shift = shift;
+  const Tensor out(any(dtype), rows, width);
+  isa.norm.forward(call, out, Scratch(norm_scratch_floats(width)));
+  expect_close("out", out, result.values(), {.absolute = 4e-6});
+
+  const Tensor grad_x(any(dtype), rows, width), grad_residual(any(dtype), rows, width),
+      grad_scale(any(dtype), rows, width);
+  const Sums grad_weight(width), grad_bias(width);
+  isa.norm.backward(
+      call,
+      {grad_out, grad_x, {}, grad_weight.floats(), grad_bias.floats(), grad_residual, grad_scale},
+      Scratch(norm_scratch_floats(width)));
+  expect_close("grad_x", grad_x, xs.gradients(), kOfGradients);
+  if (!full) return;
+  expect_close("grad_residual", grad_residual, xs.gradients(), kOfGradients);
+  expect_close("grad_scale", grad_scale, scales.gradients(), kOfGradients);
+  grad_weight.expect("grad_weight", weights);
+  grad_bias.expect("grad_bias", biases);
 }
 
 }  // namespace
@@ -72,7 +116,9 @@ void check_norm(const Isa& isa) {
     return r == 1 && c == 18 ? NAN : random_between(-3, 3);
   };
   for (DType dtype : kDTypes) {
-    for (int64_t width : {1, 16, 37}) check_layer_norm(isa, dtype, width, width % 2);
+    for (int64_t width : {1, 16, 37, 80}) {
+      for (bool full : {false, true}) check_layer_norm(isa, dtype, width, full);
+    }
     for (Gate gate : {Gate::kNone, Gate::kSilu, Gate::kSigmoid}) {
       for (int64_t width : {1, 7, 16, 33, 64, 149})
         check_rows(isa, dtype, 3, width, gate, uniform(1, 3));

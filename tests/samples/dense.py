@@ -1,4 +1,4 @@
-"""The convolution, the norm, attention and the widened product."""
+"""The convolution, the norms, attention and the widened product."""
 
 import torch_cpuops as cpuops
 from tests.samples.draw import sequences
@@ -30,6 +30,25 @@ def _norm(draw):
         "zero_centered": draw.switch("zero_centered"),
         "gate": draw.maybe("gate", draw.floats(*shape)),
         "gate_activation": draw.option("gate_activation", "silu", "sigmoid"),
+    }
+
+
+def _layer_norm(draw):
+    *rows, width = shape = [*draw.leading_axes(), draw.size(3, 32, 131, large=300)]
+    by_sequence = [*rows[:-1], 1][: len(rows)]
+
+    def modulation(name):
+        axes = draw.option(f"{name}_axes", by_sequence, rows, rows[1:], [])
+        return draw.maybe(name, draw.floats(*axes, width))
+
+    return {
+        "x": draw.floats(*shape),
+        "weight": draw.maybe("weight", draw.floats(width)),
+        "bias": draw.maybe("bias", draw.floats(width)),
+        "eps": 1e-3,
+        "residual": draw.maybe("residual", draw.floats(*shape)),
+        "scale": modulation("scale"),
+        "shift": modulation("shift"),
     }
 
 
@@ -78,6 +97,12 @@ OPS = [
         {"conv_update": {}, "conv_update_contiguous": {"channels_last": False}},
     ),
     Op("rms_norm", _norm, cpuops.rms_norm, {"norm": {"gate": True}}),
+    Op(
+        "layer_norm",
+        _layer_norm,
+        cpuops.layer_norm,
+        {"layer_norm": dict.fromkeys(("weight", "bias", "residual", "scale", "shift"), True)},
+    ),
     Op(
         "decode_attention",
         _attention,

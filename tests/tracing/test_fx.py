@@ -47,6 +47,7 @@ def layers():
     calls = [
         *((layer, x) for layer in (model.linear, model.router, model.mlp, model.shared)),
         *((layer, x) for layer in (model.gelu, *model.gates[:2], cpuops.RMSNorm((5, 128)))),
+        (cpuops.LayerNorm(128), x, x.flip(0), x[:, :1], x[0]),
         (model.gates[2], x, x.flip(0)),
         (model.embedding, tokens),
         (model.table, tokens),

@@ -62,6 +62,7 @@ def test_one_call_of_each_family():
     calls = {
         "situ_glu_out": {},
         "rms_norm": {"gate": True},
+        "layer_norm": {"bias": True, "residual": True, "scale": True},
         "gated_delta_rule_update": pooled | {"l2norm": True, "per_channel": True},
         "causal_conv1d_update": pooled | {"taps": 2},
         "packed_mlp": {

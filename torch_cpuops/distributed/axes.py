@@ -39,6 +39,17 @@ def _gated(arguments: Arguments) -> Axes:
     return (_by_row if arguments["up"] is None else _elementwise)(arguments)
 
 
+def _layer_norm(arguments: Arguments) -> Axes:
+    """A scale or a shift is whole along the axes on which it broadcasts."""
+    rows = _rows(arguments)
+    axes = dict.fromkeys(("x", "residual", "out"), rows)
+    for name in ("scale", "shift"):
+        sizes = () if arguments[name] is None else arguments[name].shape[:-1]
+        pairs = zip(rows[len(rows) - len(sizes) :], sizes, strict=True)
+        axes[name] = "".join(WHOLE if size == 1 else axis for axis, size in pairs)
+    return axes
+
+
 def _delta_rule(arguments: Arguments) -> Axes:
     b = _batch(arguments)
     return {
@@ -76,6 +87,7 @@ AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{name + form: _gated for name in _GATED for form in ("", "_out", "_backward")},
     **{"gelu" + form: _elementwise for form in ("", "_out", "_backward")},
     **{name + form: _by_row for name in ("rms_norm", *_PACKED) for form in ("", "_backward")},
+    **{"layer_norm" + form: _layer_norm for form in ("", "_backward")},
     **{"gated_delta_rule" + form: _delta_rule for form in ("", "_update", "_backward")},
     **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
     "packed_project": _by_row,

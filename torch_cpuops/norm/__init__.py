@@ -1,6 +1,6 @@
-"""RMSNorm: plain, zero-centred and gated."""
+"""RMSNorm, plain, zero-centred or gated, and LayerNorm with a residual and a modulation."""
 
-from .functions import rms_norm
-from .layers import RMSNorm
+from .functions import layer_norm, rms_norm
+from .layers import LayerNorm, RMSNorm
 
-__all__ = ["RMSNorm", "rms_norm"]
+__all__ = ["LayerNorm", "RMSNorm", "layer_norm", "rms_norm"]

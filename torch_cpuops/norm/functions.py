@@ -1,4 +1,4 @@
-"""RMSNorm as a function."""
+"""The norms as functions."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from .._core.library import ops
 from . import composite
 
 _rms_norm = ops.rms_norm.default
+_layer_norm = ops.layer_norm.default
 
 
 def rms_norm(
@@ -53,3 +54,29 @@ def rms_norm(
         check_number("eps", eps)
         return call(_rms_norm, x, weight, eps, zero_centered, gate, gate_activation)
     return composite.rms_norm(x, weight, eps, zero_centered, gate, gate_activation)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> Tensor:
+    """LayerNorm of `x + residual` over the last axis, times `1 + scale`, plus `shift`.
+
+    `residual` is shaped like `x`. `scale` and `shift` have its last axis and broadcast to its
+    others, as a diffusion model's `[B, 1, D]` do.
+    """
+    has_kernel = uses_kernel(x, weight, bias, residual, scale, shift)
+    if not has_kernel and is_traced(x, weight, bias, residual, scale, shift):
+        return record(
+            layer_norm, x, weight, bias, eps=eps, residual=residual, scale=scale, shift=shift
+        )
+    if has_kernel:
+        check_number("eps", eps)
+        return call(_layer_norm, x, weight, bias, eps, residual, scale, shift)
+    return composite.layer_norm(x, weight, bias, eps, residual, scale, shift)
