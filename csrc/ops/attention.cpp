@@ -6,6 +6,7 @@
 
 #include "ops/active_isa.h"
 #include "ops/tensors.h"
+#include "plans/attention_backward.h"
 
 namespace cpuops {
 namespace {
@@ -32,27 +33,6 @@ Attention checked_attention(const Tensor& q, const Tensor& k, const Tensor& v,
           nullptr};
 }
 
-Tensor decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                        std::optional<double> scale, const OptionalTensor& starts,
-                        const OptionalTensor& gate) {
-  Attention attention = checked_attention(q, k, v, scale);
-  TORCH_CHECK_VALUE(attention.positions >= attention.tokens, "k must hold at least q's ",
-                    attention.tokens, " tokens, got ", attention.positions);
-  const at::DimVector sizes = with_last_axis(q, attention.value_size);
-  if (gate) {
-    check_float("gate", *gate);
-    check_shape("gate", *gate, sizes, "[B, H, T, V]");
-    attention.gate = View(*gate);
-  }
-  const Tensor firsts = checked_starts(starts, attention.batch, attention.positions);
-  if (starts) attention.starts = firsts.const_data_ptr<int64_t>();
-
-  Tensor out = new_tensor(sizes, q.scalar_type());
-  attention.out = View(out);
-  attend(active_isa(), {&attention, 1});
-  return out;
-}
-
 // The mask, with its keys side by side.
 Tensor checked_mask(const Tensor& mask, const Attention& attention) {
   check_dtype("mask", mask, at::kBool);
@@ -63,30 +43,110 @@ Tensor checked_mask(const Tensor& mask, const Attention& attention) {
   return mask.stride(3) == 1 ? mask : mask.contiguous();
 }
 
-Tensor encoder_attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                         const OptionalTensor& mask, std::optional<double> scale) {
-  Attention attention = checked_attention(q, k, v, scale);
-  attention.is_causal = false;
-  const Tensor rows = mask ? checked_mask(*mask, attention) : Tensor();
-  if (mask) {
+// One call of either op, with the copies that it reads.
+class AttentionCall {
+ public:
+  static AttentionCall decode(const Tensor& q, const Tensor& k, const Tensor& v,
+                              std::optional<double> scale, const OptionalTensor& starts,
+                              const OptionalTensor& gate) {
+    AttentionCall call(q, k, v, scale);
+    Attention& attention = call.attention_;
+    TORCH_CHECK_VALUE(attention.positions >= attention.tokens, "k must hold at least q's ",
+                      attention.tokens, " tokens, got ", attention.positions);
+    if (gate) {
+      check_float("gate", *gate);
+      check_shape("gate", *gate, call.sizes(), call.layout());
+      attention.gate = View(*gate);
+    }
+    call.held_ = checked_starts(starts, attention.batch, attention.positions);
+    if (starts) attention.starts = call.held_.const_data_ptr<int64_t>();
+    return call;
+  }
+
+  static AttentionCall encoder(const Tensor& q, const Tensor& k, const Tensor& v,
+                               const OptionalTensor& mask, std::optional<double> scale) {
+    AttentionCall call(q, k, v, scale);
+    Attention& attention = call.attention_;
+    attention.is_causal = false;
+    if (!mask) return call;
+    const Tensor& rows = call.held_ = checked_mask(*mask, attention);
     attention.mask = static_cast<const uint8_t*>(rows.const_data_ptr());
     for (int axis = 0; axis < 3; ++axis)
       attention.mask_strides[axis] = rows.size(axis) == 1 ? 0 : rows.stride(axis);
+    return call;
   }
 
-  Tensor out = new_tensor(
-      {attention.batch, attention.tokens, attention.heads, attention.value_size}, q.scalar_type());
-  attention.out = View(out);
-  std::swap(attention.out.strides[1], attention.out.strides[2]);
-  attend(active_isa(), {&attention, 1});
-  return out;
+  Tensor forward() {
+    Tensor out = new_tensor(sizes(), q_.scalar_type());
+    attention_.out = by_head(out);
+    attend(active_isa(), {&attention_, 1});
+    return out;
+  }
+
+  std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& grad_gate) const {
+    check_float("grad", grad);
+    check_shape("grad", grad, sizes(), layout());
+    const Tensor q = new_like(q_), k = new_like(k_), v = new_like(v_);
+    attend_backward(active_isa(), attention_,
+                    {by_head(grad), View(q), View(k), View(v), View(grad_gate)});
+    return {q, k, v};
+  }
+
+ private:
+  AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, std::optional<double> scale)
+      : q_(q), k_(k), v_(v), attention_(checked_attention(q, k, v, scale)) {}
+
+  // Of the result. An encoder's has the tokens before the heads.
+  const char* layout() const { return attention_.is_causal ? "[B, H, T, V]" : "[B, T, H, V]"; }
+  at::DimVector sizes() const {
+    at::DimVector sizes = with_last_axis(q_, attention_.value_size);
+    if (!attention_.is_causal) std::swap(sizes[1], sizes[2]);
+    return sizes;
+  }
+  View by_head(const Tensor& result) const {
+    View view(result);
+    if (!attention_.is_causal) std::swap(view.strides[1], view.strides[2]);
+    return view;
+  }
+
+  const Tensor &q_, &k_, &v_;
+  Attention attention_;
+  Tensor held_;
+};
+
+Tensor decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                        std::optional<double> scale, const OptionalTensor& starts,
+                        const OptionalTensor& gate) {
+  return AttentionCall::decode(q, k, v, scale, starts, gate).forward();
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> decode_attention_backward(
+    const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
+    std::optional<double> scale, const OptionalTensor& starts, const OptionalTensor& gate) {
+  const AttentionCall call = AttentionCall::decode(q, k, v, scale, starts, gate);
+  const Tensor grad_gate = new_gradient(or_undefined(gate));
+  return std::tuple_cat(call.backward(grad, grad_gate), std::tuple(grad_gate));
+}
+
+Tensor encoder_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                         const OptionalTensor& mask, std::optional<double> scale) {
+  return AttentionCall::encoder(q, k, v, mask, scale).forward();
+}
+
+std::tuple<Tensor, Tensor, Tensor> encoder_attention_backward(const Tensor& grad, const Tensor& q,
+                                                              const Tensor& k, const Tensor& v,
+                                                              const OptionalTensor& mask,
+                                                              std::optional<double> scale) {
+  return AttentionCall::encoder(q, k, v, mask, scale).backward(grad, {});
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(cpuops, CPU, m) {
   m.impl("decode_attention", TORCH_FN(decode_attention));
+  m.impl("decode_attention_backward", TORCH_FN(decode_attention_backward));
   m.impl("encoder_attention", TORCH_FN(encoder_attention));
+  m.impl("encoder_attention_backward", TORCH_FN(encoder_attention_backward));
 }
 
 }  // namespace cpuops

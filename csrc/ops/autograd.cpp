@@ -143,6 +143,28 @@ void differentiate(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) 
   }
 }
 
+// Where gradients are needed, packed_project is a packed_linear for each matrix, with the same
+// bits.
+void differentiate_each_matrix(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  if (!argument_needing_gradient(op, *stack)) return run_below_autograd(op, keys, *stack);
+  const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  const size_t count = arguments[1].toListRef().size();
+  const auto fits = [&](const IValue& value) {
+    return !value.isList() || value.toListRef().size() == count;
+  };
+  TORCH_CHECK_VALUE(count > 0 && std::ranges::all_of(arguments, fits),
+                    "data, formats, out_features and bias must have one length of at least 1");
+  c10::List<at::Tensor> results;
+  for (size_t matrix = 0; matrix < count; ++matrix) {
+    Stack call;
+    for (const IValue& value : arguments)
+      call.push_back(value.isList() ? value.toListRef()[matrix] : value);
+    find_op("cpuops::packed_linear").callBoxed(call);
+    results.push_back(call[0].toTensor());
+  }
+  stack->emplace_back(std::move(results));
+}
+
 void refuse_gradients(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   const std::string* needy = argument_needing_gradient(op, *stack);
   TORCH_CHECK_VALUE(!needy, *needy, " requires a gradient, which ", op.schema().name(),
@@ -196,15 +218,14 @@ void cast_like_linear(const OperatorHandle& op, Stack* stack) {
 }
 
 constexpr const char* kDifferentiable[] = {
-    "silu_and_mul",   "situ_glu",       "gelu_and_mul",     "gelu",          "gated_delta_rule",
-    "causal_conv1d",  "rms_norm",       "layer_norm",       "packed_linear", "packed_mlp",
-    "packed_experts", "packed_outputs", "packed_recurrence"};
+    "silu_and_mul",      "situ_glu",         "gelu_and_mul",     "gelu",
+    "gated_delta_rule",  "causal_conv1d",    "rms_norm",         "layer_norm",
+    "packed_linear",     "packed_mlp",       "packed_experts",   "packed_outputs",
+    "packed_recurrence", "decode_attention", "encoder_attention"};
 constexpr const char* kInPlace[] = {
     "silu_and_mul_out",        "situ_glu_out",         "gelu_and_mul_out", "gelu_out",
     "gated_delta_rule_update", "causal_conv1d_update", "delta_net_step"};
-constexpr const char* kWithoutGradient[] = {"packed_pack",      "packed_unpack",
-                                            "packed_project",   "packed_embedding",
-                                            "decode_attention", "encoder_attention"};
+constexpr const char* kWithoutGradient[] = {"packed_pack", "packed_unpack", "packed_embedding"};
 constexpr const char* kLinear[] = {"packed_linear", "packed_project", "packed_outputs",
                                    "packed_mlp", "packed_experts"};
 
@@ -217,6 +238,7 @@ TORCH_LIBRARY_IMPL(cpuops, Autograd, m) {
     m.impl((std::string(name) + "_backward").c_str(),
            torch::autograd::autogradNotImplementedFallback());
   }
+  m.impl("packed_project", torch::CppFunction::makeFromBoxedFunction<differentiate_each_matrix>());
   for (const char* name : kInPlace)
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
   for (const char* name : kWithoutGradient)

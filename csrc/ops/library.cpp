@@ -102,6 +102,11 @@ TORCH_LIBRARY(cpuops, m) {
   def("layer_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, float eps, "
       "Tensor? residual, Tensor? scale, Tensor? shift) -> (Tensor grad_x, Tensor grad_weight, "
       "Tensor grad_bias, Tensor grad_residual, Tensor grad_scale, Tensor grad_shift)");
+  def("decode_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, float? scale, "
+      "Tensor? starts, Tensor? gate) "
+      "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_gate)");
+  def("encoder_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, "
+      "float? scale) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)");
   def("packed_linear_backward(Tensor grad, Tensor data, str format, int out_features, "
       "Tensor? bias, Tensor? signs, int block_size) -> (Tensor grad_x, Tensor grad_bias)");
   def("packed_outputs_backward(Tensor grad, Tensor data, str format, int out_features, int first, "

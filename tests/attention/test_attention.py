@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +13,7 @@ from tests.support import (
     BACKENDS,
     DTYPES,
     OpsCalled,
+    assert_gradients_near,
     assert_near,
     assert_same_bits,
     draw_layout,
@@ -48,11 +52,34 @@ def test_matches_the_oracle(backend, shape, dtype, cache, has_options):
     assert_near(out, oracles.decode_attention(q, k, v, **options))
 
 
+@pairwise(backend=BACKENDS, shape=SHAPES[:5], dtype=DTYPES, has_options=[False, True])
+def test_gradients(backend, shape, dtype, has_options):
+    q, k, v, gate = inputs_of(shape, dtype=dtype, cache=torch.float32)
+    starts = torch.tensor([k.size(2) // 2, k.size(2) - 1])
+    options = {"scale": 0.3, "starts": starts} if has_options else {}
+    functions = (
+        lambda q, k, v, gate=None, f=module.decode_attention: f(q, k, v, gate=gate, **options)
+        for module in (cpuops, oracles)
+    )
+    assert_gradients_near(*functions, q, k, v, *[gate] * has_options)
+
+
+def test_a_long_prompts_gradients_ignore_its_padding(isa):
+    q, k, v, _ = inputs_of((2, 1, 300, 300, 16, 16), batch=1)
+    q[:, :, :99] = k[:, :, :99] = v[:, :, :99] = torch.nan
+
+    def stock(*inputs):
+        real = (x[:, :, 99:] for x in inputs)
+        out = F.scaled_dot_product_attention(*real, is_causal=True, enable_gqa=True)
+        return F.pad(out, (0, 0, 99, 0))
+
+    ours = partial(cpuops.decode_attention, starts=torch.tensor([99]))
+    assert_gradients_near(ours, stock, q, k, v)
+
+
 def test_the_oracle_is_pytorchs_causal_attention():
     q, k, v, _ = (t.double() for t in inputs_of((4, 2, 9, 9, 8, 8)))
-    stock = torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=True, enable_gqa=True
-    )
+    stock = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     torch.testing.assert_close(oracles.decode_attention(q[:, :, 6:], k, v), stock[:, :, 6:])
 
 
@@ -116,7 +143,6 @@ def test_any_strides_give_the_same_bits(data):
         ({"starts": torch.tensor([0, 6])}, IndexError, "starts must be from 0 to 5, got 6"),
         ({"starts": torch.zeros(2)}, TypeError, "starts must be int32 or int64, got float32"),
         ({"scale": "1"}, TypeError, "scale must be a number, got str"),
-        ({"q": torch.zeros(2, 4, 1, 8, requires_grad=True)}, ValueError, "q requires a gradient"),
     ],
 )
 @pytest.mark.parametrize("backend", BACKENDS[-2:], indirect=True)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,6 +12,7 @@ from tests.support import (
     BACKENDS,
     DTYPES,
     OpsCalled,
+    assert_gradients_near,
     assert_near,
     assert_same_bits,
     draw_layout,
@@ -60,6 +63,23 @@ def test_matches_the_oracle(backend, shape, dtype, kind, scale):
     assert_near(out, oracles.encoder_attention(*inputs, mask, scale))
 
 
+@pairwise(backend=BACKENDS, shape=SHAPES[1:], dtype=DTYPES, kind=MASKS)
+def test_gradients(backend, shape, dtype, kind):
+    options = {"mask": mask_of(kind, shape), "scale": 0.3}
+    functions = (partial(module.encoder_attention, **options) for module in (cpuops, oracles))
+    assert_gradients_near(*functions, *inputs_of(shape, dtype=dtype))
+
+
+def test_gradients_never_read_the_padding(isa):
+    q, k, v = inputs_of((2, 2, 9, 40, 16, 16))
+    k[:, :, :3] = v[:, :, :3] = k[:, :, 30:] = v[:, :, 30:] = torch.nan
+    assert_gradients_near(
+        partial(cpuops.encoder_attention, mask=k[:, :1, None, :, 0].isfinite()),
+        lambda q, k, v: oracles.encoder_attention(q, k[:, :, 3:30], v[:, :, 3:30]),
+        *(q, k, v),
+    )
+
+
 def test_the_oracle_is_pytorchs_attention():
     shape = (4, 2, 9, 30, 8, 8)
     inputs, mask = inputs_of(shape, dtype=torch.float64), mask_of("window", shape)
@@ -101,7 +121,6 @@ def test_any_strides_give_the_same_bits(data):
         ({"mask": torch.ones(2, 5).bool()}, ValueError, r"mask must have shape \[B or 1, H or 1"),
         ({"mask": torch.ones(2, 2, 3, 5).bool()}, ValueError, r"= \[2, 4, 3, 5\], got"),
         ({"mask": torch.ones(1, 1, 1, 1).bool()}, ValueError, r"= \[1, 1, 1, 5\], got"),
-        ({"v": torch.zeros(2, 2, 5, 8, requires_grad=True)}, ValueError, "v requires a gradient"),
     ],
 )
 @pytest.mark.parametrize("backend", BACKENDS[-2:], indirect=True)

@@ -197,6 +197,8 @@ def check_attention_splits_by_head(mesh):
         out = cpuops.encoder_attention(*parts, spread(mesh, mask, Replicate()))
         assert out.placements == (result,)
         assert_near(out.full_tensor(), oracles.encoder_attention(*inputs, mask))
+    for name, result in (("decode_attention", S1), ("encoder_attention", S2)):
+        compare(mesh, getattr(cpuops, name), getattr(oracles, name), inputs, [S1] * 3, [result])
 
 
 def check_packed_products_split_by_row(mesh):

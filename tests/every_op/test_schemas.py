@@ -16,8 +16,10 @@ cpuops::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, str? activatio
 cpuops::causal_conv1d_backward(Tensor grad, Tensor grad_final_state, Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? initial_state, bool output_final_state, Tensor? cu_seqlens) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias, Tensor grad_initial_state)
 cpuops::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? state_indices=None, Tensor? cu_seqlens=None) -> Tensor
 cpuops::decode_attention(Tensor q, Tensor k, Tensor v, float? scale=None, Tensor? starts=None, Tensor? gate=None) -> Tensor
+cpuops::decode_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, float? scale, Tensor? starts, Tensor? gate) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_gate)
 cpuops::delta_net_step(Tensor x, Tensor qkv, Tensor z, Tensor(a!) conv_state, Tensor(b!) state, Tensor conv_weight, Tensor a_weight, Tensor b_weight, Tensor A_log, Tensor dt_bias, Tensor norm_weight, float eps) -> Tensor
 cpuops::encoder_attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None) -> Tensor
+cpuops::encoder_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)
 cpuops::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale=None, Tensor? initial_state=None, bool output_final_state=False, bool use_qk_l2norm_in_kernel=False, Tensor? cu_seqlens=None) -> (Tensor, Tensor)
 cpuops::gated_delta_rule_backward(Tensor grad, Tensor grad_final_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale, Tensor? initial_state, bool output_final_state, bool use_qk_l2norm_in_kernel, Tensor? cu_seqlens) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_g, Tensor grad_beta, Tensor grad_initial_state)
 cpuops::gated_delta_rule_update(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) state, Tensor? state_indices=None, float? scale=None, bool use_qk_l2norm_in_kernel=False, Tensor? cu_seqlens=None) -> Tensor

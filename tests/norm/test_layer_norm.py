@@ -37,7 +37,7 @@ def call_of(form, shape, dtype, scale="by sequence", shift="by row"):
         lambda *tensors, f=module.layer_norm: f(**dict(zip(names, tensors, strict=True)), eps=1e-3)
         for module in (cpuops, oracles)
     ]
-    dtypes = [dtype, *DTYPES, *DTYPES]
+    dtypes = [dtype, *DTYPES.values(), *DTYPES.values()]
     pairs = zip(names, dtypes, strict=False)
     return *functions, *(torch.randn(*axes[name], width).to(kind) for name, kind in pairs)
 

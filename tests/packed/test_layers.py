@@ -52,6 +52,23 @@ def test_every_format_shares_one_input(isa, rows, activations):
     assert_same_bits(results, tuple(layer(x) for layer in layers))
 
 
+def test_the_op_that_shares_an_input_gives_gradients():
+    (first, a), (second, b) = random_matrix("Q4_0", 7, 64), random_matrix("Q8_0", 20, 64)
+    data = [packed.pack(first, "Q4_0").data, packed.pack(second, "Q8_0").data]
+
+    def shared(x, bias, formats=("Q4_0", "Q8_0")):
+        return tuple(torch.ops.cpuops.packed_project(x, data, formats, [7, 20], [None, bias]))
+
+    def dense(x, bias):
+        return x @ a.T, x @ b.T + bias
+
+    x, bias = torch.randn(3, 64), torch.randn(20)
+    assert_gradients_near(shared, dense, x, bias)
+    assert_same_bits(shared(x, bias), shared(x, bias.requires_grad_()))
+    with pytest.raises(ValueError, match="must have one length"):
+        shared(x, bias, ["Q4_0"])
+
+
 MIXES = {
     "k-quants": ("Q4_K", "Q5_K", "Q6_K", 512),
     "ternary gate": ("PQ2_0", "IQ4_XS", "Q8_0", 608),

@@ -161,8 +161,8 @@ def test_attention():
             return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
     inputs = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 11, 8), torch.randn(2, 2, 11, 5)
-    assert_counted_alike(cpuops.decode_attention, stock, *inputs, passes=[False])
-    assert_counted_alike(cpuops.encoder_attention, stock, *inputs, passes=[False])
+    assert_counted_alike(cpuops.decode_attention, stock, *inputs)
+    assert_counted_alike(cpuops.encoder_attention, stock, *inputs)
 
 
 def test_a_packed_model_counts_as_the_frozen_dense_one():

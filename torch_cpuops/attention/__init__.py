@@ -1,4 +1,4 @@
-"""Attention for inference: of a few new tokens to a cache, and of an encoder."""
+"""Attention: of a few new tokens to a cache, and of an encoder."""
 
 from .functions import decode_attention, encoder_attention
 from .layers import DecodeAttention, EncoderAttention

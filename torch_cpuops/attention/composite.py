@@ -12,14 +12,14 @@ from .._core.checks import (
     check_shape,
     has_values,
 )
-from .._core.composite import register_fake, widen, without_autocast
+from .._core.composite import fake_gradients, register_fake, widen, without_autocast
 
 
 def decode_attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, starts: Tensor | None, gate: Tensor | None
 ) -> Tensor:
     _check_decode(q, k, v, starts, gate)
-    _check_values("decode_attention", scale, q=q, k=k, v=v, gate=gate)
+    check_scale(scale)
     tokens, positions = q.size(2), k.size(2)
     place = torch.arange(positions, device=q.device)
     is_real = torch.ones_like(place, dtype=torch.bool)[None]
@@ -28,7 +28,8 @@ def decode_attention(
             raise IndexError(f"starts must be from 0 to {positions}, got {int(wrong[0])}")
         is_real = place >= starts.to(q.device)[:, None]
     is_seen = is_real[:, None] & (place <= place[positions - tokens :, None])
-    out = _attend(q, k, v.where(is_real[:, None, :, None], 0), is_seen[:, None], scale)
+    k, v = (x.where(is_real[:, None, :, None], 0) for x in (k, v))
+    out = _attend(q, k, v, is_seen[:, None], scale)
     if gate is not None:
         out = out * widen(gate).sigmoid()
     return out.to(q.dtype).contiguous()
@@ -38,7 +39,7 @@ def encoder_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
     _check_encoder(q, k, v, mask)
-    _check_values("encoder_attention", scale, q=q, k=k, v=v)
+    check_scale(scale)
     is_seen = None if mask is None else mask.to(q.device)
     return _attend(q, k, v, is_seen, scale).to(q.dtype).transpose(1, 2).contiguous()
 
@@ -56,15 +57,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, is_seen: Tensor | None, scale: floa
         return (weights.unflatten(1, groups) @ values).flatten(1, 2)
 
 
-def _check_values(op: str, scale: float | None, **tensors: Tensor | None) -> None:
+def check_scale(scale: float | None) -> None:
     if scale is not None:
         check_between("scale", scale, -1e30, 1e30)
-    for name, tensor in tensors.items():
-        if torch.is_grad_enabled() and tensor is not None and tensor.requires_grad:
-            raise ValueError(
-                f"{name} requires a gradient, which cpuops::{op} does not give; "
-                "call it under torch.no_grad()"
-            )
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -127,3 +122,23 @@ def _fake_encoder(
 ) -> Tensor:
     _check_encoder(q, k, v, mask)
     return q.new_empty(q.size(0), q.size(2), q.size(1), v.size(3))
+
+
+@register_fake("cpuops::decode_attention_backward")
+def _fake_decode_backward(
+    _grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    _scale: float | None,
+    _starts: Tensor | None,
+    gate: Tensor | None,
+) -> tuple[Tensor, ...]:
+    return fake_gradients(q, k, v, gate)
+
+
+@register_fake("cpuops::encoder_attention_backward")
+def _fake_encoder_backward(
+    _grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _mask: Tensor | None, _scale: float | None
+) -> tuple[Tensor, ...]:
+    return fake_gradients(q, k, v)

@@ -24,7 +24,7 @@ def decode_attention(
     starts: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """Causal softmax attention of the last `T` of `S` positions, `[B, H, T, V]`, without gradients.
+    """Causal softmax attention of the last `T` of `S` positions, `[B, H, T, V]`.
 
     Args:
         q: `[B, H, T, K]`.
@@ -47,7 +47,7 @@ def decode_attention(
 def encoder_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None
 ) -> Tensor:
-    """Softmax attention that is not causal, without gradients. The result is `[B, T, H, V]`.
+    """Softmax attention that is not causal. The result is `[B, T, H, V]`.
 
     Args:
         q: `[B, H, T, K]`.
@@ -68,7 +68,7 @@ def encoder_attention(
 
 def may_replace_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether a layer loses nothing by calling `encoder_attention` in place of PyTorch's."""
-    # The kernel gives no gradients, and a stored program may be asked for them later.
+    # Training keeps PyTorch's, whose backward pass is faster. A stored program may be trained.
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):

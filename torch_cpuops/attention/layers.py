@@ -2,16 +2,15 @@
 
 from torch import Tensor
 
-from .._core.checks import check_between
 from .._core.custom_op import CustomOp
+from .composite import check_scale
 from .functions import decode_attention, encoder_attention
 
 
 class _Attention(CustomOp):
     def __init__(self, scale: float | None = None) -> None:
         super().__init__()
-        if scale is not None:
-            check_between("scale", scale, -1e30, 1e30)
+        check_scale(scale)
         self.scale = scale
 
     def extra_repr(self) -> str:

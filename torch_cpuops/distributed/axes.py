@@ -92,8 +92,8 @@ AXES: dict[str, Callable[[Arguments], Axes]] = {
     **{"causal_conv1d" + form: _convolution for form in ("", "_update", "_backward")},
     "packed_project": _by_row,
     **{"packed_recurrence" + form: _recurrence for form in ("", "_backward")},
-    "decode_attention": _attention,
-    "encoder_attention": _encoder_attention,
+    **{"decode_attention" + form: _attention for form in ("", "_backward")},
+    **{"encoder_attention" + form: _encoder_attention for form in ("", "_backward")},
     # For a packed layer whose buffers `distribute_module` has replicated.
     **dict.fromkeys(("packed_embedding", "packed_unpack"), lambda _: {}),
 }

@@ -253,7 +253,7 @@ def _rotate_alike(a: PackedTensor, b: PackedTensor) -> bool:
 
 def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None:
     """None if the layers must be called one by one."""
-    # The shared call gives no gradients, and an exported program may be asked for them later.
+    # With gradients the shared call saves nothing, and an exported program may be trained.
     if not layers or torch.compiler.is_exporting() or not can_share_input(x, layers):
         return None
     biases = [_bias_of(layer) for layer in layers]

@@ -108,5 +108,6 @@ def _step(x: Size, qkv: Size, state: Size, conv_weight: Size, a_weight: Size, **
 
 
 @_counts("decode_attention", "encoder_attention")
+@_counts("decode_attention_backward", "encoder_attention_backward", times=2)
 def _attention(q: Size, v: Size, **_: Any) -> int:
     return 2 * prod(q[:-1]) * v[2] * (q[-1] + v[-1])

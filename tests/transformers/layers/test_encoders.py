@@ -95,7 +95,7 @@ def test_a_quantized_model_is_copied_compiled_exported_and_stored(tmp_path):
     assert_near(compiled(**PADDED).last_hidden_state, expected.double())
     assert "encoder_attention" in graphs[0].code
     program = torch.export.export(model, (), PADDED)
-    assert "encoder_attention" not in str(program.graph)  # which could give no gradients
+    assert "encoder_attention" not in str(program.graph)  # which may be trained
     assert_near(program.module()(**PADDED).last_hidden_state, expected.double())
 
     model.save_pretrained(tmp_path)
