@@ -1,6 +1,8 @@
 """Small parts of a recording, which a pattern finds by structure and then runs on probe values."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from .._core.dispatch import KERNEL_DTYPES
 from .leaves import STAND_INS
 from .probes import NotEquivalent
-from .tape import Node, Region, Source, Value, leaves, mapped
+from .tape import Node, Region, Value, leaves, mapped
 
 _CASTS = frozenset({"to", "type", "float", "half", "bfloat16", "double"})
 _COPIES = frozenset({"contiguous", "clone", "detach", "data", "cpu"})
@@ -18,8 +20,9 @@ _MOVES = frozenset(
     | {"transpose", "swapaxes", "permute", "movedim", "t", "T", "mT", "flip", "roll"}
     | {"__getitem__", "narrow", "select", "chunk", "split", "split_with_sizes", "tensor_split"}
     | {"unbind", "cat", "concat", "concatenate", "stack", "repeat", "repeat_interleave", "tile"}
+    | {"slice", "rev"}
 )
-_WIDE_OPS = frozenset({"packed_embedding", "addmm"})
+_WIDE_OPS = frozenset({"packed_embedding", "addmm", "encoder_attention", "decode_attention"})
 
 
 def keeps_values(node: Node) -> bool:
@@ -50,15 +53,34 @@ def is_shore(value: Value) -> bool:
 
 
 def dominators(*values: Value) -> list[Value]:
-    """Earlier values through which all of the tokens' influence passes, the nearest first."""
+    """Earlier values through which all of their source's influence passes, the nearest first."""
     found, frontier = list[Value](), set(values)
+    source = max(value.source for value in values)
     while frontier and not is_shore(latest := max(frontier, key=lambda value: value.index)):
         assert latest.node is not None
         frontier.remove(latest)
-        frontier.update(each for each in latest.node.inputs if each.source is Source.TOKENS)
+        frontier.update(each for each in latest.node.inputs if each.source is source)
         if len(frontier) == 1:
             found += frontier
     return found
+
+
+def cuts(result: Value, most: int) -> list[list[Value]]:
+    """Each set of up to `most` values of its size that it is computed from, the farthest first."""
+
+    @cache
+    def of(value: Value) -> set[frozenset[Value]]:
+        node: Any = value.node
+        found = {frozenset[Value]()}
+        if is_shore(value) or (only_moves(node) and not keeps_values(node)):
+            return {frozenset([value])}
+        for x in node.inputs:
+            own = of(x) if math.prod(x.shape) == math.prod(value.shape) else ()
+            found = {a | b for a in found for b in own if len(a | b) <= most}
+        return found | {frozenset([value])}
+
+    found = [sorted(cut, key=lambda x: x.index) for cut in of(result) if result not in cut]
+    return sorted(found, key=lambda cut: [x.index for x in reversed(cut)])
 
 
 class Island:

@@ -17,6 +17,8 @@ _ROW_BITS, _COLUMN_BITS = 8, 32
 
 def leading_rows(shape: Sequence[int], batch: int, tokens: int) -> Tensor:
     """The rows of a tensor that starts with `[batch, tokens]`, or with both as one axis."""
+    if batch * tokens == 1:
+        return torch.zeros(tuple(shape), dtype=torch.int64)
     for leading in ((batch, tokens), (batch * tokens,)):
         if tuple(shape[: len(leading)]) == leading:
             trailing = [1] * (len(shape) - len(leading))

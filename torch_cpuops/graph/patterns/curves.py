@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..builder import Builder
-from ..islands import Island, Noise, dominators, keeps_values, only_moves
+from ..islands import Island, Noise, cuts, dominators, keeps_values, only_moves
 from ..places import rows_of
 from ..probes import HUGE, close, magnitudes
 from ..steps import Activate, Join
-from ..tape import Source, Value
+from ..tape import Value
 
 # In the methods of tensors, since a library may have replaced the functions that models call.
 _FORMULAS: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -33,45 +33,78 @@ class Curve(NamedTuple):
     beta: float
 
 
+class Gated(NamedTuple):
+    gate: Value
+    up: Value
+    curve: Curve
+    linear_beta: float | None
+
+
 def match_curve(builder: Builder, value: Value) -> Tensor | None:
-    for x in reversed(pointwise_sources(value)):
-        island, probe = Island([value], [x]), magnitudes()
-        if (found := island.run({x: probe})) is None or not found[0].is_floating_point():
-            continue
-        factor = float(found[0][probe == 1])
-        if close(found[0], factor * probe, 0):
-            places = builder.places(x)
-            return builder.result(Join((builder.span(places),), (factor,)), places)
-        if (curve := identify(found[0])) is not None:
-            places = builder.places(x)
-            return builder.result(Activate(builder.span(places), None, *curve), places)
+    for x, curve in find_curves(value):
+        places = builder.places(x)
+        span = builder.span(places)
+        if isinstance(curve, Curve):
+            return builder.result(Activate(span, None, *curve), places)
+        return builder.result(Join((span,), (curve,)), places)
     return None
 
 
 def match_gated(builder: Builder, value: Value) -> Tensor | None:
-    probe = magnitudes()
-    for gate, up in _halves(value):
-        island = Island([value], [gate, up])
-        pairs = {gate: probe.repeat(len(probe)), up: probe.repeat_interleave(len(probe))}
-        if (found := island.run(pairs)) is None or found[0].shape != pairs[up].shape:
-            continue
-        by_up = found[0].view(len(probe), -1)
-        # SiTU may cap `up` too, which is linear for a tiny one.
-        tiny = island.run({gate: probe, up: torch.full_like(probe, 2.0**-20)})
-        curve = None if tiny is None else identify(tiny[0] * 2.0**20)
-        if curve is None or curve.name == "sigmoid":  # which gates attention, in another kernel
-            continue
-        cap = float(by_up[probe == HUGE, probe == HUGE]) / curve.beta
-        linear_beta = cap if curve.name == "situ" and 0 < cap < HUGE / 10 else None
-        ups = probe if linear_beta is None else _FORMULAS["tanh"](probe, linear_beta)
-        expected = ups[:, None] * _FORMULAS[curve.name](probe, curve.beta)
-        if not close(by_up, expected, ups[:, None].abs() * _slack(probe)):
-            continue
+    for gate, up, curve, linear_beta in find_gated(value):
         places = builder.places(gate), builder.places(up)
         if torch.equal(*map(rows_of, places)):
-            step = Activate(*map(builder.span, places), *curve, linear_beta)  # type: ignore[arg-type, call-arg]
-            return builder.result(step, places[0])
+            x, times = map(builder.span, places)
+            return builder.result(Activate(x, times, *curve, linear_beta), places[0])
     return None
+
+
+def find_curves(value: Value) -> Iterator[tuple[Value, Curve | float]]:
+    """Each value of which it is a curve or a multiple, the farthest first."""
+    probe = magnitudes()
+    for x in reversed(pointwise_sources(value)):
+        found = Island([value], [x]).run({x: probe})
+        if found is None or not found[0].is_floating_point():
+            continue
+        factor = float(found[0][probe == 1])
+        if close(found[0], factor * probe, 0):
+            yield x, factor
+        elif (curve := identify(found[0])) is not None:
+            yield x, curve
+
+
+def find_gated(value: Value) -> Iterator[Gated]:
+    """The farthest first."""
+    for cut in [] if value.node is None or only_moves(value.node) else cuts(value, 2):
+        if len(cut) == 2 and all(x.source and x.shape == value.shape for x in cut):
+            island = Island([value], cut)
+            for gate, up in (cut, reversed(cut)):
+                if (found := _gated(island, gate, up)) is not None:
+                    yield found
+
+
+def _gated(island: Island, gate: Value, up: Value) -> Gated | None:
+    probe = magnitudes()
+    pairs = {gate: probe.repeat(len(probe)), up: probe.repeat_interleave(len(probe))}
+    if (found := island.run(pairs)) is None or found[0].shape != pairs[up].shape:
+        return None
+    by_up = found[0].view(len(probe), -1)
+    if by_up[probe == 0].any():
+        return None
+    # SiTU may cap `up` too, which is linear for a tiny one.
+    tiny = island.run({gate: probe, up: torch.full_like(probe, 2.0**-20)})
+    curve = None if tiny is None else identify(tiny[0] * 2.0**20)
+    if curve is None or curve.name == "sigmoid":  # which gates attention, in another kernel
+        return None
+    cap = float(by_up[probe == HUGE, probe == HUGE]) / curve.beta
+    linear_beta = cap if curve.name == "situ" and 0 < cap < HUGE / 10 else None
+    ups = probe if linear_beta is None else _FORMULAS["tanh"](probe, linear_beta)
+    expected = ups[:, None] * _FORMULAS[curve.name](probe, curve.beta)
+    if not close(by_up, expected, ups[:, None].abs() * _slack(probe)):
+        return None
+    odd = probe.new_tensor([1, math.nan])
+    nans = island.run({gate: odd, up: odd.flip(0)})
+    return Gated(gate, up, curve, linear_beta) if nans and nans[0].isnan().all() else None
 
 
 def identify(results: Tensor) -> Curve | None:
@@ -112,19 +145,6 @@ def _is_pointwise(island: Island, x: Value) -> bool:
     keeps_nan = (island.run({x: whole.new_tensor([math.nan])}) or [whole])[0].isnan().all()
     expected = found[0][0].flatten()[1::2].flip(0)
     return bool(keeps_nan) and torch.allclose(found[1][0][:-2], expected, 1e-5, 1e-7, True)
-
-
-def _halves(value: Value) -> Iterator[tuple[Value, Value]]:
-    node: Any = value.node
-    inputs = node.inputs
-    if len(inputs) != 2 or inputs[0] is inputs[1] or only_moves(node):
-        return
-    if all(each.source is Source.TOKENS and each.shape == value.shape for each in inputs):
-        for first, second in (inputs, reversed(inputs)):
-            for gate in reversed([first, *pointwise_sources(first)]):
-                for up in reversed([second, *pointwise_sources(second)]):
-                    if gate is not up:
-                        yield gate, up
 
 
 def _slack(probe: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +13,10 @@ from ..places import last_axis_rows
 from ..steps import Norm
 from ..tape import Source, Value
 
-_REDUCTIONS = frozenset({"mean", "sum", "var", "var_mean", "std", "layer_norm", "rms_norm"})
+NORM_CALLS = frozenset(
+    {"mean", "sum", "var", "var_mean", "std", "linalg_vector_norm"}
+    | {"layer_norm", "native_layer_norm", "rms_norm"}
+)
 # From so small that epsilon dominates to beyond any clamp.
 SCALES = (1.0, 1e-7, 1e-3, 1e6)
 
@@ -33,10 +36,7 @@ class Form(NamedTuple):
 
 
 def match_norm(builder: Builder, value: Value) -> Tensor | None:
-    node: Any = value.node
-    for x in [] if only_moves(node) else reversed(dominators(value)):
-        if x.shape != value.shape or (form := _identify(x, value)) is None:
-            continue
+    for x, form in find_norms(value):
         places = builder.places(x)
         rows = last_axis_rows(places)
         for each in filter(None, (form.weight, form.bias)):
@@ -50,13 +50,20 @@ def match_norm(builder: Builder, value: Value) -> Tensor | None:
     return None
 
 
+def find_norms(value: Value) -> Iterator[tuple[Value, Form]]:
+    """Each value of which it is a norm, the farthest first."""
+    for x in [] if value.node is None or only_moves(value.node) else reversed(dominators(value)):
+        if x.shape == value.shape and (form := _identify(x, value)) is not None:
+            yield x, form
+
+
 def _is_one_row(rows: Tensor, heads: int, count: int) -> bool:
     return rows.numel() == count * heads and bool((rows.reshape(count, heads).diff() == 0).all())
 
 
 def _identify(x: Value, result: Value) -> Form | None:
     island = Island([result], [x])
-    if not any(node.name in _REDUCTIONS for node in island.nodes):
+    if not any(node.name in NORM_CALLS for node in island.nodes):
         return None
     if any(each.source or each.shape[-1:] != x.shape[-1:] for each in island.shore):
         return None

@@ -1,6 +1,6 @@
 """Rotary embeddings: on a head or a part of it, in halves or pairs, with any order of angles."""
 
-import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor
 from ..builder import Builder
 from ..islands import Island, Noise, agree, dominators, keeps_values
 from ..places import last_axis_rows, leading_rows, rows_of
-from ..steps import Rotate
+from ..steps import Rotate, Span
 from ..tape import Source, Value
 
 
 class Form(NamedTuple):
     first: int
-    cos_columns: Tensor  # for each rotated column, its table's from 1, with the sign
+    # For each rotated column: one of the tables' columns side by side, from 1 and with a sign.
+    cos_columns: Tensor
     sin_columns: Tensor
     is_interleaved: bool
 
@@ -24,72 +25,59 @@ def match_rotary(builder: Builder, value: Value) -> Tensor | None:
     node: Any = value.node
     for x in [] if keeps_values(node) else dominators(value):
         island = Island([value], [x])
-        tables = [each for each in island.shore if each.source is Source.POSITIONS]
-        if x.shape != value.shape or len(tables) != 2 or tables != island.shore:
+        if x.shape != value.shape or {table.source for table in island.shore} != {Source.POSITIONS}:
             continue
-        for cos, sin in itertools.permutations(tables):
-            if (form := _identify(builder, island, x, cos, sin)) is not None:
-                angles = _arranged(builder, cos, form.cos_columns)
-                turns = _arranged(builder, sin, form.sin_columns)
-                places = builder.places(x)
-                settings = x.shape[-1], form.first, angles, turns, form.is_interleaved
-                return builder.result(Rotate(builder.span(places), *settings), places)
+        if (form := _identify(builder, island, x)) is not None:
+            cos, sin = (_arranged(builder, island, c) for c in (form.cos_columns, form.sin_columns))
+            places = builder.places(x)
+            settings = x.shape[-1], form.first, cos, sin, form.is_interleaved
+            return builder.result(Rotate(builder.span(places), *settings), places)
     return None
 
 
-def _arranged(builder: Builder, table: Value, columns: Tensor) -> Any:
-    places = builder.places(table).reshape(builder.rows, -1)
+def _arranged(builder: Builder, island: Island, columns: Tensor) -> Span:
+    places = torch.cat([builder.places(each).reshape(builder.rows, -1) for each in island.shore], 1)
     return builder.span(places[:, columns.abs() - 1], columns.sign())
 
 
-def _identify(builder: Builder, island: Island, x: Value, cos: Value, sin: Value) -> Form | None:
-    """With ones for `x`, numbered tables show which of their columns each result takes."""
-    if not all(_has_a_row_for_each_token(builder, table) for table in (cos, sin)):
+def _identify(builder: Builder, island: Island, x: Value) -> Form | None:
+    """Tables of zeros show which columns turn, and numbered ones which angles each takes."""
+    tables, size = island.shore, x.shape[-1]
+    widths = [math.prod(table.shape) // builder.rows for table in tables]
+
+    def run(head: Tensor, row: Tensor) -> Tensor:
+        rows = row.expand(builder.rows, -1).split(widths, 1)
+        probes = {table: own.reshape(table.shape) for table, own in zip(tables, rows, strict=True)}
+        found = island.run(probes | {x: head.expand(x.shape)})
+        return torch.full(x.shape, math.nan) if found is None else found[0]
+
+    if not all(widths) or not all(_has_a_row_for_each_token(builder, each) for each in tables):
         return None
-    zeros = {v: torch.full(v.shape, v is x, dtype=torch.float32) for v in (x, cos, sin)}
-    numbered = [{}, *({table: _numbered(table, builder.rows)} for table in (cos, sin))]
-    results: Any = [island.run(zeros | each) for each in numbered]
-    if None in results:
-        return None
-    passed, *taken = (result[0].reshape(-1, x.shape[-1])[0] for result in results)
-    rotated = (passed == 0).nonzero().flatten()
+    numbers = torch.arange(1, sum(widths) + 1, dtype=torch.float32)
+    rotated = (run(numbers.new_ones(size), 0 * numbers).flatten()[:size] == 0).nonzero().flatten()
     if not len(rotated) or len(rotated) % 2:
         return None
     first, count = int(rotated[0]), len(rotated)
-    columns = [each[first : first + count].long() for each in taken]
-    widths = [zeros[table].numel() // builder.rows for table in (cos, sin)]
-    if not all(((c != 0) & (c.abs() <= w)).all() for c, w in zip(columns, widths, strict=True)):
-        return None
-
-    noise, rows = Noise(), last_axis_rows(builder.places(x))
-    probes = {each: noise(each.shape) for each in zeros}
-    angles = [
-        probes[table].view(builder.rows, -1)[rows][..., own.abs() - 1] * own.sign()
-        for table, own in zip((cos, sin), columns, strict=True)
-    ]
-    for is_interleaved in (False, True):
-        partners = (
-            torch.arange(count) ^ 1 if is_interleaved else torch.arange(count).roll(count // 2)
-        )
-
-        def holds(heads: Tensor, partners: Tensor = partners) -> bool:
-            expected, part = heads.clone(), heads[..., first : first + count]
-            expected[..., first : first + count] = (
-                part * angles[0] + part[..., partners] * angles[1]
-            )
-            found = island.run(probes | {x: heads})
-            return found is not None and agree(found[0], expected)
-
-        if holds(probes[x]) and holds(1e6 * probes[x]):
-            return Form(first, columns[0], columns[1], is_interleaved)
+    part, columns = slice(first, first + count), torch.arange(count)
+    for is_interleaved, partners in ((False, columns.roll(count // 2)), (True, columns ^ 1)):
+        leads = columns < partners
+        heads = numbers.new_zeros(2, size)
+        heads[0, part], heads[1, part] = leads, ~leads
+        of_leads, of_others = (run(head, numbers).flatten()[part].long() for head in heads)
+        taken = torch.stack([of_leads.where(leads, of_others), of_others.where(leads, of_leads)])
+        if not bool(((taken != 0) & (-len(numbers) <= taken) & (taken <= len(numbers))).all()):
+            continue
+        noise = Noise()
+        angles, probe = noise([builder.rows, len(numbers)]), noise(x.shape)
+        own = angles[last_axis_rows(builder.places(x))]
+        cos, sin = (own[..., each.abs() - 1] * each.sign() for each in taken)
+        expected = probe.clone()
+        expected[..., part] = probe[..., part] * cos + probe[..., part][..., partners] * sin
+        if all(agree(run(scale * probe, angles), scale * expected) for scale in (1, 1e6)):
+            return Form(first, taken[0], taken[1], is_interleaved)
     return None
 
 
 def _has_a_row_for_each_token(builder: Builder, table: Value) -> bool:
     rows = rows_of(builder.places(table))
     return torch.equal(rows, leading_rows(table.shape, *builder.shape))
-
-
-def _numbered(table: Value, rows: int) -> Tensor:
-    width = torch.Size(table.shape).numel() // rows
-    return torch.arange(1, width + 1, dtype=torch.float32).repeat(rows).view(table.shape)
