@@ -296,6 +296,29 @@ def what_fsdp_shards():
     assert kept is layer.bias
 
 
+@uses("_softmax", "_safe_softmax", "_to_copy", "_unsafe_view", "_assert_tensor_metadata")
+@uses("_scaled_dot_product_flash_attention_for_cpu")
+def the_ops_of_a_traced_graph():
+    """The backend must know them to read one."""
+    aten, x = torch.ops.aten, torch.ones(1, 1, 2, 2)
+    assert aten._softmax(x, -1, False).equal(aten._safe_softmax(x, -1))
+    assert aten._unsafe_view(aten._to_copy(x), [4]).equal(x.flatten())
+    assert aten._assert_tensor_metadata(x, dtype=x.dtype) is None
+    named = {"dropout_p": 0.0, "is_causal": False, "attn_mask": None, "scale": None}
+    attend = aten._scaled_dot_product_flash_attention_for_cpu
+    assert attend(query=x, key=x, value=x, **named)[0].equal(x)
+
+
+@uses("_dynamo", "_stable_hash_for_caching")
+def what_dynamo_does_with_floats_and_subclasses():
+    """Nothing public keeps one float constant, or gives a subclass its part of a cache's key."""
+    from torch._dynamo.symbolic_convert import TensorifyState
+    from torch._functorch._aot_autograd import autograd_cache
+
+    assert torch._dynamo.config.assume_static_by_default and callable(TensorifyState.clear)
+    assert "tensor._stable_hash_for_caching()" in inspect.getsource(autograd_cache)
+
+
 # transformers
 
 

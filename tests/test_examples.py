@@ -4,6 +4,7 @@ import runpy
 import pytest
 
 from tests.models.pretrained import download, load
+from tests.models.small_models import native_calls
 from tests.support import ROOT, run_python
 from torch_cpuops.commands.cli import main
 
@@ -40,6 +41,16 @@ def test_a_real_embedding_model_keeps_its_embeddings(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert re.search(r"replaced +37 +Linear +R8", output) and output.count("sentences/s") == 2
     assert 0.999 < float(output.split()[-1]) <= 1
+
+
+@pytest.mark.slow
+def test_a_hand_written_block_gets_the_kernels(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["diffusion_block.py", "--tokens", "16"])
+    with native_calls() as calls:
+        runpy.run_path(str(ROOT / "examples/diffusion_block.py"), run_name="__main__")
+    _, dense, packed = map(float, re.findall(r"error (\S+)", capsys.readouterr().out))
+    assert dense < 1e-5 and packed < 0.05
+    assert calls["situ_glu"] and calls["layer_norm"] and calls["program"]
 
 
 def test_bad_flags_give_one_line(capsys):

@@ -108,7 +108,7 @@ def names():
 
 def test_every_foreign_name_is_listed(names):
     library = "".join(path.read_text() for path in ROOT.glob("csrc/ops/**/*.cpp"))
-    own_ops = set(re.findall(r'"(_\w+)\(', library))
+    own_ops = set(re.findall(r'"(_\w+)["(]', library))
     unlisted = names.foreign - LISTED - STANDARD - OUR_OWN - own_ops
     assert not unlisted, f"use public names, or add to tests/private_names.py: {sorted(unlisted)}"
 

@@ -12,7 +12,7 @@ from . import composite
 _decode_attention = ops.decode_attention.default
 _encoder_attention = ops.encoder_attention.default
 
-_LARGEST_HEAD = 256  # beyond which PyTorch is faster
+LARGEST_HEAD = 256  # beyond which PyTorch is faster
 
 
 def decode_attention(
@@ -77,7 +77,7 @@ def may_replace_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
         uses_kernel(q, k, v)
         and q.dtype is k.dtype is v.dtype
         and not torch.is_autocast_enabled("cpu")
-        and q.size(-1) <= _LARGEST_HEAD
+        and q.size(-1) <= LARGEST_HEAD
     )
 
 

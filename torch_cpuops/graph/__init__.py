@@ -1,5 +1,7 @@
 """From what a model does to a native program."""
 
+from typing import Any
+
 from .description import describe as describe
 from .gates import Activation as Activation
 from .gates import identify_fused as identify_fused
@@ -34,3 +36,16 @@ from .tape import mapped as mapped
 from .twins import shallow as shallow
 from .twins import with_forwards as with_forwards
 from .twins import without_hooks as without_hooks
+
+
+def __getattr__(name: str) -> Any:
+    """These take torch's compiler with them, which is slow to import."""
+    if name == "explain":
+        from .compiling.backend import explain
+
+        return explain
+    if name == "rewrite":
+        from .compiling.exported import rewrite
+
+        return rewrite
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -167,16 +167,25 @@ class PackedTensor(Tensor):
         return view(result) if isinstance(result, Tensor) else [view(each) for each in result]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = ["packed_data"] if self.signs is None else ["packed_data", "signs"]
-        bare = replace(self.contents, data=None, signs=None, turn=0)  # type: ignore[arg-type]
-        return names, (bare, self.dtype, self.storage_offset())
+        """A compiled model's guards call this for each weight on each call, so it is kept quick."""
+        held = self._shared.contents
+        names = ["packed_data"] if held.signs is None else ["packed_data", "signs"]
+        form = held.format, held.out_features, held.block_size, held.column_grid, held.kernel_size
+        return names, (*form, self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], rest: Any, shape: Any, strides: Any) -> Tensor:
-        bare, dtype, offset = rest
-        contents = replace(bare, data=inner["packed_data"], signs=inner.get("signs"))
+        format, outputs, block_size, grid, kernel_size, dtype, offset = rest
+        data, signs = inner["packed_data"], inner.get("signs")
+        contents = Contents(data, format, outputs, signs, block_size, grid, kernel_size=kernel_size)
         like = torch.empty(contents.shape, dtype=dtype, device="meta")
         return PackedTensor(_Shared(contents), like.as_strided(shape, strides, offset))
+
+    def _stable_hash_for_caching(self) -> str:
+        """Its part of the key of a compiled graph. Without this, torch warns."""
+        names, rest = self.__tensor_flatten__()
+        tensors = self, *(getattr(self, name) for name in names)
+        return repr([rest, *((x.shape, x.stride(), x.dtype, x.device) for x in tensors)])
 
     @property
     def data(self) -> Tensor:

@@ -1,0 +1,1 @@
+"""Finds the kernels in the ATen graphs of `torch.compile` and `torch.export`."""
