@@ -94,7 +94,7 @@ def test_a_pickled_models_fused_layers_and_hook_give_way(release):
     model = torch.load(RECORDINGS / release / "gguf_qwen35.pickle.pt", weights_only=False)
     first, second = model.model.layers
     assert type(first.linear_attn.forward).__name__ == "DeltaNet"
-    assert type(second.self_attn.forward).__name__ == "SharedInputs"
+    assert type(second.self_attn.forward).__name__ == "Replacement"
     assert not model.model._forward_pre_hooks
     tokens = torch.arange(3, 9)[None]
     with torch.no_grad():

@@ -13,7 +13,7 @@ _PATCH_MODULES = {
     "activations": "models.recognisers.activations",
     "delta_net": "transformers.layers.delta_net",
     "experts": "transformers.layers.experts",
-    "fused_attention": "models.shared_inputs",
+    "fused_attention": "models.replacement",
     "fused_delta_net": "transformers.layers.delta_net",
     "gated_projection": "models.recognisers.gated_projection",
     "gates": "graph.gates",
@@ -24,13 +24,12 @@ _PATCH_MODULES = {
     "packing": "transformers.registration",
     "report": "models.report",
     "sdpa": "transformers.layers.sdpa",
-    "shared_inputs": "models.shared_inputs",
     "value_heads": "models.value_heads",
 }
 
 # Each old module, and the one that now holds its names.
 _MOVED = {
-    "gguf.fused_attention": "models.shared_inputs",
+    "gguf.fused_attention": "models.replacement",
     "gguf.fused_delta_net": "transformers.layers.delta_net",
     "gguf.qwen35": "models.value_heads",
     "packed.counting": "transformers.registration",
@@ -46,7 +45,7 @@ _MOVED = {
     },
 }
 _RENAMED = {
-    "FusedAttention": "SharedInputs",
+    "FusedAttention": "Replacement",
     "FusedDeltaNet": "DeltaNet",
     "NativeActivation": "KernelActivation",
     "NativeNorm": "KernelNorm",

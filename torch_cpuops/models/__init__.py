@@ -31,7 +31,6 @@ from .replacement import is_overridden as is_overridden
 from .report import Entry as Entry
 from .report import Report as Report
 from .sequence_groups import PackedRow as PackedRow
-from .shared_inputs import SharedInputs as SharedInputs
 from .shortcut import Shortcut as Shortcut
 from .stored.checkpoint import Checkpoint as Checkpoint
 from .stored.checkpoint import listed as listed

@@ -26,6 +26,10 @@ class Replacement(EquivalentForward):
         self.module: Any = weakref.ref(module)
         self.description = description
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """One that an old pickle names, and that has gone, changes nothing."""
+        return self.stock(*args, **kwargs)
+
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the method that the module's class defines."""
         module = self.module()

@@ -65,8 +65,6 @@ from .kinds import register as register
 from .linear import TRANSPOSED as TRANSPOSED
 from .linear import LinearKind as LinearKind
 from .linear import check_is_linear as check_is_linear
-from .linear import project_call as project_call
-from .linear import running_parent as running_parent
 from .matrix import blocks_shape as blocks_shape
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header

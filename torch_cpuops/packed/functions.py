@@ -1,7 +1,5 @@
 """The packed products as functions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,9 +10,6 @@ from . import composite
 from .formats import R8
 from .matrix import PackedMatrix, check_blocks, check_is_packed, check_stackable, pack, row_slices
 from .rotation import Rotation, rotation_arguments
-
-# An op, and its arguments after the first.
-KernelCall = tuple[Any, tuple[Any, ...]]
 
 _linear, _embedding = ops.packed_linear.default, ops.packed_embedding.default
 

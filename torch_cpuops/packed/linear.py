@@ -1,7 +1,6 @@
 """A drop-in `nn.Linear` with packed weights, and several of them on one input."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -16,7 +15,6 @@ from .._core.library import ops
 from . import functions
 from .composite import check_activations, round_straight_through
 from .contents import Contents
-from .functions import KernelCall
 from .kinds import Kind, register
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
@@ -31,15 +29,6 @@ _linear, _project = ops.packed_linear.default, ops.packed_project.default
 TRANSPOSED = "its parent may read its weight, which a packed layer holds transposed"
 
 Self = TypeVar("Self", bound="PackedLinear")
-
-
-class _RunningParent(threading.local):
-    """Through which the module that calls a layer may give it a result that it has already."""
-
-    answer: Callable[["PackedLinear", Tensor], Tensor | None] | None = None
-
-
-running_parent = _RunningParent()
 
 
 class PackedLinear(WeightedModule, nn.Linear):
@@ -131,9 +120,6 @@ class PackedLinear(WeightedModule, nn.Linear):
     def forward_cpu(self, x: Tensor) -> Tensor:
         if is_ragged(x):
             return nested_like(x, PackedLinear.forward_cpu(self, rows_of(x)))
-        answer = None if torch.compiler.is_compiling() else running_parent.answer
-        if answer is not None and (out := answer(self, x)) is not None:
-            return out
         weight = self._parameters.get("weight")  # `self.weight` would take a microsecond more
         bias = _bias_of(self)
         if not isinstance(weight, PackedTensor):  # swapped in, as by `torch.func`
@@ -251,24 +237,17 @@ def _rotate_alike(a: PackedTensor, b: PackedTensor) -> bool:
     return has_values(ours) and torch.equal(ours, theirs)
 
 
-def project_call(x: Tensor, layers: Sequence[PackedLinear]) -> KernelCall | None:
-    """None if the layers must be called one by one."""
+def project(x: Tensor, layers: Sequence[PackedLinear]) -> tuple[Tensor, ...]:
+    """`tuple(layer(x) for layer in layers)`, in one call of the kernel where that is the same."""
     # With gradients the shared call saves nothing, and an exported program may be trained.
-    if not layers or torch.compiler.is_exporting() or not can_share_input(x, layers):
-        return None
-    biases = [_bias_of(layer) for layer in layers]
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases)):
-        return None
-    first = layers[0]
+    is_shared = layers and not torch.compiler.is_exporting() and can_share_input(x, layers)
+    biases = [_bias_of(layer) for layer in layers] if is_shared else []
+    if not is_shared or (
+        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *biases))
+    ):
+        return tuple(layer(x) for layer in layers)
     weights = [layer.packed_weight() for layer in layers]
     data, formats = [w.packed_data for w in weights], [w.contents.format for w in weights]
     sizes = [layer.out_features for layer in layers]
-    options = first.activations, weights[0].signs, weights[0].contents.block_size
-    return _project, (data, formats, sizes, biases, *options)
-
-
-def project(x: Tensor, layers: Sequence[PackedLinear]) -> tuple[Tensor, ...]:
-    """`tuple(layer(x) for layer in layers)`, in one call of the kernel where that is the same."""
-    if (shared := project_call(x, layers)) is None:
-        return tuple(layer(x) for layer in layers)
-    return tuple(call(shared[0], x, *shared[1]))
+    options = layers[0].activations, weights[0].signs, weights[0].contents.block_size
+    return tuple(call(_project, x, data, formats, sizes, biases, *options))

@@ -90,10 +90,8 @@ def test_a_quantized_model_is_copied_compiled_exported_and_stored(tmp_path):
     expected, count = run(model, **PADDED)
     assert count == run(copy.deepcopy(model), **PADDED)[1] == 1
 
-    graphs = []
-    compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_near(compiled(**PADDED).last_hidden_state, expected.double())
-    assert "encoder_attention" in graphs[0].code
     program = torch.export.export(model, (), PADDED)
     assert "encoder_attention" not in str(program.graph)  # which may be trained
     assert_near(program.module()(**PADDED).last_hidden_state, expected.double())

@@ -48,7 +48,8 @@ def _register() -> None:
 
     @functools.wraps(stock)
     def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = hasattr(module, _MARK) and code.holds()
+        # The compile backend finds attention by itself, and each check here would become a guard.
+        is_ours = not torch.compiler.is_compiling() and hasattr(module, _MARK) and code.holds()
         out = _on_kernel(module, *args, **kwargs) if is_ours else None
         return stock(module, *args, **kwargs) if out is None else (out, None)
 
