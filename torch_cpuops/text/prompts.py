@@ -1,9 +1,10 @@
 """From text, or messages and a template's variables, to tokens that fit the model's context."""
 
 import itertools
+from contextlib import closing
 from typing import Any, NamedTuple
 
-from .template import Message, render
+from .template import Message, Renderer
 
 MOST_CHARACTERS = 1 << 23
 _PIECE = 1 << 16  # characters; tokenizing takes some 300 bytes for each
@@ -38,7 +39,11 @@ def from_messages(
     messages: list[Message], options: dict[str, Any], tokenizer: Any, context: int
 ) -> Prompt:
     """Only the template writes control tokens."""
-    pieces = render(tokenizer, messages, options)
+    with closing(Renderer(tokenizer)) as renderer:
+        return from_rendered(renderer.render(messages, options), tokenizer, context)
+
+
+def from_rendered(pieces: list[str], tokenizer: Any, context: int) -> Prompt:
     text = "".join(pieces)
     _check_text(text, tokenizer, context)
     tokens: list[int] = []
@@ -51,6 +56,10 @@ def from_messages(
     if tokens[: len(first := _first_tokens(tokenizer))] != first:
         tokens = first + tokens
     return Prompt(_fitted(tokens, context), text.rstrip().endswith("<think>"))
+
+
+def from_tokens(tokens: list[int], context: int) -> Prompt:
+    return Prompt(_fitted(tokens, context))
 
 
 def _first_tokens(tokenizer: Any) -> list[int]:

@@ -36,52 +36,78 @@ def check_options(tokenizer: Any, options: dict[str, Any]) -> None:
         raise ValueError(f"{quoted(name)} cannot be a template option: transformers sets it")
 
 
-def render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> list[str]:
-    """What asks for the next answer: text, a control token of the template's, text and so on.
+class Renderer:
+    """Keeps a process for a tokenizer's templates, and starts another if a limit has ended it.
 
-    `options` become the template's variables.
+    One that is made before a model is loaded spares a fork of the model's memory.
     """
-    check_options(tokenizer, options)
-    context = multiprocessing.get_context("fork")  # a fresh process would import torch again
-    answers, answer = context.Pipe(duplex=False)
-    child = context.Process(target=_render_bounded, args=(tokenizer, messages, options, answer))
-    with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", DeprecationWarning
-        )  # of threads, which the child never uses
-        child.start()
-    answer.close()
-    try:
-        pieces, failure = answers.recv()
-    except (EOFError, OSError):
-        child.join()
-        is_late = child.exitcode == -signal.SIGALRM
-        failure = f"it ran past the limit of {MOST_SECONDS} seconds" if is_late else "it crashed"
-    finally:
-        child.kill()
-        child.join()
-        answers.close()
-    if failure is not None:
-        raise TemplateError(f"key 'tokenizer.chat_template' failed: {failure}")
-    return pieces
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._start()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("fork")  # a fresh process would import torch again
+        self._pipe, theirs = context.Pipe()
+        self._child = context.Process(target=_serve, args=(self._tokenizer, theirs), daemon=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which it never uses
+            self._child.start()
+        theirs.close()
+
+    def render(self, messages: list[Message], options: dict[str, Any]) -> list[str]:
+        """What asks for the next answer: text, a control token of the template's, text and so on.
+
+        `options` become the template's variables.
+        """
+        check_options(self._tokenizer, options)
+        if not self._child.is_alive():
+            self.close()
+            self._start()
+        try:
+            self._pipe.send((messages, options))
+            pieces, failure = self._pipe.recv()
+        except (EOFError, OSError):
+            self._child.join()
+            is_late = self._child.exitcode == -signal.SIGALRM
+            failure = (
+                f"it ran past the limit of {MOST_SECONDS} seconds" if is_late else "it crashed"
+            )
+        if failure is not None:
+            raise TemplateError(f"key 'tokenizer.chat_template' failed: {failure}")
+        return pieces
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.join()
+        self._pipe.close()
+
+
+def _serve(tokenizer: Any, pipe: Connection) -> None:
+    """It cannot outlive a parent that was killed: the pipe closes, or else the alarm rings."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which kills this
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, pipe.fileno()}:
+        with suppress(OSError):
+            os.close(descriptor)  # such as the pipe's other end, and a server's sockets
+    _limit_memory()
+    with suppress(EOFError, OSError):
+        while True:
+            pipe.send(_render_bounded(tokenizer, *pipe.recv()))
 
 
 def _render_bounded(
-    tokenizer: Any, messages: list[Message], options: dict[str, Any], answer: Connection
-) -> None:
-    # The system ends it, so that it cannot outlive a parent that was killed.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which kills this
+    tokenizer: Any, messages: list[Message], options: dict[str, Any]
+) -> tuple[list[str], str | None]:
     signal.alarm(MOST_SECONDS)
-    _limit_memory()
-    pieces, failure = [], None
     try:
-        pieces = _render(tokenizer, messages, options)
+        return _render(tokenizer, messages, options), None
     except MemoryError:
-        failure = f"it took more than the limit of {MOST_MEBIBYTES} MiB"
+        return [], f"it took more than the limit of {MOST_MEBIBYTES} MiB"
     except Exception as error:  # It can raise anything.
-        failure = one_line(str(error))
-    answer.send((pieces, failure))
+        return [], one_line(str(error))
+    finally:
+        signal.alarm(0)
 
 
 def _render(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> list[str]:
