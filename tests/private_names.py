@@ -397,22 +397,6 @@ def the_steps_of_generate():
     assert set(called) == set(ROWS[the_steps_of_generate])
 
 
-@uses("_validate_request", "_unused_fields", "_build_generation_kwargs", "_log_request")
-@uses("_normalize_input", "_normalize_tools", "_chat_template_kwargs")
-def the_servers_handlers():
-    """Its server has no public interface. The `serve` extra pins the release for that reason."""
-    from transformers.cli.serving.response import ResponseHandler
-
-    source = source_of(ResponseHandler, "handle_request")
-    steps = "_validate_request", "_normalize_input", "_build_generation_kwargs", "_log_request"
-    places = [source.index(f"self.{step}(") for step in steps]
-    assert places == sorted(places)
-    assert "self._unused_fields" in source_of(ResponseHandler, "_validate_request")
-    tool = {"type": "function", "function": {"name": "f"}}
-    assert ResponseHandler._normalize_tools([tool]) == [tool]
-    assert "chat_template_kwargs" in source_of(ResponseHandler, "_chat_template_kwargs")
-
-
 # peft and accelerate
 
 

@@ -6,9 +6,10 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from torch_cpuops.commands import flags, serving
+from torch_cpuops import serving
+from torch_cpuops.commands import serve as command
 from torch_cpuops.commands.cli import main
-from torch_cpuops.commands.serving.guard import Guard
+from torch_cpuops.serving.guard import Guard
 
 
 def get(headers, route="/v1/models", hosts=(), keys=(), address="127.0.0.1"):
@@ -57,8 +58,7 @@ def serve(path, contents, monkeypatch):
     served = []
     monkeypatch.delenv("CPUOPS_API_KEY", raising=False)
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: socket.socket())
-    monkeypatch.setattr(flags, "load", lambda *_: served.append("loaded") or (None, None))
-    monkeypatch.setattr(serving, "manage", lambda *_: None)
+    monkeypatch.setattr(command, "_text_app", lambda _: served.append("loaded"))
     monkeypatch.setattr(serving, "serve", lambda *arguments: served.append(arguments[-1]))
 
     def serve(*arguments):

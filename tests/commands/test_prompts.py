@@ -7,7 +7,7 @@ import pytest
 from tests.gguf.test_tokenizer import load
 from tests.gguf.vocabulary import CHAT_TEMPLATE, TOKENS
 from torch_cpuops.commands import chat, generate
-from torch_cpuops.commands.serving.messages import for_template, from_response_input
+from torch_cpuops.serving.messages import for_template, from_response_input
 from torch_cpuops.text import from_messages, from_text
 
 from .test_commands import run, say
@@ -160,10 +160,13 @@ def test_every_part_of_a_request_reaches_the_template():
         {"type": "reasoning", "content": [{"text": "R"}]},
         {"type": "function_call", "call_id": "c", **CALL["function"]},
     ]
-    assert for_template(from_response_input({"instructions": "I", "input": items}), "") == [
+    assert for_template(from_response_input(items, "I"), "") == [
         message("system", "I\n\nS"),
         message(
-            "assistant", "", reasoning_content="R", tool_calls=[{"id": "c", "function": parsed}]
+            "assistant",
+            "",
+            reasoning_content="R",
+            tool_calls=[CALL | {"id": "c", "function": parsed}],
         ),
     ]
 

@@ -19,6 +19,7 @@ RANGES = {
     "prefix_cache": (0, 1 << 30),
     "cache_memory": (1, 1 << 30),
     "parallel": (1, 1024),
+    "queue": (0, 1 << 20),
     "port": (0, 65535),
 }
 # Each one's default where the file has none, and its meaning.
@@ -103,8 +104,8 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def open_file(args: argparse.Namespace) -> ModelFile:
-    """Checks the flags and the file's headers, and sets the threads. It reads no weights."""
+def apply(args: argparse.Namespace) -> None:
+    """Checks the flags, and sets the threads."""
     for name, (low, high) in RANGES.items():
         value = getattr(args, name, None)
         if value is not None and not low <= value <= high:
@@ -112,6 +113,11 @@ def open_file(args: argparse.Namespace) -> ModelFile:
     set_threads(args.threads)
     # One prompt at a time gains nothing from the tokenizer's own pool of threads.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def open_file(args: argparse.Namespace) -> ModelFile:
+    """Applies the flags, and checks the file's headers. It reads no weights."""
+    apply(args)
     return ModelFile(args.model)
 
 

@@ -1,15 +1,24 @@
-"""Serve a GGUF model through transformers' OpenAI-compatible server."""
+"""Serve a GGUF model, or a sentence-transformers one, through OpenAI's API."""
 
 import argparse
 import ipaddress
 import os
 import re
 import socket
+import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from .._core.text import quoted
+import torch
+
+from .._core.text import one_line, quoted
+from ..gguf import ModelFile
+from ..models import quantize
 from . import flags
 from . import prompt as prompts
+
+_Loaded = TypeVar("_Loaded")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     prompts.add_arguments(parser, has_system=False)
     flags.add_arguments(parser, keeps_prefixes=True)
+    flags.add_limits(parser)
+    parser.add_argument(
+        "--queue", type=int, default=256, metavar="N", help="the most answers that wait (256)"
+    )
 
 
 def _host_name(name: str) -> str:
@@ -43,24 +56,68 @@ def _host_name(name: str) -> str:
 
 def run(args: argparse.Namespace) -> None:
     try:
-        from . import serving
+        from ..serving import serve
     except ImportError as error:
         raise ImportError(f"install torch-cpuops with its `serve` extra ({error})") from error
 
     keys = _keys(args)
-    file = flags.open_file(args)
-    tokenizer = file.tokenizer()
-    options = prompts.template_options(args, tokenizer)
-    settings = flags.sampling(file, args)
-    settings |= {"max_new_tokens": args.max_new_tokens, "seed": args.seed}
+    flags.apply(args)
     with _listen(args.host, args.port, bool(keys)) as listener:
-        # OpenMP keeps a team for each thread that has computed, and stops spinning when they
-        # outnumber the cores. The load's team ends with this thread.
-        with ThreadPoolExecutor(1) as loading:
-            model, engine = loading.submit(flags.load, file, args).result()
-        del file  # and its metadata, a copy of the vocabulary
-        manager = serving.manage(args.model, model, engine, tokenizer)
-        serving.serve(manager, listener, settings, options, [args.host, *args.allow_host], keys)
+        app = _embedding_app(args) if _is_folder_or_repository(args.model) else _text_app(args)
+        host, port = listener.getsockname()[:2]
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        line = f"serving {args.model} at {address} on {torch.get_num_threads()} threads"
+        print(one_line(line, limit=None), file=sys.stderr)
+        serve(app, listener, [args.host, *args.allow_host], keys)
+
+
+def _text_app(args: argparse.Namespace) -> Any:
+    from ..serving import Prompter, TextModel, text_app
+
+    file = ModelFile(args.model)
+    tokenizer = file.tokenizer()
+    prompter = Prompter(tokenizer, file.context_length, prompts.template_options(args, tokenizer))
+    model, engine = _on_own_thread(lambda: flags.load(file, args))
+    settings = flags.sampling(file, args), args.max_new_tokens, args.seed
+    served = TextModel(
+        args.model, prompter, engine, model.generation_config.eos_token_id, *settings
+    )
+    return text_app(served, args.parallel + args.queue)
+
+
+def _is_folder_or_repository(model: str) -> bool:
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)", model, re.IGNORECASE)
+    return os.path.isdir(model) or bool(is_name and not os.path.exists(model))
+
+
+def _embedding_app(args: argparse.Namespace) -> Any:
+    from transformers.utils import cached_file
+
+    from ..serving import Embedder, embedding_app
+
+    try:
+        cached_file(args.model, "modules.json")
+    except OSError as error:
+        kinds = "neither a GGUF file nor a model of sentence-transformers"
+        raise OSError(f"{quoted(args.model)} is {kinds}: {error}") from None
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        raise ImportError(f"install sentence-transformers to serve embeddings ({error})") from error
+
+    def load() -> Any:
+        model = SentenceTransformer(args.model, device="cpu")
+        quantize(model, activations=args.activations)
+        return model
+
+    return embedding_app(Embedder(args.model, _on_own_thread(load)), args.parallel + args.queue)
+
+
+def _on_own_thread(load: Callable[[], _Loaded]) -> _Loaded:
+    """OpenMP keeps a team for each thread that has computed, and stops spinning when they
+    outnumber the cores. The load's team ends with this thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(load).result()
 
 
 def _keys(args: argparse.Namespace) -> list[str]:

@@ -10,10 +10,11 @@ import re
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..._core.text import quoted
+from .._core.text import quoted
+from .errors import Refusal
 
 _AUTHORITY = r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?"
 _FORMS = {"Host": _AUTHORITY, "Origin": rf"[a-z][a-z0-9+.-]*://{_AUTHORITY}"}
@@ -37,7 +38,7 @@ class Guard:
         refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> JSONResponse | None:
+    def _refusal(self, scope: Scope) -> Response | None:
         headers, hosts = Headers(scope=scope), {*self._hosts, scope["server"][0]}
         for header, form in _FORMS.items():
             for value in headers.getlist(header):
@@ -45,20 +46,17 @@ class Guard:
                 name = (found[1] or found[2]) if found else None
                 if name is None or not (name in hosts or _is_loopback(name)):
                     message = f"the {header} {quoted(value)} is refused: --allow-host admits a name"
-                    return _error(403, message, "host_not_allowed")
+                    return Refusal(403, message, "host_not_allowed").response()
         if self._keys and scope["path"] != "/health" and not self._has_key(headers):
             message = "the API key is missing or wrong: send `Authorization: Bearer KEY`"
-            return _error(401, message, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+            return Refusal(401, message, "invalid_api_key").response()
         return None
 
     def _has_key(self, headers: Headers) -> bool:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.strip().encode(), key) for key in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+        matches = [hmac.compare_digest(bearer(headers).encode(), key) for key in self._keys]
+        return any(matches)
 
 
-def _error(
-    status: int, message: str, code: str, headers: dict[str, str] | None = None
-) -> JSONResponse:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return JSONResponse({"error": error}, status, headers)
+def bearer(headers: Headers) -> str:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" else ""
