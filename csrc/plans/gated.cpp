@@ -5,10 +5,11 @@
 namespace cpuops::linear {
 namespace {
 
-// Calls emit(row, features, their values) as each strip of the hidden layer is finished.
+// Calls emit(rows, features, gate, up) for each strip of the hidden layer. Those products are
+// [rows, kStrip], and `up` may be null.
 template <class Emit>
-void activate(const Operand& x, const int64_t* sources, std::span<const Branch> branches,
-              const Activation& activation, Emit emit) {
+void multiply_halves(const Operand& x, const int64_t* sources, std::span<const Branch> branches,
+                     Emit emit) {
   const int64_t all_outputs = branches.size() * branches[0].layers->gate.outputs;
   const bool has_up = branches[0].layers->has_up;
   const int products = has_up ? 2 : 1;
@@ -25,14 +26,12 @@ void activate(const Operand& x, const int64_t* sources, std::span<const Branch> 
     items.for_each(work, [&](const Items::Item& item) {
       const auto& [layers, own] = branches[item.part];
       const Range rows = item.rows.after(own.begin), features = item.outputs;
-      float* values = multiplier.multiply(layers->gate, item.tiling, rows, features, 0);
+      float* const gate = multiplier.multiply(layers->gate, item.tiling, rows, features, 0);
       const float* const up =
           has_up ? multiplier.multiply(layers->up, item.tiling, rows, features, 1) : nullptr;
-      const int64_t count = rows.size() * round_up(features.size(), kStrip);
-      x.isa.activation.forward(activation, DType::kFloat32, count, values, up, values);
-      for (int64_t first = features.begin; first < features.end; first += kStrip) {
-        const Range strip = {first, std::min(first + kStrip, features.end)};
-        for (int64_t r = rows.begin; r < rows.end; ++r, values += kStrip) emit(r, strip, values);
+      for (int64_t n = 0; n < features.size(); n += kStrip) {
+        const Range strip = Range{n, std::min(n + kStrip, features.size())}.after(features.begin);
+        emit(rows, strip, gate + n * rows.size(), up ? up + n * rows.size() : nullptr);
       }
     });
   });
@@ -49,18 +48,28 @@ void run_gated(const Operand& x, const int64_t* sources, std::span<const Branch>
     results.push_back({&layers->down, own, out.from(own.begin)});
   const Product down(x.isa, x.precision, results);
 
+  const auto activate = [&](int64_t count, const float* gate, const float* up, float* to) {
+    x.isa.activation.forward(activation, DType::kFloat32, count, gate, up, to);
+  };
   const Layer& last = branches[0].layers->down;
   if (x.precision == Precision::kInt8 && !down_rotation && last.weights.format != kR8) {
     const Operand hidden(x.isa, rows, width);
-    activate(x, sources, branches, activation, [&](int64_t row, Range strip, const float* values) {
-      hidden.quantize(row, strip, values);
-    });
+    multiply_halves(x, sources, branches,
+                    [&](Range own, Range strip, float* gate, const float* up) {
+                      activate(own.size() * kStrip, gate, up, gate);
+                      for (int64_t r = 0; r < own.size(); ++r)
+                        hidden.quantize(own.begin + r, strip, gate + r * kStrip);
+                    });
     down.run(hidden);
   } else {
     const Buffer hidden(rows * width);
-    activate(x, sources, branches, activation, [&](int64_t row, Range strip, const float* values) {
-      std::copy_n(values, strip.size(), hidden.data() + row * width + strip.begin);
-    });
+    multiply_halves(x, sources, branches,
+                    [&](Range own, Range strip, float* gate, const float* up) {
+                      for (int64_t r = 0; r < own.size(); ++r) {
+                        activate(strip.size(), gate + r * kStrip, up ? up + r * kStrip : nullptr,
+                                 hidden.data() + (own.begin + r) * width + strip.begin);
+                      }
+                    });
     const Matrix values = float_matrix(hidden.data(), width);
     down.run(Operand(x.isa, values, rows, last, x.precision, down_rotation));
   }

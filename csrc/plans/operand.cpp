@@ -43,18 +43,22 @@ Operand::Operand(const Isa& isa, int64_t rows, int64_t features)
       shared_(prepared_floats(rows)) {}
 
 int64_t Operand::prepared_floats(int64_t count) const {
-  if (is_r8()) return count * R8Rows::at(nullptr, features).stride / sizeof(float);
+  if (is_r8()) return count * R8Rows::stride_for(features) / sizeof(float);
   const int64_t block_bytes =
       precision == Precision::kInt8 ? sizeof(QuantizedBlock) : sizeof(FloatBlock);
   return round_up(count * ceil_div(features, kBlock) * block_bytes / sizeof(float), kLineFloats);
 }
 
 void Operand::prepare_row(int64_t row, float* blocks, float* widened) const {
-  isa.tile.load(x_.from(row), 1, features, widened, 0);
+  const Matrix x = x_.from(row);
+  const bool is_read_in_place =
+      factors_ && !rotation_ && x.dtype == DType::kFloat32 && x.column_stride == 1;
+  if (!is_read_in_place) isa.tile.load(x, 1, features, widened, 0);
   rotation_.apply(isa, widened);
   const int64_t padded = padded_features();
   if (factors_) {
-    isa.rotation.rotate(widened, features, factors_);
+    isa.rotation.rotate(is_read_in_place ? static_cast<float*>(x.data) : widened, widened, features,
+                        factors_);
     std::fill(widened + features, widened + padded, 0.0f);
     if (is_r8())
       return isa.linear_r8.quantize(widened, padded, R8Rows::at(blocks, features).from(row));

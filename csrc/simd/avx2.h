@@ -115,6 +115,12 @@ CPUOPS_INLINE VecI dot_total(VecU sums) {
   return VecI(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 
+// Of each unsigned half, rounded up. A set that has this takes R8's short sums.
+#define CPUOPS_SHORT_SUMS
+CPUOPS_INLINE VecU mean_of_halves(VecU a, VecU b) {
+  return VecU(_mm256_avg_epu16(__m256i(a), __m256i(b)));
+}
+
 #endif
 
 constexpr float kInputZero = 128;

@@ -110,6 +110,11 @@ CPUOPS_INLINE VecI dot_total(VecU sums) {
   return VecI(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
 }
 
+#define CPUOPS_SHORT_SUMS
+CPUOPS_INLINE VecU mean_of_halves(VecU a, VecU b) {
+  return VecU(_mm512_avg_epu16(__m512i(a), __m512i(b)));
+}
+
 #endif
 
 constexpr float kInputZero = 128;

@@ -98,7 +98,7 @@ void check_kernel(const Isa& isa, const R8Matrix& matrix, int64_t rows, Range ou
   const int64_t inputs = matrix.layer.inputs(), width = round_up(outputs.size(), kTile);
   start_case("R8, %ld rows, %ld inputs, outputs %ld to %ld", rows, inputs, outputs.begin,
              outputs.end);
-  const Guarded quantized(rows * R8Rows::at(nullptr, inputs).stride);
+  const Guarded quantized(rows * R8Rows::stride_for(inputs));
   const R8Rows x = R8Rows::at(quantized.as<void>(), inputs);
   std::vector<Row> exact(rows, Row(inputs));
   for (int64_t r = 0; r < rows; ++r) {
@@ -166,6 +166,29 @@ void check_r8(const Isa& isa) {
   const R8Matrix extreme(isa, 6, 1100, [&](int64_t n, int64_t k) { return kPairs[n][k % 2]; });
   check_kernel(isa, extreme, 4, {0, 6},
                [](int64_t r, int64_t k) { return r >> k % 2 & 1 ? 127 : -127; });
+
+  // So many rows take short sums, where there are any. Of these runs, some fit and some do not.
+  const R8Matrix mild(isa, kStrip, 1100, uniform(-70, 70));
+  check_kernel(isa, mild, 17, {0, 48}, [](int64_t r, int64_t k) {
+    return random_between(-127, 127) / (1 + (r + k / kRun) % 3);
+  });
+  check_kernel(isa, extreme, 16, {0, 6},
+               [](int64_t r, int64_t k) { return (r >> k % 2 & 1 ? 127 : -127) / (1 + r / 4); });
+  // Parallel vectors reach the bound: 8·64·63 fits an int16, and 8·64·64 does not.
+  const R8Matrix level(isa, 2, 3 * kRun, [](int64_t n, int64_t) { return n ? -64 : 64; });
+  check_kernel(isa, level, 16, {0, 2},
+               [](int64_t r, int64_t) { return (62 + r / 2) * (r % 2 ? -1 : 1); });
+  // One large sum, at each place of a run that is otherwise zero.
+  const R8Matrix lone(isa, 16, 2 * kRun, [](int64_t, int64_t) { return 64; });
+  check_kernel(isa, lone, 16, {0, 16}, [](int64_t r, int64_t k) {
+    return k / 16 == 8 + r / 2 && k / 2 % 2 == r % 2 ? 100 : 0;
+  });
+  for (int64_t place = 0; place < 16; ++place) {
+    const R8Matrix spike(isa, 32, kRun, [&](int64_t n, int64_t k) {
+      return n == place * 2 + place % 2 && k / 16 == place / 2 && k / 2 % 2 == place % 2 ? 64 : 0;
+    });
+    check_kernel(isa, spike, 16, {0, 32}, [](int64_t, int64_t) { return 100; });
+  }
 
   int64_t turn = 0;
   for (int64_t inputs : {1, 3, 4, 13, 31, 64, 96, 128, 300}) {

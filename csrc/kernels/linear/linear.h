@@ -104,15 +104,23 @@ struct Int8Kernels {
   void (*quantize)(const float* from, int64_t first_group, int64_t groups, QuantizedBlock* to);
 };
 
-// R8's activations. A row is a line with its scale, and then its bytes.
+// R8's activations. A row has its scale and a bound for each run (Note [Short sums]), and then,
+// from a new line, its bytes.
 struct R8Rows {
-  uint8_t* data;
+  uint8_t *data, *values;
   int64_t stride;
 
-  CPUOPS_SHARED static R8Rows at(void* data, int64_t inputs) {
-    return {static_cast<uint8_t*>(data), kLineBytes + round_up(inputs, kLineBytes)};
+  CPUOPS_SHARED static int64_t stride_for(int64_t inputs) {
+    return round_up(4 + 2 * ceil_div(inputs, kRun), kLineBytes) + round_up(inputs, kLineBytes);
   }
-  CPUOPS_SHARED R8Rows from(int64_t row) const { return {data + row * stride, stride}; }
+  CPUOPS_SHARED static R8Rows at(void* data, int64_t inputs) {
+    uint8_t* const first = static_cast<uint8_t*>(data);
+    return {first, first + stride_for(inputs) - round_up(inputs, kLineBytes), stride_for(inputs)};
+  }
+  CPUOPS_SHARED R8Rows from(int64_t row) const {
+    return {data + row * stride, values + row * stride, stride};
+  }
+  CPUOPS_SHARED uint8_t* bound_of(int64_t run) const { return data + 4 + 2 * run; }
 };
 
 // Where R8's product leaves x·weightᵀ + bias, in whole tiles.
@@ -148,8 +156,8 @@ struct RotationKernels {
   // The orthonormal Walsh-Hadamard transform of each run of `size`.
   void (*hadamard)(float* x, int64_t count, int64_t size);
   void (*apply_signs)(float* x, int64_t count, const int8_t* signs);
-  // What R8 does to an input, and the transpose of that.
-  void (*rotate)(float* x, int64_t count, const uint8_t* factors);
+  // What R8 does to an input, and the transpose of that. `from` may be `to`.
+  void (*rotate)(const float* from, float* to, int64_t count, const uint8_t* factors);
   void (*rotate_transposed)(float* x, int64_t count, const uint8_t* factors);
 };
 

@@ -22,19 +22,15 @@ CPUOPS_INLINE void butterfly(Vec& a, Vec& b) {
   a = sum;
 }
 
-// The stages up to kRun, in registers.
-template <int Size = kRun>
-void short_stages(float* x, int64_t count, int64_t size) {
-  if constexpr (Size > 2) {
-    if (size < Size) return short_stages<Size / 2>(x, count, size);
-  }
+// The stages up to Size, in registers. read(i) gives the vector from element i on.
+template <int Size, class Read>
+CPUOPS_INLINE void transform_runs(Read read, float* to, int64_t count, float factor) {
   constexpr int kVectors = ceil_div(Size, kLanes), kInLanes = Size < kLanes ? Size : kLanes;
-  const float factor = 1 / __builtin_sqrtf(size);
-  for (const float* const end = x + count; x < end; x += kVectors * kLanes) {
+  for (int64_t first = 0; first < count; first += kVectors * kLanes) {
     Vec run[kVectors];
     CPUOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      run[v] = lane_butterflies<kInLanes / 2>(load(x + v * kLanes) * factor,
+      run[v] = lane_butterflies<kInLanes / 2>(read(first + v * kLanes) * factor,
                                               std::make_integer_sequence<int, kLanes>());
     }
     CPUOPS_UNROLL
@@ -45,8 +41,16 @@ void short_stages(float* x, int64_t count, int64_t size) {
       }
     }
     CPUOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(x + v * kLanes, run[v]);
+    for (int v = 0; v < kVectors; ++v) store(to + first + v * kLanes, run[v]);
   }
+}
+
+template <int Size = kRun>
+void short_stages(float* x, int64_t count, int64_t size) {
+  if constexpr (Size > 2) {
+    if (size < Size) return short_stages<Size / 2>(x, count, size);
+  }
+  transform_runs<Size>([x](int64_t i) { return load(x + i); }, x, count, 1 / __builtin_sqrtf(size));
 }
 
 void hadamard(float* x, int64_t count, int64_t size) {
@@ -76,8 +80,8 @@ void apply_signs(float* __restrict x, int64_t count, const int8_t* __restrict si
   for (int64_t i = 0; i < count; ++i) x[i] *= signs[i];
 }
 
-void apply_factors(float* __restrict x, int64_t count, const uint8_t* __restrict factors) {
-  for (int64_t i = 0; i < count; ++i) x[i] *= load_as<float>(factors + 4 * i);
+void apply_factors(const float* from, float* to, int64_t count, const uint8_t* factors) {
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i] * load_as<float>(factors + 4 * i);
 }
 
 void apply_their_signs(float* __restrict x, int64_t count, const uint8_t* __restrict factors) {
@@ -91,10 +95,13 @@ CPUOPS_INLINE int64_t run_size(int64_t count) {
   return size;
 }
 
-void rotate(float* x, int64_t count, const uint8_t* factors) {
+void rotate(const float* from, float* x, int64_t count, const uint8_t* factors) {
   const int64_t size = run_size(count), whole = count & -size, last = count - size;
-  apply_factors(x, count, factors);
-  hadamard(x, whole, size);
+  const int64_t fused = count & -kRun;
+  const auto read = [=](int64_t i) { return load(from + i) * load_as<Vec>(factors + 4 * i); };
+  transform_runs<kRun>(read, x, fused, 1 / __builtin_sqrtf(kRun));
+  apply_factors(from + fused, x + fused, count - fused, factors + 4 * fused);
+  if (!fused) hadamard(x, whole, size);
   if (whole == count) return;
   apply_their_signs(x + last, size, factors + 4 * last);
   hadamard(x + last, size, size);
@@ -107,7 +114,7 @@ void rotate_transposed(float* x, int64_t count, const uint8_t* factors) {
     apply_their_signs(x + last, size, factors + 4 * last);
   }
   hadamard(x, whole, size);
-  apply_factors(x, count, factors);
+  apply_factors(x, x, count, factors);
 }
 
 }  // namespace

@@ -52,6 +52,11 @@ EMULATED __m512i add_words(__m512i a, __m512i b) {
   return __m512i(Lanes<unsigned short, 32>(a) + Lanes<unsigned short, 32>(b));
 }
 
+EMULATED __m512i average_words(__m512i x, __m512i y) {
+  const auto a = Lanes<unsigned short, 32>(x), b = Lanes<unsigned short, 32>(y);
+  return __m512i(each<unsigned short, 32>([&](int i) { return (a[i] + b[i] + 1) / 2; }));
+}
+
 EMULATED __m512i set_words(short value) { return __m512i(Words{} + value); }
 
 EMULATED __m512i permute_words(__m512i indices, __m512i x) {
@@ -142,6 +147,7 @@ EMULATED __m256i cvtps_ph(__m512 x) {
 #define _mm512_maddubs_epi16 emulated::maddubs
 #define _mm512_madd_epi16 emulated::madd
 #define _mm512_add_epi16 emulated::add_words
+#define _mm512_avg_epu16 emulated::average_words
 #define _mm512_set1_epi16 emulated::set_words
 #define _mm512_permutexvar_epi16 emulated::permute_words
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps
