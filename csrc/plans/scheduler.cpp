@@ -18,6 +18,15 @@ struct JobLog {
 };
 thread_local JobLog job_log;
 
+// While a thread works on a shared job, it runs any other job by itself.
+class Busy {
+ public:
+  Busy() { now = true; }
+  ~Busy() { now = false; }
+
+  static inline thread_local bool now = false;
+};
+
 void run_job(int64_t items, double item_time, const Weighing* weighing,
              FunctionRef<void(Work&)> per_thread) {
   if (items == 0) return;
@@ -41,7 +50,11 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
   if (partition.threads == 1) {
     run(0, 1);
   } else {
-    team ? team->share(partition.threads, run) : host::run_on_threads(partition.threads, run);
+    const auto share = [&](int64_t first, int64_t last) {
+      const Busy busy;
+      run(first, last);
+    };
+    team ? team->share(partition.threads, share) : host::run_on_threads(partition.threads, share);
   }
 
   if (runners.empty()) return;
@@ -51,7 +64,9 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
 
 }  // namespace
 
-int64_t available_threads() { return Team::current() ? Team::current()->size() : host::threads(); }
+int64_t available_threads() {
+  return Busy::now ? 1 : Team::current() ? Team::current()->size() : host::threads();
+}
 
 void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread) {
   run_job(items, item_time, nullptr, per_thread);

@@ -401,6 +401,45 @@ def test_a_layer_waits_at_most_five_times(b):
     assert jobs == 2 + 3 * (3 + 5)
 
 
+def test_an_input_comes_just_before_its_first_reader(b):
+    x, *scales, last = (b.input(32) for _ in range(5))
+    for scale in scales:
+        x = b.linear(b(s.Multiply(x, b(s.Add(scale, torch.ones(1))))), 32)
+    x = b(s.Add(x, b.project(b.join(last, x), dense(32, 64))))
+    layer = [[s.Input], [s.Add], [s.Multiply], [s.Project]]
+    assert kinds(b, x) == [[s.Input], *layer * 3, [s.Input], [s.Join], [s.Project], [s.Add]]
+    check(b, x, tolerance=1e-4)
+
+
+def test_a_late_input_gives_the_kept_rows(b):
+    x, cos, sin, late = b.input(128), b.input(32), b.input(32), b.input(128)
+    result = b(s.Add(b.attention(x, cos, sin, 0), late))
+    program = program_of(b.steps, result)
+    tokens, inputs = draw(b, 18)
+    whole, kept = (
+        program.run(tokens, inputs, [Conversation(program, 3, [0, 5, 2]).part(6, count)], F32)
+        for count in (6, 2)
+    )
+    assert_same_bits(kept, whole.view(3, 6, -1)[:, 4:].flatten(0, 1))
+
+
+def test_threads_take_batches_of_many_rows_through_a_band():
+    b = Builder("int8")
+    x = b.input(128)
+    for _ in range(3):
+        gate, up = (b.linear(b.norm(x) if i else x, 192, format="R8") for i in (0, 1))
+        x = b(s.Add(x, b.linear(b(s.Activate(gate, up, "silu")), 128, format="R8")))
+        y = b(s.Activate(b.linear(b.norm(x), 100, format="R8"), None, "gelu_none"))
+        x = b.norm(b(s.Add(b.linear(y, 128, format="R8"), x)))
+    program, (tokens, inputs) = program_of(b.steps, x), draw(b, 500)
+    expected = run_in_cuts(program, tokens, inputs, [1, *range(20, 500, 80)])
+    for count in (2, 5):
+        with threads(count):
+            waits = torch.ops.cpuops._program_totals()[2]
+            assert_same_bits(run_whole(program, tokens, inputs), expected)
+            assert torch.ops.cpuops._program_totals()[2] == waits + 1
+
+
 def test_parameters_are_read_in_place_and_kept_alive(b):
     weight, matrix = torch.ones(1 << 16), dense(3, 1 << 16)
     out = b.project(b(s.Multiply(b.input(1 << 16), weight)), matrix)

@@ -78,7 +78,7 @@ def schedule(steps: Sequence[Step], result: Span) -> list[Steps]:
     live = _live(fused, result)
 
     entries: dict[Hashable, Steps] = {}
-    for level, index in sorted((level, index) for index, level in _levels(live).items()):
+    for (level, _), index in sorted((turn, index) for index, turn in _turns(live).items()):
         entries.setdefault((level, job_of(live[index]) or index), {})[index] = live[index]
     return [*entries.values()]
 
@@ -157,6 +157,24 @@ def _adapter(add: Step, fusable: Steps) -> Step | None:
         if span.first == 0 and term.x.width < term.matrix.outputs == span.width == base.width:
             return AddProduct(base, term.x, term.matrix, factor)
     return None
+
+
+def _turns(steps: Steps) -> dict[int, tuple[int, int]]:
+    """Each step's level, and its place among the steps of that level.
+
+    Inputs, and what row-wise steps make of them alone, come just before their first reader. A
+    diffusion model has several for each layer, and their buffers would all be alive at once.
+    """
+    turns = {index: (level, index) for index, level in _levels(steps).items()}
+    needed: dict[int, tuple[int, int]] = {}
+    last = max(steps)
+    for index, step in reversed(steps.items()):
+        if turns[index][0] == 0 and index in needed:
+            level, place = needed[index]
+            turns[index] = (level - 1, last) if level % 2 else (level, place)
+        for buffer in _buffers(step):
+            needed[buffer] = min(turns[index], needed.get(buffer, turns[index]))
+    return turns
 
 
 def _levels(steps: Steps) -> dict[int, int]:

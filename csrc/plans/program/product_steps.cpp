@@ -4,6 +4,14 @@
 #include "plans/product.h"
 
 namespace cpuops::program {
+namespace {
+
+// Other kernels decode or widen their weights for each batch of rows, so they want larger ones.
+bool suits_bands(const linear::Layer& layer, linear::Precision precision) {
+  return layer.weights.format == linear::kR8 && precision == linear::Precision::kInt8;
+}
+
+}  // namespace
 
 void Embed::run(const Run& run) const {
   std::vector<int64_t> tokens;
@@ -17,12 +25,20 @@ void Embed::run(const Run& run) const {
   });
 }
 
-void Projects::run(const Run& run) const {
-  const Stopwatch watch(run.call.times.products);
+int64_t Projects::band_weights() const {
+  int64_t weights = 0;
+  for (const auto& [by, out] : results) {
+    if (!suits_bands(by.layer, by.precision)) return 0;
+    weights += by.inputs() * by.outputs();
+  }
+  return weights;
+}
+
+void Projects::run(const Run& run, Range rows) const {
   std::vector<Projected> all;
   all.reserve(results.size());
-  for (const auto& [by, out] : results) all.push_back({by, run[out]});
-  project(run.isa, run[x], run.rows(), all);
+  for (const auto& [by, out] : results) all.push_back({by, run[out].from(rows.begin)});
+  project(run.isa, run[x].from(rows.begin), rows.size(), all);
 }
 
 void AddProducts::run(const Run& run) const {
@@ -36,10 +52,14 @@ void AddProducts::run(const Run& run) const {
   multiply_dense(run.isa, products);
 }
 
-void GatedMlp::run(const Run& run) const {
-  const Stopwatch watch(run.call.times.products);
+int64_t GatedMlp::band_weights() const {
+  if (!suits_bands(layers.gate, precision) || !suits_bands(layers.down, precision)) return 0;
+  return layers.gate.outputs * (x.width * (layers.has_up ? 2 : 1) + out.width);
+}
+
+void GatedMlp::run(const Run& run, Range rows) const {
   linear::Mlp{layers, run.isa, activation, precision, rotation, down_rotation}.forward(
-      run[x], run.rows(), run[out]);
+      run[x].from(rows.begin), rows.size(), run[out].from(rows.begin));
 }
 
 }  // namespace cpuops::program

@@ -20,7 +20,8 @@ struct Projects {
   Columns x;
   std::vector<std::pair<Projection, Columns>> results;
 
-  void run(const Run& run) const;
+  int64_t band_weights() const;
+  void run(const Run& run, Range rows) const;
 };
 
 // out = base + factor·x·weightᵀ for each term, with a dense weight, as in a low-rank adapter.
@@ -44,7 +45,8 @@ struct GatedMlp {
   linear::Rotation rotation, down_rotation;
   Columns out;
 
-  void run(const Run& run) const;
+  int64_t band_weights() const;
+  void run(const Run& run, Range rows) const;
 };
 
 }  // namespace cpuops::program

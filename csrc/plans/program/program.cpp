@@ -13,6 +13,11 @@ namespace {
 // All the steps of a pass take so many rows at a time, which stay in the cache.
 constexpr int64_t kPassRows = 8;
 
+constexpr int64_t kBatchRows = 96;
+// Each batch reads all of a band's weights. With more of them, batches measured no faster.
+constexpr int64_t kMostBandWeights = 4 << 20;
+constexpr double kWeightTime = 0.01;  // rough nanoseconds, for one row
+
 void drop_padding(Run& run) {
   int64_t given = 0;
   for (const Part& part : run.call.parts) {
@@ -50,15 +55,15 @@ class Program::Memory {
  public:
   explicit Memory(Run& run) : run_(run) {}
 
-  // The threads of a pass are at different steps, so only what died before the `stage` is free.
-  void place(const Birth& birth, const Stage& stage) {
+  // Threads may be at different steps, but each on rows of its own, which one stride keeps apart.
+  void place(const Birth& birth) {
     Matrix& buffer = run_.buffers[birth.buffer];
     if (birth.over >= 0 || birth.stride == 0) {
       buffer = birth.over >= 0 ? run_.buffers[birth.over] : run_.call.out;
       return;
     }
     auto block = std::ranges::find_if(blocks_, [&](const Block& block) {
-      return block.stride == birth.stride && block.last_step < stage.steps.begin;
+      return block.stride == birth.stride && block.last_step < birth.step;
     });
     if (block == blocks_.end())
       block = blocks_.insert(block,
@@ -78,6 +83,8 @@ class Program::Memory {
         const auto& [memory, stride, last_step] = blocks_[i];
         std::copy_n(memory.data() + first * stride, count * stride, memory.data() + rows * stride);
       }
+      if (first != rows)
+        std::copy_n(run_.given_rows.begin() + first, count, run_.given_rows.begin() + rows);
       sequence.rows = {rows, rows + count};
       rows += count;
     }
@@ -121,13 +128,21 @@ void Program::finish(Columns result) {
                          life.width == result.width && life.last_reads == 0;
   if (!is_direct) add(Output{read(result)});
   plan_memory(is_direct ? result.buffer : -1);
+  plan_bands();
+}
 
+void Program::plan_bands() {
   for (int64_t step = 0; step < std::ssize(steps_); ++step) {
     const double row_time = steps_[step].row_time;
-    if (step == 0 || step == cut_ || !row_time || !stages_.back().row_time)
-      stages_.push_back({{step, step}, 0});
-    ++stages_.back().steps.end;
-    stages_.back().row_time += row_time;
+    const int64_t weights = steps_[step].band_weights.value_or(0);
+    const bool takes_batches = row_time || weights;
+    if (step == 0 || step == cut_ || takes_batches != bands_.back().takes_batches)
+      bands_.push_back({takes_batches});
+    bands_.back().weights += weights;
+    std::vector<Stage>& stages = bands_.back().stages;
+    if (stages.empty() || !row_time || !stages.back().row_time) stages.push_back({{step, step}, 0});
+    ++stages.back().steps.end;
+    stages.back().row_time += row_time;
   }
 }
 
@@ -146,18 +161,40 @@ void Program::plan_memory(int64_t direct) {
   }
 }
 
-void Program::run_stage(const Stage& stage, const Run& run) const {
-  const auto run_steps = [&](Range rows) {
+void Program::run_steps(const Stage& stage, const Run& run, Range rows) const {
+  if (!stage.row_time) return steps_[stage.steps.begin].run(run, rows);
+  for (int64_t first = rows.begin; first < rows.end; first += kPassRows) {
     for (int64_t step = stage.steps.begin; step < stage.steps.end; ++step)
-      steps_[step].run(run, rows);
-  };
-  if (!stage.row_time) return run_steps({0, run.rows()});
+      steps_[step].run(run, {first, std::min(first + kPassRows, rows.end)});
+  }
+}
+
+void Program::run_stage(const Stage& stage, const Run& run) const {
+  if (!stage.row_time) {
+    std::optional<Stopwatch> watch;
+    if (steps_[stage.steps.begin].band_weights) watch.emplace(run.call.times.products);
+    return run_steps(stage, run, {0, run.rows()});
+  }
   parallel(run.rows(), stage.row_time, [&](Work& work) {
-    for (Range rows; work.next(rows);) {
-      for (int64_t first = rows.begin; first < rows.end; first += kPassRows)
-        run_steps({first, std::min(first + kPassRows, rows.end)});
-    }
+    for (Range rows; work.next(rows);) run_steps(stage, run, rows);
   });
+}
+
+void Program::run_in_batches(const Band& band, const Run& run) const {
+  const Stopwatch watch(run.call.times.products);
+  const int64_t rows = run.rows(),
+                batches = round_up(ceil_div(rows, kBatchRows), available_threads());
+  parallel(batches, kBatchRows * band.weights * kWeightTime, [&](Work& work) {
+    work.for_each([&](int64_t i) {
+      for (const Stage& stage : band.stages)
+        run_steps(stage, run, {i * rows / batches, (i + 1) * rows / batches});
+    });
+  });
+}
+
+bool Program::Band::suits(int64_t rows) const {
+  return takes_batches && weights > 0 && weights <= kMostBandWeights &&
+         rows > kBatchRows * available_threads();
 }
 
 int64_t Program::run(const Call& call) const {
@@ -167,11 +204,15 @@ int64_t Program::run(const Call& call) const {
     clear_padding(run);
     Memory memory(run);
     auto birth = births_.begin();
-    for (const Stage& stage : stages_) {
-      if (stage.steps.begin == cut_) memory.keep_last_rows(cut_);
-      for (; birth != births_.end() && birth->step < stage.steps.end; ++birth)
-        memory.place(*birth, stage);
-      run_stage(stage, run);
+    for (const Band& band : bands_) {
+      if (band.stages.front().steps.begin == cut_) memory.keep_last_rows(cut_);
+      for (; birth != births_.end() && birth->step < band.stages.back().steps.end; ++birth)
+        memory.place(*birth);
+      if (band.suits(run.rows())) {
+        run_in_batches(band, run);
+      } else {
+        for (const Stage& stage : band.stages) run_stage(stage, run);
+      }
     }
     restore_padding(run);
   });

@@ -3,6 +3,11 @@
 // A token's bits depend only on the tokens that it attends to: not on the threads, the batch, its
 // padding or how the sequence was cut into calls. Whoever fills this in has checked it, and owns
 // the memory.
+//
+// Note [Bands]
+// Adjacent passes and products, such as all that lies between two attentions, form a band. Given
+// enough rows, a thread takes a batch of them through the whole band by itself. Then nobody waits
+// inside it, and the values between its steps stay in that core's caches.
 #pragma once
 
 #include <functional>
@@ -25,8 +30,9 @@ class Program {
   template <class Step>
   void add(Step step) {
     Entry& entry = steps_.emplace_back();
-    if constexpr (requires { step.row_time(); }) {
-      entry.row_time = step.row_time();
+    if constexpr (requires { step.row_time(); }) entry.row_time = step.row_time();
+    if constexpr (requires { step.band_weights(); }) entry.band_weights = step.band_weights();
+    if constexpr (requires(Run run) { step.run(run, Range{}); }) {
       entry.run = [step = std::move(step)](const Run& run, Range rows) { step.run(run, rows); };
     } else {
       entry.run = [step = std::move(step)](const Run& run, Range) { step.run(run); };
@@ -44,7 +50,8 @@ class Program {
  private:
   struct Entry {
     std::function<void(const Run&, Range)> run;
-    double row_time = 0;  // of a row step
+    double row_time = 0;                  // of a row step
+    std::optional<int64_t> band_weights;  // of a product
     bool writes_any_matrix = false;
   };
   // In steps, counted from 0.
@@ -64,15 +71,25 @@ class Program {
     Range steps;
     double row_time;
   };
+  struct Band {
+    bool takes_batches;  // If not, these are the jobs between two bands.
+    int64_t weights = 0;
+    std::vector<Stage> stages = {};
+
+    bool suits(int64_t rows) const;
+  };
   class Memory;
 
   void plan_memory(int64_t direct);
+  void plan_bands();
+  void run_steps(const Stage& stage, const Run& run, Range rows) const;
   void run_stage(const Stage& stage, const Run& run) const;
+  void run_in_batches(const Band& band, const Run& run) const;
 
   std::vector<Entry> steps_;
   std::vector<Life> lives_;  // by buffer
   std::vector<Birth> births_;
-  std::vector<Stage> stages_;
+  std::vector<Band> bands_;
   int64_t cut_ = 0;  // the first step on the kept rows alone
 };
 

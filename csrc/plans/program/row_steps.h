@@ -9,7 +9,6 @@
 namespace cpuops::program {
 
 struct Input {
-  static constexpr bool kTakesAllRows = true;
   int64_t index;
   Columns out;
 

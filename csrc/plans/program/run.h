@@ -4,7 +4,9 @@
 // A step is a struct of what it reads and writes, which whoever makes it has checked. It is one of:
 //   a row step, with `run(const Run&, Range rows)` and `row_time()` in rough nanoseconds. Adjacent
 //     ones share a pass over the rows, so it starts no job and touches no other row;
-//   a job, with `run(const Run&)`, which shares its own work out.
+//   a job, with `run(const Run&)`, which shares its own work out;
+//   a product, which is a job on any of the rows, with `run(const Run&, Range rows)`. Its
+//     `band_weights()` is how many it reads, or 0 to stay out of bands. See Note [Bands].
 // A step that must see every token has `kTakesAllRows`. After the last of those, only the rows
 // whose result is wanted go on.
 #pragma once
