@@ -20,7 +20,7 @@ struct Floats {
 
   CPUOPS_INLINE_MEMBER Vec operator[](int64_t i) const { return load(values + i); }
 
-  float* copy;
+  float* copy = nullptr;
   const float* values = copy;
 };
 
