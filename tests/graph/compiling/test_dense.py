@@ -149,6 +149,11 @@ def test_near_misses_of_attention(door):
         weights = (q @ k.mT).softmax(-1)
         return weights @ v, weights
 
+    def with_other_queries_sums(q, k, v, mask):
+        scores = q @ k.mT
+        powers = (scores - scores.amax(-1, keepdim=True)).exp()
+        return (powers / powers.sum(-1, keepdim=True).mT) @ v
+
     misses = [
         lambda q, k, v, mask: sdpa(q, k, v, mask[:, None, None] & rows(mask)),
         lambda q, k, v, mask: sdpa(q, k, v, rows(mask)),
@@ -166,6 +171,7 @@ def test_near_misses_of_attention(door):
         lambda q, k, v, mask: (q @ k.mT).masked_fill(mask[:, None], -1e9).softmax(-1) @ v,
         lambda q, k, v, mask: (q @ k.mT).masked_fill(mask, -1e9).softmax(-1) @ v,
         with_weights,
+        with_other_queries_sums,
     ]
     mask = (torch.rand(6, 6) < 0.6).index_fill(1, torch.tensor(0), True)
     check(door, [(None, miss) for miss in misses], *torch.randn(3, 6, 6, 6, 6), mask)

@@ -137,6 +137,11 @@ def test_a_rewritten_program_keeps_its_writes_and_what_stops_gradients():
         assert_agree(rewritten.total, model.total)
 
 
+def test_rewrite_takes_an_input_that_is_named_as_a_builtin():
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.GELU()), torch.randn(3, 8)
+    assert_agree(cpuops.graph.rewrite(torch.export.export(model, (x,))).module()(x), model(x))
+
+
 def test_rewrite_takes_only_an_exported_program():
     with pytest.raises(TypeError, match=r"must come from torch\.export, got Wrapped"):
         cpuops.graph.rewrite(Wrapped(torch.sin))

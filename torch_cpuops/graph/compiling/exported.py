@@ -34,6 +34,8 @@ def rewrite(program: ExportedProgram, *, skip_padding: bool = False) -> Exported
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
     module = copy.deepcopy(program.graph_module)
+    for own, theirs in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        own.name = theirs.name  # A copy renames those that hide a builtin, as `input` does.
     blocks = torch.ops.higher_order.wrap_with_set_grad_enabled
     for block in module.graph.find_nodes(op="call_function", target=blocks):
         if not block.args[0]:  # A functional program has no `no_grad`.

@@ -107,7 +107,10 @@ class Chain:
             inside.issuperset(nodes.users_of(node)) for node in (scores, *steps)
         ):
             raise NotEquivalent("its weights or scores are also used elsewhere")
-        if not all(_keeps_queries(step, shape_of(scores)) for step in steps):
+        computed = [step for step in steps if not nodes.keeps_order(step)]
+        read = [x for step in (*computed, product) for x in operands_of(step) if x in inside]
+        has_rows = all(_has_rows_of(scores, x) for x in (*computed, *read))
+        if not has_rows or not all(map(_is_along_keys, computed)):
             raise NotEquivalent("its softmax is along another axis than the keys'")
         return cls(scores, steps, possible)
 
@@ -136,15 +139,15 @@ def _may_lie_between(node: Node) -> bool:
     return nodes.keeps_order(node) or (is_computed and not nodes.has_symbolic_arguments(node))
 
 
-def _keeps_queries(node: Node, scores: list[nodes.Size]) -> bool:
-    if nodes.keeps_order(node):
-        return True
-    shape = shape_of(node)
-    if len(shape) < 2 or not same(math.prod(shape[:-2]), scores[0]):
+def _has_rows_of(scores: Node, node: Node) -> bool:
+    (count, queries, keys), shape = shape_of(scores), shape_of(node)
+    if len(shape) < 2 or not nodes.same_sizes([math.prod(shape[:-2]), shape[-2]], [count, queries]):
         return False
-    if name_of(node) in _ALONG_KEYS:
-        named = arguments_of(node).get("dim")
-        axes = [named] if type(named) is int else named or []
-        if [axis % len(shape) for axis in axes] != [len(shape) - 1]:
-            return False
-    return same(shape[-2], scores[1]) and (same(shape[-1], scores[2]) or same(shape[-1], 1))
+    return same(shape[-1], keys) or same(shape[-1], 1)
+
+
+def _is_along_keys(node: Node) -> bool:
+    if name_of(node) not in _ALONG_KEYS:
+        return True
+    named, rank = arguments_of(node).get("dim"), len(shape_of(operands_of(node)[0]))
+    return named in (-1, rank - 1, [-1], [rank - 1]) and len(shape_of(node)) == rank
