@@ -88,11 +88,11 @@ void multiply(R8Rows x, int64_t rows, const Weights& weights, int64_t first_outp
         });
   }
 #endif
-  for_each_panel<kWidth>(weights, first_output, end,
-                         [&]<int Width>(int64_t output, const Panel& panel) {
-                           multiply_tiles<Width>(band.from(0, output - first_output), rows, tiles,
-                                                 panel, {panel, tiles * panel.chunks});
-                         });
+  const Fetcher fetcher(1, tiles);  // each tile takes a turn at each chunk
+  for_each_panel<kWidth>(
+      weights, first_output, end, [&]<int Width>(int64_t output, const Panel& panel) {
+        multiply_tiles<Width>(band.from(0, output - first_output), rows, tiles, panel, fetcher);
+      });
 }
 
 // A NaN or an infinity becomes the scale, and so reaches every output of the row.

@@ -39,8 +39,9 @@ struct Panel {
 struct Fetcher {
   int64_t fetches, step, fetched = 0;  // in a turn, bytes for each, and bytes so far
 
-  CPUOPS_INLINE_MEMBER Fetcher(const Panel& panel, int64_t turns) {
-    const int64_t lines = panel.chunks * kChunkSteps;
+  // It gets through so many `chunks` in so many `turns`.
+  CPUOPS_INLINE_MEMBER Fetcher(int64_t chunks, int64_t turns) {
+    const int64_t lines = chunks * kChunkSteps;
     fetches = turns ? ceil_div(lines, turns) : 0;
     step = fetches ? ceil_div(lines * kLineBytes, turns * fetches) : 0;
   }

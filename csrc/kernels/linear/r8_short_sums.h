@@ -138,7 +138,7 @@ __attribute__((noinline)) void multiply_in_short_sums(Band band, int64_t rows, P
     surveys[runs].take(panel.codes + c * kChunkBytes, panel.tile_stride, seeds + c);
   }
 
-  Fetcher fetcher(panel, rows * runs);
+  Fetcher fetcher(panel.chunks, rows * runs);
   for (; rows > 0; --rows, band = band.from(1)) {
     prefetch_results<1, Width>(band.from(2), panel);
     VecI dots[1][Width] = {};
