@@ -4,6 +4,7 @@ import asyncio
 import queue
 import sys
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from functools import partial
 
 from ..runtime import Engine, Request
 from .choice import Choice, Delta
+
+# Seconds. Each write takes a core from a step, so the tokens of quicker steps go out together.
+WRITING_INTERVAL = 0.025
 
 
 @dataclass(eq=False)
@@ -26,6 +30,7 @@ class Worker:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._open: dict[Request, tuple[Choice, _Reader]] = {}
         self._due: set[_Reader] = set()
+        self._woken = 0.0
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -74,6 +79,7 @@ class Worker:
                 self._wake()
 
     def _add(self, choices: list[Choice], reader: _Reader) -> None:
+        self._wake()  # since steps with a prompt are longer
         self._open |= {choice.request: (choice, reader) for choice in choices}
         for choice in choices:
             self._engine.add(choice.request)
@@ -87,11 +93,8 @@ class Worker:
     def _step(self) -> None:
         for request in self._engine.step():
             self._end(request)
-        for request in self._engine.running:
-            choice, reader = self._open[request]
-            if reader.is_streamed and choice.news:
-                self._due.add(reader)
-        self._wake()
+        if self._due or time.monotonic() >= self._woken + WRITING_INTERVAL:
+            self._wake()
 
     def _end(self, request: Request) -> None:
         choice, reader = self._open.pop(request)
@@ -109,7 +112,9 @@ class Worker:
 
     def _wake(self) -> None:
         """Once for all readers, since the event loop takes its time from the next step."""
+        self._due.update(x for choice, x in self._open.values() if x.is_streamed and choice.news)
         if readers := list(self._due):
+            self._woken = time.monotonic()
             self._due.clear()
             readers[0].loop.call_soon_threadsafe(_notify, readers)
 
