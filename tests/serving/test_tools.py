@@ -9,6 +9,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from tests.gguf.vocabulary import CHAT_TEMPLATE, MERGES, TOKENS
+from torch_cpuops.serving.dialects import dialect_of
 
 from .served import NAME, ask, outcome, serving, user
 
@@ -72,7 +73,7 @@ def server(request, write_model):
     call, kind = request.param
     template = (
         f"{{% if tools %}}{{{{ tools | map(attribute='function.name') | join }}}}{{% endif %}}"
-        f"{{# {call('f', {'a': 'b'})} #}}"
+        f"{{# <|start_header_id|> {call('f', {'a': 'b'})} #}}"
         "{% for message in messages %}{{ message.tool_calls | length }}{% endfor %}"
         + CHAT_TEMPLATE
         + "{{ {true: '<think>\n', false: '<think></think>'}.get(enable_thinking, '') }}"
@@ -96,6 +97,13 @@ def answer(server, stream=False, **fields):
 
 def under(schema):
     return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+
+
+def test_a_mark_alone_is_no_dialect():
+    assert dialect_of("<tool_call>{{ name }}<arg_key>{{ key }}</arg_key></tool_call>") is None
+    assert dialect_of('[{"name": "{{ name }}", "parameters": {{ arguments }}}]') is None
+    escaped = json.dumps(hermes("f", {}))  # as in a string of the template's
+    assert dialect_of(f"{{{{ {escaped} }}}}").arguments_key == "arguments"
 
 
 def test_reasoning_comes_first_or_not_at_all(server, stream, say):

@@ -38,7 +38,7 @@ _DIALECTS = (
         function=_NAMED,
     ),
     Dialect(  # Hermes, Qwen2.5 and Qwen3
-        signs=("<tool_call>",),
+        signs=("<tool_call>", "</tool_call>", '{"name": ', '"arguments": '),
         marks=_MARKS,
         arguments_key="arguments",
         start=r"\s*<tool_call>",
@@ -47,7 +47,7 @@ _DIALECTS = (
         function="{content}",
     ),
     Dialect(  # Llama 3
-        signs=('{"name": ', '"parameters": '),
+        signs=("<|start_header_id|>", '{"name": ', '"parameters": '),
         marks=(),
         arguments_key="parameters",
         start=r'(?:\A|(?<=</think>\s*))\s*\{\s*(?:"type": "function",\s*)?'
@@ -60,7 +60,8 @@ _DIALECTS = (
 
 
 def dialect_of(template: str) -> Dialect | None:
-    return next((each for each in _DIALECTS if all(x in template for x in each.signs)), None)
+    text = template.replace('\\"', '"')
+    return next((each for each in _DIALECTS if all(x in text for x in each.signs)), None)
 
 
 def is_bare(schema: Any) -> bool:
