@@ -223,8 +223,8 @@ def test_no_weight_is_kept_alive():
 # The text
 
 STORED = (
-    '[1,[3,0,2],["Input",3],["Project",[0,0,3],[{"w":0,"form":"transposed"},null,2,"float",null,0],'
-    '{"w":1,"form":"flat"}],["Clamp",[1,0,2],"-inf",9.0],["Join",[[2,0,2]],[2.0]]]'
+    "[1,[3,0,2],['Input',3],['Project',[0,0,3],[{'w':0,'form':'transposed'},null,2,'float',null,0],"
+    "{'w':1,'form':'flat'}],['Clamp',[1,0,2],'-inf',9.0],['Join',[[2,0,2]],[2.0]]]"
 )
 
 
@@ -238,7 +238,8 @@ def test_the_stored_form():
 def test_every_step_comes_back_from_its_text():
     block = Block()
     assert repr(bound(parse(block.text)[0], block.weights)) == repr(tuple(block.steps))
-    json.loads(block.text, parse_constant=pytest.fail)
+    assert '"' not in block.text and "\\" not in block.text  # which C++ would need escaped
+    json.loads(block.text.replace("'", '"'), parse_constant=pytest.fail)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 It is JSON: `[version, result, step, ...]`. A step is its name and then its fields, a `Span` or a
 `Matrix` only its fields, and a weight `{"w": index}`, with a `"form"` if it has one. An infinite
 number is `"inf"` or `"-inf"`. So a step's fields keep their order, and a new one needs a default.
+Its quotes are single, since Inductor's C++ wrapper pastes it between double ones.
 """
 
 import json
@@ -30,7 +31,7 @@ def describe(steps: Sequence[s.Step], result: s.Span) -> str:
     """In the steps, `Constant(index, form)` stands for the op's weight at that index."""
     named = [[type(step).__name__, *_encoded(step)] for step in steps]
     text = json.dumps([_VERSION, _encoded(result), *named], separators=(",", ":"), allow_nan=False)
-    parse(text)
+    parse(text := text.replace('"', "'"))
     return text
 
 
@@ -48,7 +49,7 @@ def _encoded(value: Any) -> Any:
 def parse(text: str) -> tuple[tuple[s.Step, ...], s.Span]:
     """The steps and their result. The native program checks that they fit together."""
     try:
-        version, result, *named = json.loads(text)
+        version, result, *named = json.loads(text.replace("'", '"'))
     except (ValueError, TypeError, RecursionError):
         raise ValueError(f"steps must be the text of a program, got {text[:60]!r}") from None
     if version != _VERSION:

@@ -1,6 +1,7 @@
 """Ops in place of plain code, through both doors. The uncompiled function is the oracle."""
 
 import math
+from functools import partial
 from random import Random
 
 import pytest
@@ -103,6 +104,16 @@ def test_causal_and_grouped_attention(door):
     check(door, cases, torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8))
 
 
+def test_attention_with_its_heads_in_the_batch(door):
+    def attend(q, k, v, mask, beta):
+        bias = torch.where(mask, 0, -math.inf)[:, None].expand(-1, 2, -1).reshape(6, 1, 7)
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        return torch.baddbmm(bias, q, k.mT, beta=beta, alpha=0.3).softmax(-1).bmm(v)
+
+    cases = [("encoder_attention", partial(attend, beta=beta)) for beta in (0, 1)]
+    check(door, cases, *attention_inputs())
+
+
 def rms(x, axis=-1):
     return x * (x.square().mean(axis, keepdim=True) + 1e-6).rsqrt()
 
@@ -125,6 +136,7 @@ def test_near_misses_of_activations_and_norms(door):
         lambda a, b: a * torch.sigmoid(b) * b.flip(0).sigmoid(),
         lambda a, b: torch.where(a > 50, a, F.silu(a)) * b,
         lambda a, b: F.silu(a).nan_to_num() * b,
+        lambda a, b: F.silu(a).clamp(max=2e9) * b,
         lambda a, b: 4 * torch.tanh(a / 5) * a.sigmoid() * b,
         lambda a, b: 0.5 * a * (1 + torch.tanh(0.8 * (a + 0.044715 * a**3))),
         lambda a, b: (F.silu(a.double()) * b).float(),
@@ -224,10 +236,11 @@ def test_dynamic_shapes_give_one_graph():
     def function(q, k, v, mask):
         scores = (q @ k.mT * 0.3).masked_fill(~mask[:, None, None], -math.inf)
         mixed = rms(scores.softmax(-1) @ v)
-        return F.silu(mixed) * F.layer_norm(q, q.shape[-1:])
+        gate, up = F.layer_norm(mixed, q.shape[-1:]).chunk(2, -1)
+        return F.silu(gate) * up
 
     compiled = Interpreted(function, dynamic=True)
-    for batch, heads, tokens, size in ((2, 3, 5, 8), (4, 2, 9, 61), (3, 3, 3, 16)):
+    for batch, heads, tokens, size in ((2, 3, 5, 8), (4, 2, 9, 62), (3, 3, 3, 16)):
         inputs = (
             *(torch.randn(batch, heads, tokens, size) for _ in "qkv"),
             torch.rand(batch, tokens) < 2,

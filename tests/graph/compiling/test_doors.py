@@ -137,9 +137,13 @@ def test_a_rewritten_program_keeps_its_writes_and_what_stops_gradients():
         assert_agree(rewritten.total, model.total)
 
 
-def test_rewrite_takes_an_input_that_is_named_as_a_builtin():
-    model, x = nn.Sequential(nn.LayerNorm(8), nn.GELU()), torch.randn(3, 8)
-    assert_agree(cpuops.graph.rewrite(torch.export.export(model, (x,))).module()(x), model(x))
+def test_a_rewritten_sequential_can_be_unflattened():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()), torch.randn(3, 8)
+    exported = torch.export.export(model, (x,), preserve_module_call_signature=("1",))
+    rewritten = cpuops.graph.rewrite(exported)
+    assert exported.module_call_graph[2].signature is not None
+    for module in (rewritten.module(), torch.export.unflatten(rewritten)):
+        assert_agree(module(x), model(x))
 
 
 def test_rewrite_takes_only_an_exported_program():

@@ -1,5 +1,6 @@
 """The nodes that only one result needs, as a recording of one token for the patterns to probe."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
@@ -10,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .. import tape
-from ..probes import NotEquivalent
+from ..probes import HUGE, NotEquivalent
 from ..tape import Region, Source, Value
 from . import nodes
 from .axes import MOVES, Axes, columns_of, count_rows, key_of_axes, operand_axes, result_axes
@@ -47,6 +48,10 @@ class Excerpt:
     def _operands(self, node: Node, axes: Axes) -> dict[Node, Axes]:
         found = operand_axes(node, axes)
         nodes.require_plain([node, *found])
+        numbers: list[Any] = [x for x in node.args if type(x) in (int, float)]
+        numbers += map(_number, found)
+        if nodes.is_pointwise(node) and any(x and HUGE <= abs(x) < math.inf for x in numbers):
+            raise NotEquivalent("it has a number that is too large to probe")
         if name_of(node) == "cat" and any(len(shape_of(x)) != len(axes) for x in found):
             raise NotEquivalent(nodes.NO_KERNEL)
         return {x: own for x, own in found.items() if name_of(node) in MOVES or _number(x) is None}

@@ -28,6 +28,8 @@ def rewrite(program: ExportedProgram, *, skip_padding: bool = False) -> Exported
     for name, result in zip(before, graph.output_node().args[0], strict=True):
         if name is not None:
             program.graph_signature.replace_all_uses(name, result.name)
+    for entry in program.module_call_graph[1:]:
+        entry.signature = None  # A program runs across the modules' borders.
     program.graph_module.recompile()
     return program
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -161,8 +161,7 @@ def plain(size: Size) -> Size:
     """An int, if it can have only one value."""
     if type(size) is int or size.node.expr.is_Integer:
         return int(size)
-    # A guard on a quotient, as from `chunk`, leaves its symbols in place.
-    is_fixed = not size.node.expr.is_polynomial() and statically_known_true(size == usual(size))
+    is_fixed = _has_quotient(size) and statically_known_true(size == usual(size))
     return usual(size) if is_fixed else size
 
 
@@ -178,11 +177,18 @@ def key_of(size: Size) -> Hashable:
 
 
 def same(a: Size, b: Size) -> bool:
-    return key_of(a) == key_of(b)
+    if key_of(a) == key_of(b):
+        return True
+    return any(map(_has_quotient, (a, b))) and statically_known_true(a == b)
 
 
-def same_sizes(a: Iterable[Size], b: Iterable[Size]) -> bool:
-    return [*map(key_of, a)] == [*map(key_of, b)]
+def _has_quotient(size: Size) -> bool:
+    """A guard on such a size, as from `chunk`, leaves its symbols in place."""
+    return type(size) is not int and not size.node.expr.is_polynomial()
+
+
+def same_sizes(a: Collection[Size], b: Collection[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
 
 
 def quotient(a: Size, b: Size) -> Size | None:

@@ -1,4 +1,4 @@
-"""Takes apart what a program would otherwise end at. Later passes join what no program took."""
+"""Takes apart the calls that do several things at once, for the patterns to see into."""
 
 import torch
 from torch.fx import Graph, Node
@@ -16,6 +16,9 @@ _GATED = frozenset({"cpuops.silu_and_mul", "cpuops.gelu_and_mul", "cpuops.situ_g
 def simplify_spellings(graph: Graph) -> None:
     for node in nodes.named(graph, {"cpuops.packed_project"}):
         _separate_products(node)
+    for node in nodes.named(graph, {"baddbmm"}):
+        if any(name_of(user) in ("amax", "_softmax") for user in node.users):
+            _separate_scores(node)
     if nodes.named(graph, nodes.PACKED_PRODUCTS):
         for node in nodes.named(graph, _GATED):
             _separate_halves(node)
@@ -30,6 +33,14 @@ def _separate_products(node: Node) -> None:
     for result in [*node.users]:
         edit, own = Edit(result), [each[result.args[1]] for each in lists]
         edit.finish(edit(ops.packed_linear.default, x, *own, activations, signs, block_size))
+
+
+def _separate_scores(node: Node) -> None:
+    mask, q, k, beta, alpha = arguments_of(node).values()
+    if beta in (0, 1) and nodes.is_plain(node) and example_of(node).dtype is torch.float32:
+        edit = Edit(node)
+        scores = edit(aten.mul.Tensor, edit(aten.bmm.default, q, k), alpha)
+        edit.finish(edit(aten.add.Tensor, scores, mask) if beta else scores)
 
 
 def _separate_halves(node: Node) -> None:
