@@ -73,6 +73,7 @@ def under(schema):
             under({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
             "uni",
         ),
+        (CHAT, under({"const": 2**53 + 1}), "for an integer"),
         (CHAT, under({"type": "integer", "minimum": 2, "maximum": 1}), "cannot be enforced"),
         (
             CHAT,
@@ -101,6 +102,7 @@ def under(schema):
         (TEXT, {"suffix": "a"}, "does not support `suffix`"),
         (TEXT, {"best_of": 2}, "does not support `best_of`"),
         (RESPONSES, {"input": []}, "`input` is empty"),
+        (RESPONSES, {"text": {"type": "json_object"}}, "does not support `text.type`"),
         (RESPONSES, {"input": [1]}, "`input` is malformed"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "the type 'item_reference'"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "the type 'web_search'"),

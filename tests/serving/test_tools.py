@@ -203,12 +203,47 @@ def test_what_a_grammar_lets_a_model_say(server, say):
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     assert allows("So.", tools=strict)[1] == "So." and allows(good, tools=strict)[2] == calls
     assert not allows(bad, tools=strict) and not allows(f"<think>a</think>{bad}", tools=strict)
+    few = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    assert allows("So.", tools=TOOLS, tool_choice=few)
+    assert not allows(good, tools=TOOLS, tool_choice=few)
     either = {"tools": TOOLS, "response_format": under(Place.model_json_schema())}
     assert allows('{"floor": 1}', **either)[1] == '{"floor": 1}'
     assert allows(good, **either)[2] == calls and not allows("So.", **either)
     if server.call is not llama:
         assert allows(f"{good}\n{good}", **required)[2] == calls * 2
         assert allows(f"So.\n{good}", tools=strict)[1:3] == ("So.", calls)
+
+
+@pytest.mark.parametrize("server", [(hermes, None)], indirect=True, ids=["hermes-spelled"])
+def test_arguments_are_json_whatever_they_spell(server, say):
+    visit = VISIT | {"note": "}</tool_call>"}
+    say(server, hermes("visit", visit))
+    assert answer(server, tools=TOOLS, tool_choice="required")[2] == [("visit", visit)]
+    say(server, text := hermes("unknown", {}))
+    assert answer(server, tools=TOOLS) == (None, text, [], "stop")
+    for value in ("NaN", "[" * 1100 + "]" * 1100):
+        say(server, text := hermes("rest", {"hours": 7}).replace("7", value))
+        assert answer(server, tools=TOOLS, max_tokens=3000) == (None, text, [], "stop")
+
+
+@pytest.mark.parametrize("server", [(tagged, 4)], indirect=True, ids=["tagged"])
+@pytest.mark.parametrize(
+    "parameters", [{"allOf": [Place.model_json_schema()]}, {"required": ["a"]}]
+)
+def test_a_forced_call_drops_no_argument(server, parameters):
+    tools = [{"type": "function", "function": {"name": "go", "parameters": parameters}}]
+    with pytest.raises(openai.BadRequestError, match="each argument in `properties`"):
+        answer(server, tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("server", [(hermes, None)], indirect=True, ids=["hermes-spelled"])
+def test_a_schema_may_spell_a_control_token_and_have_the_bounds_of_int64(server):
+    def value(schema):
+        extra = {"chat_template_kwargs": {"enable_thinking": False}}
+        return json.loads(answer(server, response_format=under(schema), extra_body=extra)[1])
+
+    assert value({"const": "<|im_end|>"}) == "<|im_end|>"
+    assert 7 <= value({"type": "integer", "minimum": 7, "maximum": 2**63 - 1}) <= 2**53
 
 
 def test_a_random_model_writes_json_under_a_schema(server, stream):

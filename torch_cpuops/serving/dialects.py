@@ -24,7 +24,7 @@ class Dialect:
 
 
 _MARKS = "<tool_call>", "</tool_call>"
-_JSON = {"content": "json", "content_args": {"allow_non_json": True}}
+_JSON = {"content": "text"}  # The parser's own "json" would raise on one that is too deep.
 _NAMED = {"name": "{name}", "arguments": "{content}"}
 _PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
 _DIALECTS = (

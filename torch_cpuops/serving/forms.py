@@ -23,6 +23,7 @@ class Form:
     must_call: bool = False
     is_single_call: bool = False
     field_name: str = ""  # that gave the schema
+    forbids_tools: bool = False  # some that the prompt shows
 
 
 def read_form(fields: ConversationFields, text_format: Any, format_name: str) -> Form:
@@ -41,7 +42,8 @@ def read_form(fields: ConversationFields, text_format: Any, format_name: str) ->
         schema = _schema(text_format, format_name)
     allowed = {name: tools[name] for name in names if mode != "none"}
     is_single_call = is_named or not fields.parallel_tool_calls
-    return Form(schema, allowed, mode == "required", is_single_call, format_name)
+    forbids_tools = 0 < len(allowed) < len(tools)
+    return Form(schema, allowed, mode == "required", is_single_call, format_name, forbids_tools)
 
 
 def nested(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:

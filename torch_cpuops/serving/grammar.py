@@ -23,6 +23,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _DEFINITIONS = ("$defs", "definitions")
 _TAGGABLE = {*NOTES, *_DEFINITIONS, "$schema", "properties", "required", "additionalProperties"}
+_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 _TEXT = "(?s:.*)"
 
 
@@ -70,11 +71,11 @@ class Grammars:
 
     def matcher(self, form: Form, reasoning: Reasoning) -> Matcher | None:
         """None if any text will do."""
-        if form.must_call and not self._dialect:
+        if (form.must_call or form.forbids_tools) and not self._dialect:
             raise unsupported("tool_choice", "it does not know how this template writes a call")
         tools = form.tools if self._dialect else {}
         is_strict = any(tool.is_strict for tool in tools.values())
-        if form.schema is None and not (form.must_call or is_strict):
+        if form.schema is None and not (form.must_call or form.forbids_tools or is_strict):
             return None
         names = [form.field_name] * (form.schema is not None) + ["tools"] * bool(tools)
         field = " or ".join(f"`{name}`" for name in names)
@@ -115,7 +116,12 @@ class _Grammar:
         opening, closing = REASONING_MARKS
         thought = rf"{self._text_until(closing)} /\n{{1,2}}/?"
         first = {"open": thought, "optional": f"({self._mark(opening)} {thought})?", "none": ""}
-        return "\n".join([f"start: {first[reasoning]} ({' | '.join(answers)})", *self._rules])
+        start = f"start: {first[reasoning]} ({' | '.join(answers)})"
+        # Text that is known ahead gets tokenized, and a spelled control token would become one.
+        schemas = [form.schema, *(tool.parameters for tool in form.tools.values())]
+        text = json.dumps(schemas, ensure_ascii=False)
+        options = json.dumps({"no_forcing": any(mark in text for mark in self._special)})
+        return "\n".join([f"%llguidance {options}", start, *self._rules])
 
     def _calls(self, form: Form, dialect: Dialect) -> str:
         call = self._rule(" | ".join(self._call(*each, dialect) for each in form.tools.items()))
@@ -143,6 +149,8 @@ class _Grammar:
             raise unsupported(
                 "strict", f"this template's calls cannot hold to {quoted(min(other))}"
             )
+        if root.keys() & _COMBINERS or {*root.get("required", ())} - {*root.get("properties", ())}:
+            raise unsupported("tools", "this template's calls need each argument in `properties`")
         tags = [
             f"({self._tag(key, schema, tool)}){'' if key in root.get('required', ()) else '?'}"
             for key, schema in root.get("properties", {}).items()

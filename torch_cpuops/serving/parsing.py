@@ -32,7 +32,7 @@ class AnswerParser:
         self._dialect = dialect if form.tools else None
         fields: dict[str, Any] = {"reasoning": _REASONING, "content": {}}
         if self._dialect:
-            fields["call"] = _call_field(self._dialect)
+            fields["call"] = _call_field(self._dialect, has_grammar)
         template = {"start_anchor": "\0", "fields": fields}
         prefix = "\0<think>" if opens_reasoning else ""
         self._parser = tokenizer.get_response_parser(template, prefix=prefix)
@@ -72,14 +72,18 @@ class AnswerParser:
         return parts
 
     def _call(self, function: Any) -> Part | None:
-        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+        try:
+            function = json.loads(function) if isinstance(function, str) else function
+            name, arguments = function["name"], function.get("arguments", {})
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if name not in self._form.tools or not isinstance(arguments, dict):
+                return None
+            if self._dialect and not self._dialect.arguments_key:
+                arguments = {key: self._typed(name, key, text) for key, text in arguments.items()}
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        except (ValueError, TypeError, KeyError, RecursionError):
             return None
-        if not isinstance(arguments := function.get("arguments", {}), dict):
-            return None
-        if self._dialect and not self._dialect.arguments_key and name in self._form.tools:
-            arguments = {key: self._typed(name, key, text) for key, text in arguments.items()}
         self.calls += 1
-        text = json.dumps(arguments, ensure_ascii=False)
         return Part("call", text, name, f"call_{secrets.token_hex(12)}")
 
     def _typed(self, name: str, key: str, text: str) -> Any:
@@ -89,9 +93,11 @@ class AnswerParser:
         return tagged_value(text, schema, root, self._has_grammar and not is_bare(schema))
 
 
-def _call_field(dialect: Dialect) -> dict[str, Any]:
+def _call_field(dialect: Dialect, has_grammar: bool) -> dict[str, Any]:
+    # A grammar puts a line break before the mark, which no JSON string that spells it can have.
+    line_break = "\n" * (has_grammar and bool(dialect.marks))
     return dialect.body | {
         "open_pattern": f"(?P<start>{dialect.start})(?P<end>)",  # which a cut call leaves empty
-        "close_pattern": f"(?P<end>{dialect.end})",
+        "close_pattern": f"(?P<end>{line_break}{dialect.end})",
         "transform": {"start": "{start}", "end": "{end}", "function": dialect.function},
     }

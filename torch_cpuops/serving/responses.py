@@ -61,6 +61,8 @@ class Responses(Reply):
             raise ValueError("`input` is empty")
         if (fields.text or {}).get("verbosity") not in (None, "medium"):
             raise unsupported("text.verbosity")
+        if unknown := (fields.text or {}).keys() - {"format", "verbosity"}:
+            raise unsupported(f"text.{min(unknown)}")
         is_included = "message.output_text.logprobs" in (fields.include or ())
         self._has_logprobs = is_included or fields.top_logprobs > 0
         self._numbers = itertools.count()
