@@ -14,6 +14,7 @@ BENCHMARKS = {
     "merging": ("models.merging", "what each way of merging an adapter keeps of it"),
     "generation": ("transformers.generation", "decoding beside llama.cpp, by batch and threads"),
     "floors": ("transformers.floors.tables", "what generate must keep up, as beside a release"),
+    "serving": ("serving.table", "the server: many clients, long prompts, drafts and JSON"),
     "gguf": ("gguf.model", "a GGUF model's speed, loading and quality, beside llama.cpp"),
     "experts": ("gguf.experts", "a mixture of experts, beside llama.cpp"),
     "convert": ("gguf.convert_llama", "writes a Llama from the Hub as a GGUF file"),

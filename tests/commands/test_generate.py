@@ -14,6 +14,7 @@ import torch
 
 from tests.gguf.vocabulary import TOKENS
 from tests.models.small_models import native_calls
+from tests.transformers.generation.models import planned
 from torch_cpuops.commands import generate
 from torch_cpuops.commands.cli import main
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, model
@@ -222,3 +223,15 @@ def test_the_answer_comes_from_the_plan(path, contents):
     with native_calls() as calls:
         run(generate, contents.write(path), "-p", "hi", "-n", "2", "--temperature", "0")
     assert calls["program"] and not calls["packed_linear"]
+
+
+def test_drafts_give_the_same_text_in_fewer_steps(path, contents, capsys):
+    def answer(*flags):
+        repeating = "--temperature", 0, "--repetition-penalty", 0.01
+        with planned() as counts:
+            run(generate, path, "-p", "abc", "--raw", "-n", 40, *repeating, *flags)
+        return capsys.readouterr().out, counts.calls
+
+    contents.write(path)
+    (drafted, few), (plain, many) = answer(), answer("--no-drafts")
+    assert drafted == plain and few < many

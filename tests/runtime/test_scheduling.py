@@ -67,11 +67,10 @@ def test_the_pace_keeps_a_pause_under_ten_steps(row):
     pace.note(1.0, 1, 0, 0)
     while position < 4000:
         rows = pace.prompt_rows(position)
-        pauses.append(1 + rows * row * (1 + position / 500))
+        pauses.append(1 + rows * row * (1 + position / 1000))
         pace.note(pauses[-1], 1, rows, position)
         position += rows
-    assert max(pauses) < 12 if row > 0.1 else max(pauses) < 10
-    assert sum(pauses) / len(pauses) > 4
+    assert max(pauses) < 10 and sum(pauses) / len(pauses) > 4
 
 
 def test_answers_that_outgrow_the_memory_take_turns():

@@ -2,7 +2,7 @@
 
 # What a further row adds to a step of one row, on the dear side: 0.1 to 0.3 on two cores.
 _ROW = 0.25
-_LONGEST_PAUSE = 6  # steps' time, which leaves a margin under ten
+_LONGEST_PAUSE = 5  # steps' time, which leaves a margin under ten
 _FEWEST_ROWS, _FIRST_ROWS = 4, 16
 _COSTLY_POSITION = 1024  # in a small model, attention doubles a row's time by about here
 
