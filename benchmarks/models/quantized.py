@@ -1,4 +1,4 @@
-"""`quantize` on published models, uncompiled, beside float32 and `quantize_dynamic`."""
+"""R8 beside Q8_0 and `quantize_dynamic`: one product, language models' error, and memory."""
 
 import argparse
 import copy
@@ -19,7 +19,7 @@ from torch_cpuops.commands.timing import check_agreement, race
 from ..measuring import limits, machine
 from ..measuring.memory import peak_growth
 from ..measuring.report import Ratio, Row, Share, print_table, speedup
-from .encoder_workloads import NAMES, TEXT, load, workloads
+from .encoder_workloads import NAMES, TEXT, hush, load
 
 LANGUAGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 SHAPES = ((384, 384), (1536, 384), (3072, 768), (768, 3072), (8192, 2048))
@@ -57,40 +57,6 @@ def product(_: list[str]) -> Iterator[Row]:
             }
 
 
-def speed(models: list[str]) -> Iterator[Row]:
-    for name in models:
-        dense = load(name)
-        contenders = {
-            "R8": quantized(dense, "R8"),
-            "float32": dense,
-            DYNAMIC: quantized(dense, DYNAMIC),
-        }
-        for work in workloads(name, dense):
-            times = race(
-                {key: partial(work.run, model) for key, model in contenders.items()}, 7, 0.2
-            )
-            yield {
-                "model": name,
-                "inputs": work.inputs,
-                **times,
-                "speed-up": speedup(*times.values()),
-            }
-
-
-def error(models: list[str]) -> Iterator[Row]:
-    """The relative L2 error of the last hidden states, on the largest batch or on 48 images."""
-    for name in models:
-        *_, work = workloads(name, dense := load(name))
-        exact = work.states(dense)
-        errors = {
-            format: float((work.states(quantized(dense, format)) - exact).norm() / exact.norm())
-            for format in ("R8", "Q8_0", DYNAMIC)
-        }
-        cells = {format: f"{value:.1%}" for format, value in errors.items()}
-        ratio = Ratio(errors["R8"] / errors["Q8_0"])
-        yield {"model": name, **cells, "R8 over Q8_0": ratio}
-
-
 def divergence(_: list[str]) -> Iterator[Row]:
     """The mean KL divergence from float32, on four pieces of 512 tokens."""
     for name in LANGUAGE_MODELS:
@@ -116,7 +82,7 @@ def divergence(_: list[str]) -> Iterator[Row]:
 
 def memory(models: list[str]) -> Iterator[Row]:
     for name in models:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _hush) as pool:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hush) as pool:
             yield pool.submit(_memory_row, name).result()
 
 
@@ -137,19 +103,14 @@ def _memory_row(name: str) -> Row:
     }
 
 
-def _hush() -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-
-
-TABLES = {table.__name__: table for table in (product, speed, error, divergence, memory)}
+TABLES = {table.__name__: table for table in (product, divergence, memory)}
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--models", nargs="+", choices=NAMES, default=list(NAMES))
     args = parser.parse_args(arguments)
-    _hush()
+    hush()
     print(", ".join(f"{name}: {value}" for name, value in machine.describe().items()))
     with torch.no_grad():
         for table in args.tables:
