@@ -131,6 +131,7 @@ def test_near_misses_of_activations_and_norms(door):
         lambda a, b: F.silu(a) * b[:, :1],
         lambda a, b: F.silu(a[..., :1]) * b,
         lambda a, b: F.silu(a) + b,
+        lambda a, b: F.silu(a) * torch.full((), 2.0).sqrt().view(1, 1, 1),
         lambda a, b: F.silu(a.clamp(max=7)) * 1.001 + b,
         lambda a, b: a * torch.sigmoid(1.01 * a) * b,
         lambda a, b: a * torch.sigmoid(b) * b.flip(0).sigmoid(),

@@ -96,9 +96,8 @@ class _Finder:
 
         k = edit.permuted(unfolded(transposed), [0, 1, 3, 2])
         operands = [unfolded(q), k, unfolded(node.args[1])]
-        return _Found(
-            node, operands, softmax.scale, chain.mask, softmax, rank=len(chain.masked_shape)
-        )
+        rank = len(chain.masked_shape)
+        return _Found(node, operands, softmax.scale, chain.mask, softmax, rank=rank)
 
     def narrow_mask(self, node: Node) -> None:
         """A packed model calls the op itself, with a row of the mask for each query."""

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .. import tape
-from ..probes import HUGE, NotEquivalent
+from ..probes import HUGE, NotEquivalent, failure_means
 from ..tape import Region, Source, Value
 from . import nodes
 from .axes import MOVES, Axes, columns_of, count_rows, key_of_axes, operand_axes, result_axes
@@ -33,10 +33,11 @@ class Excerpt:
         while wanted:
             axes, *others = wanted.pop(node := max(wanted)).values()
             try:
-                operands = self._operands(node, axes)
-                if others:
-                    raise NotEquivalent("it is read along several axes")
-                admit(node, axes, operands)
+                with failure_means("it could not be read"):
+                    operands = self._operands(node, axes)
+                    if others:
+                        raise NotEquivalent("it is read along several axes")
+                    admit(node, axes, operands)
                 self._require_unshared(node)
             except NotEquivalent as reason:
                 self.refusals[node] = str(reason)
@@ -52,7 +53,8 @@ class Excerpt:
         numbers += map(_number, found)
         if nodes.is_pointwise(node) and any(x and HUGE <= abs(x) < math.inf for x in numbers):
             raise NotEquivalent("it has a number that is too large to probe")
-        if name_of(node) == "cat" and any(len(shape_of(x)) != len(axes) for x in found):
+        is_ragged = name_of(node) == "cat" and any(len(shape_of(x)) != len(axes) for x in found)
+        if is_ragged or _number(node) is not None:
             raise NotEquivalent(nodes.NO_KERNEL)
         return {x: own for x, own in found.items() if name_of(node) in MOVES or _number(x) is None}
 

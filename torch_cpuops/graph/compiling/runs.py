@@ -90,9 +90,8 @@ class _Run:
         name = name_of(node)
         if node in self.foreign:
             raise NotEquivalent(self.foreign[node])
-        if any(
-            type(size) is not int for own in [axes, *operands.values()] for size in columns_of(own)
-        ):
+        widths = (size for own in (axes, *operands.values()) for size in columns_of(own))
+        if any(type(size) is not int for size in widths):
             raise NotEquivalent("it has a width that may change")
         if name not in MOVES - MOVES_ALONG and not same(count_rows(axes), self.rectangle.rows):
             raise NotEquivalent("it is computed once for many tokens")
