@@ -52,16 +52,28 @@ class Broadcast {
   c10::SmallVector<Axis, 4> axes_;  // the innermost first
 };
 
+// `sum` has the rank of `by_row`. Permuting that would copy it on torch's threads, which hang after
+// a fork, so an axis that is kept before one that is summed is taken an index at a time.
+void sum_into(const Tensor& sum, const Tensor& by_row) {
+  int64_t kept = 0;
+  while (kept < sum.dim() - 1 && sum.size(kept) == 1) ++kept;
+  if (sum.sizes().slice(kept) != by_row.sizes().slice(kept)) {
+    for (int64_t index = 0; index < sum.size(kept); ++index)
+      sum_into(sum.select(kept, index), by_row.select(kept, index));
+    return;
+  }
+  const Tensor terms = by_row.reshape({-1, sum.numel()});
+  sum_rows(active_isa(), RowMajor(terms).matrix, terms.size(0), sum.numel(), row_of(sum.view(-1)));
+}
+
 // The gradient of a `tensor` that was broadcast, from each row's, added in order.
 Tensor summed_like(const Tensor& tensor, const Tensor& by_row) {
   Tensor sum = new_gradient(tensor);
   if (sum.numel() == 0) return sum;
-  at::DimVector summed, kept;
+  at::DimVector sizes;
   for (int64_t axis = 0; axis < by_row.dim(); ++axis)
-    (size_beside(tensor, by_row, axis) == 1 ? summed : kept).push_back(axis);
-  summed.append(kept);
-  const Tensor terms = by_row.permute(summed).reshape({-1, sum.numel()});
-  sum_rows(active_isa(), RowMajor(terms).matrix, terms.size(0), sum.numel(), row_of(sum.view(-1)));
+    sizes.push_back(size_beside(tensor, by_row, axis));
+  sum_into(sum.view(sizes), by_row);
   return sum;
 }
 
