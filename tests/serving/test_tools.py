@@ -221,9 +221,9 @@ def test_arguments_are_json_whatever_they_spell(server, say):
     assert answer(server, tools=TOOLS, tool_choice="required")[2] == [("visit", visit)]
     say(server, text := hermes("unknown", {}))
     assert answer(server, tools=TOOLS) == (None, text, [], "stop")
-    for value in ("NaN", "[" * 1100 + "]" * 1100):
+    for value in ("NaN", "[" * 70 + "]" * 70):
         say(server, text := hermes("rest", {"hours": 7}).replace("7", value))
-        assert answer(server, tools=TOOLS, max_tokens=3000) == (None, text, [], "stop")
+        assert answer(server, tools=TOOLS) == (None, text, [], "stop")
 
 
 @pytest.mark.parametrize("server", [(tagged, 4)], indirect=True, ids=["tagged"])

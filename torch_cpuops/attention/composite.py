@@ -28,7 +28,7 @@ def decode_attention(
             raise IndexError(f"starts must be from 0 to {positions}, got {int(wrong[0])}")
         is_real = place >= starts.to(q.device)[:, None]
     is_seen = is_real[:, None] & (place <= place[positions - tokens :, None])
-    k, v = (x.where(is_real[:, None, :, None], 0) for x in (k, v))
+    k, v = (widen(x).where(is_real[:, None, :, None], 0) for x in (k, v))
     out = _attend(q, k, v, is_seen[:, None], scale)
     if gate is not None:
         out = out * widen(gate).sigmoid()

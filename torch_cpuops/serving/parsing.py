@@ -5,6 +5,7 @@ import secrets
 from typing import Any, Literal, NamedTuple
 
 from .dialects import Dialect, is_bare, tagged_value
+from .fields import read_json
 from .forms import Form
 
 _REASONING = {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"}
@@ -73,9 +74,9 @@ class AnswerParser:
 
     def _call(self, function: Any) -> Part | None:
         try:
-            function = json.loads(function) if isinstance(function, str) else function
+            function = read_json(function, "a call") if isinstance(function, str) else function
             name, arguments = function["name"], function.get("arguments", {})
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            arguments = read_json(arguments, "a call") if isinstance(arguments, str) else arguments
             if name not in self._form.tools or not isinstance(arguments, dict):
                 return None
             if self._dialect and not self._dialect.arguments_key:
