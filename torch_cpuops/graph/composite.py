@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._core.checks import check_dtype, check_float, check_rank
 from .._core.composite import register_fake, widen, without_autocast
+from .._core.dispatch import disabled
+from ..attention import encoder_attention
 from ..packed import Curve, PackedMatrix, linear_with_signs
 from . import steps as s
 from .description import bound, parse
@@ -112,16 +114,13 @@ def _rotate(
 def _attend(step: s.SelfAttend, operands: list[Tensor], mask: Tensor | None) -> Tensor:
     heads = step.heads, step.key_heads, step.key_heads
     q, k, v = (
-        x.unflatten(2, (n, -1)).transpose(1, 2).repeat_interleave(step.heads // n, 1)
-        for x, n in zip(operands, heads, strict=True)
+        x.unflatten(2, (n, -1)).transpose(1, 2) for x, n in zip(operands, heads, strict=True)
     )
-    is_seen = q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool)
+    is_seen = q.new_ones(1, 1, q.shape[2], q.shape[2], dtype=torch.bool)
     is_seen = is_seen.tril() if step.is_causal else is_seen
     is_seen = is_seen if mask is None else is_seen & mask[:, None, None]
-    # A query that sees no key keeps its scores, since a softmax of none has NaN for a gradient.
-    is_scored = is_seen | ~is_seen.any(-1, keepdim=True)
-    weights = (q @ k.mT * step.scale).where(is_scored, -torch.inf).softmax(3).where(is_seen, 0)
-    return (weights @ v).transpose(1, 2).flatten(2)
+    with disabled():
+        return encoder_attention(q, k, v, is_seen, scale=step.scale).flatten(2)
 
 
 def _checked(

@@ -17,6 +17,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from torch import Tensor
 
 from . import steps as s
+from .builder import rebuilt
 from .constants import Constant
 
 _VERSION = 1
@@ -107,12 +108,14 @@ def _built(make: Callable[..., Any], values: list[Any], kinds: Sequence[Any]) ->
         return _MISFIT
 
 
-def bound(value: Any, weights: Sequence[Tensor]) -> Any:
+def bound(steps: tuple[s.Step, ...], weights: Sequence[Tensor]) -> tuple[s.Step, ...]:
     """Parsed steps, with tensors in place of their constants."""
-    if isinstance(value, Constant):
-        if value.index >= len(weights):
-            raise ValueError(f"weights must have over {value.index} tensors, got {len(weights)}")
-        return value.formed(weights[value.index])
-    if isinstance(value, s.Step | s.Matrix):
-        return type(value)(*bound(tuple(vars(value).values()), weights))
-    return tuple(bound(each, weights) for each in value) if isinstance(value, tuple) else value
+
+    def tensor(part: s.Span | Constant) -> s.Span | Tensor:
+        if isinstance(part, s.Span):
+            return part
+        if part.index >= len(weights):
+            raise ValueError(f"weights must have over {part.index} tensors, got {len(weights)}")
+        return part.formed(weights[part.index])
+
+    return rebuilt(steps, tensor)

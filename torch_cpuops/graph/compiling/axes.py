@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from ..patterns import REDUCTIONS
 from ..probes import NotEquivalent
 from . import nodes
 from .nodes import Size, arguments_of, key_of, name_of, operands_of, quotient, same, shape_of
@@ -21,7 +22,6 @@ MOVES_ALONG = frozenset(
     | {"cat", "stack", "flip", "rev", "roll"}
 )
 MOVES = nodes.RESHAPES | nodes.COPIES | nodes.PERMUTATIONS | MOVES_ALONG | {"expand"}
-REDUCTIONS = frozenset({"mean", "sum", "var", "var_mean", "std", "linalg_vector_norm"})
 _OUR_ROW_OPS = "silu_and_mul", "gelu_and_mul", "situ_glu", "gelu", "rms_norm", "layer_norm"
 _ROW_OPS = nodes.PRODUCTS | {"native_layer_norm", *(f"cpuops.{name}" for name in _OUR_ROW_OPS)}
 

@@ -21,6 +21,12 @@ from .possible import Possible
 _ANY_WIDTH = 61  # stands in for a symbolic one
 
 
+def may_be_root(node: Node, moves: frozenset[str] = nodes.CASTS) -> bool:
+    """Whether it is a float tensor in use that computes, or is one of these `moves`."""
+    is_used = node.users and nodes.is_plain(node) and shape_of(node)
+    return bool(is_used) and name_of(node) not in MOVES - moves
+
+
 class Excerpt:
     """`admit` raises NotEquivalent for a node that must stay outside, as an input."""
 
@@ -49,14 +55,15 @@ class Excerpt:
     def _operands(self, node: Node, axes: Axes) -> dict[Node, Axes]:
         found = operand_axes(node, axes)
         nodes.require_plain([node, *found])
+        scalars = {x: _number(x) for x in found}
         numbers: list[Any] = [x for x in node.args if type(x) in (int, float)]
-        numbers += map(_number, found)
+        numbers += scalars.values()
         if nodes.is_pointwise(node) and any(x and HUGE <= abs(x) < math.inf for x in numbers):
             raise NotEquivalent("it has a number that is too large to probe")
         is_ragged = name_of(node) == "cat" and any(len(shape_of(x)) != len(axes) for x in found)
         if is_ragged or _number(node) is not None:
             raise NotEquivalent(nodes.NO_KERNEL)
-        return {x: own for x, own in found.items() if name_of(node) in MOVES or _number(x) is None}
+        return {x: own for x, own in found.items() if name_of(node) in MOVES or scalars[x] is None}
 
     def _require_unshared(self, node: Node) -> None:
         users = [] if node is self.root else nodes.users_of(node)

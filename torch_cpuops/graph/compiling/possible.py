@@ -37,7 +37,7 @@ class Possible:
         if name in _FILLS:
             fill = arguments_of(node).get(str(_FILLS[name]), _FILLS[name])
             return None if isinstance(fill, Node) else [torch.tensor(fill, dtype=dtype)]
-        if name in _VIEWS and example_of(operands_of(node)[0]).dtype is dtype:
+        if name in _VIEWS:
             return self.values(operands_of(node)[0])
         if name == "ge" and node.args[1] == 0 and _is_natural(node.args[0]):
             return [torch.tensor(True)]

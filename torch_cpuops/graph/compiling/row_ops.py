@@ -12,11 +12,11 @@ from ..._core.library import ops
 from ..islands import Island, cuts, keeps_values
 from ..patterns import NORM_CALLS, Curve, find_curves, find_gated, find_norms
 from ..probes import NotEquivalent, close, failure_means, magnitudes
-from ..tape import Value
+from ..tape import Value, named_arguments
 from . import nodes
-from .axes import ACROSS_TOKENS, MOVES, Axes, has_groups
+from .axes import ACROSS_TOKENS, Axes, has_groups
 from .editing import Edit
-from .excerpt import Excerpt, Miniature
+from .excerpt import Excerpt, Miniature, may_be_root
 from .nodes import arguments_of, example_of, name_of, same_sizes, shape_of
 from .report import Log
 
@@ -34,7 +34,7 @@ class _Call(NamedTuple):
 
 def place_row_ops(graph: Graph, log: Log) -> None:
     examined: set[Node] = set()  # A part of what did not match has no reason of its own.
-    for root in filter(_may_be_result, reversed([*graph.nodes])):
+    for root in filter(may_be_root, reversed([*graph.nodes])):
         excerpt = Excerpt(root, _admit)
         log.miss({x: why for x, why in excerpt.refusals.items() if x not in examined})
         examined.update(excerpt.inside)
@@ -44,15 +44,10 @@ def place_row_ops(graph: Graph, log: Log) -> None:
         later = [norm]
         for _ in range(_FARTHEST_MODULATION):
             later += [user for node in later for user in node.users if nodes.is_pointwise(user)]
-        for root in filter(_may_be_result, sorted(set(later[1:]), reverse=True)):
+        for root in filter(may_be_root, sorted(set(later[1:]), reverse=True)):
             excerpt = Excerpt(root, _admit)
             if norm.users and all(user in excerpt.inside for user in norm.users):
                 _place(excerpt, log, partial(_modulations, norm))
-
-
-def _may_be_result(node: Node) -> bool:
-    is_used = node.users and nodes.is_plain(node) and shape_of(node)
-    return bool(is_used) and name_of(node) not in MOVES - nodes.CASTS
 
 
 def _admit(node: Node, _: Axes, operands: dict[Node, Axes]) -> None:
@@ -95,7 +90,7 @@ def _place(excerpt: Excerpt, log: Log, find: Callable[[Miniature, Value], Iterat
 
 
 def _misfit(root: Node, op: Any, args: tuple[Any, ...]) -> str | None:
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    given = named_arguments(op, args, {})
     for x in filter(None, map(given.get, ("x", "up", "residual"))):
         if not same_sizes(shape_of(x), shape_of(root)):
             return "it broadcasts an operand"

@@ -13,22 +13,13 @@ from .. import steps
 from ..builder import Builder
 from ..constants import Constant
 from ..description import describe
-from ..patterns import ROW_PATTERNS
+from ..patterns import REDUCTIONS, ROW_PATTERNS
 from ..probes import NotEquivalent, failure_means
 from ..tape import Source, Value
 from . import nodes
-from .axes import (
-    ACROSS_TOKENS,
-    MOVES,
-    MOVES_ALONG,
-    REDUCTIONS,
-    Axes,
-    columns_of,
-    count_rows,
-    has_groups,
-)
+from .axes import ACROSS_TOKENS, MOVES, MOVES_ALONG, Axes, columns_of, count_rows, has_groups
 from .editing import Edit
-from .excerpt import Excerpt, Miniature
+from .excerpt import Excerpt, Miniature, may_be_root
 from .nodes import arguments_of, example_of, name_of, operands_of, same, shape_of
 from .rectangle import Rectangle
 from .report import Log
@@ -44,7 +35,7 @@ def make_programs(graph: Graph, skip_padding: bool, log: Log) -> None:
         return
     foreign: dict[Node, str] = {}
     for root in reversed([*graph.nodes]):
-        while _may_end_a_run(root) and root not in foreign:
+        while may_be_root(root, nodes.RESHAPES | nodes.CASTS) and root not in foreign:
             run = _Run(root, foreign, skip_padding)
             log.miss(run.excerpt.refusals)
             if not run.pays():
@@ -58,12 +49,6 @@ def make_programs(graph: Graph, skip_padding: bool, log: Log) -> None:
             except NotEquivalent as reason:
                 foreign[root] = str(reason)
     log.miss(foreign)
-
-
-def _may_end_a_run(node: Node) -> bool:
-    if not node.users or not nodes.is_plain(node) or not shape_of(node):
-        return False
-    return name_of(node) not in MOVES - nodes.RESHAPES - nodes.CASTS
 
 
 class _Run:

@@ -126,9 +126,8 @@ class Chain:
                 args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
                 known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
             else:
-                given = arguments_of(node) | {"self": x}
+                given = {k: v for k, v in arguments_of(node).items() if k not in ("self", "dtype")}
                 given["dim"] = -1 if type(given["dim"]) is int else [-1]
-                x, _ = given.pop("self"), given.pop("dtype", None)
                 found: Any = nodes.call_of(node).target(x, **given)
                 known[node] = found if isinstance(found, Tensor) else found[node.args[1]]
         return known[self._steps[-1]]

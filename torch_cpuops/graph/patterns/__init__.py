@@ -10,6 +10,7 @@ from .curves import match_curve, match_gated
 from .delta_net import match_delta_net
 from .experts import match_experts
 from .norm import NORM_CALLS as NORM_CALLS
+from .norm import REDUCTIONS as REDUCTIONS
 from .norm import find_norms as find_norms
 from .norm import match_norm
 from .products import match_embedding, match_product

@@ -13,10 +13,8 @@ from ..places import last_axis_rows
 from ..steps import Norm
 from ..tape import Source, Value
 
-NORM_CALLS = frozenset(
-    {"mean", "sum", "var", "var_mean", "std", "linalg_vector_norm"}
-    | {"layer_norm", "native_layer_norm", "rms_norm"}
-)
+REDUCTIONS = frozenset({"mean", "sum", "var", "var_mean", "std", "linalg_vector_norm"})
+NORM_CALLS = REDUCTIONS | {"layer_norm", "native_layer_norm", "rms_norm"}
 # From so small that epsilon dominates to beyond any clamp.
 SCALES = (1.0, 1e-7, 1e-3, 1e6)
 
