@@ -71,6 +71,9 @@ from .matrix import check_header as check_header
 from .matrix import factors_of as factors_of
 from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
+from .mixtures import FILE_TYPES as FILE_TYPES
+from .mixtures import Mixture as Mixture
+from .mixtures import check_model_format as check_model_format
 from .mlp import activation_arguments as activation_arguments
 from .mlp import fused_mlp as fused_mlp
 from .module import PackedModule as PackedModule
