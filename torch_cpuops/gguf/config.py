@@ -1,21 +1,20 @@
-"""Turns a file's metadata into its architecture and the arguments of a transformers config."""
+"""Turns a file's metadata into its architecture and the arguments of a config, and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core.text import quoted
 from .architectures import ARCHITECTURES, EMBEDDING, HEAD, Architecture
 from .header import MAX_ARRAY_ELEMENTS
+from .keys import Settings, Shapes, Source
 from .metadata import Metadata
 from .settings import MAX_LAYERS
-
-Shapes = dict[str, tuple[int, ...]]  # by the tensor's name
 
 
 @dataclass(frozen=True)
 class Configuration:
     architecture: Architecture
-    settings: dict[str, Any]
+    settings: Settings
     skipped_prefixes: tuple[str, ...]
 
     def is_skipped(self, name: str) -> bool:
@@ -25,20 +24,31 @@ class Configuration:
 
 def read_configuration(metadata: Metadata, shapes: Shapes) -> Configuration:
     _check_quantization_version(metadata)
-    name = metadata.choice("general.architecture", tuple(ARCHITECTURES))
-    architecture = ARCHITECTURES[name]
-    blocks = metadata.integer(f"{name}.block_count", 1, MAX_LAYERS)
-    layers = blocks - metadata.integer(f"{name}.nextn_predict_layers", 0, blocks - 1, default=0)
+    names = tuple(dict.fromkeys(table.name for table in ARCHITECTURES))
+    file = Source(metadata.choice("general.architecture", names), metadata, shapes)
+    architecture = next(t for t in ARCHITECTURES if t.name == file.name and t.applies(file))
+    file = replace(file, claimed={key for row in architecture.keys for key in row.names})
+    blocks = file.integer("block_count", 1, MAX_LAYERS)
+    layers = blocks - file.integer("nextn_predict_layers", 0, blocks - 1, default=0)
     settings = {
         "num_hidden_layers": layers,
         "vocab_size": _vocabulary_size(metadata, shapes),
         "tie_word_embeddings": HEAD not in shapes,
-        **architecture.settings(metadata, layers, shapes),
     }
+    for row in architecture.keys:
+        settings |= row.read(file, settings)
     prediction_prefixes = tuple(f"blk.{layer}." for layer in range(layers, blocks))
     return Configuration(
         architecture, settings, prediction_prefixes + architecture.skipped_prefixes
     )
+
+
+def configuration_metadata(architecture: Architecture, config: Any) -> Metadata:
+    keys = {"block_count": config.num_hidden_layers}
+    for row in architecture.keys:
+        keys |= row.write(config)
+    named = {f"{architecture.name}.{key}": value for key, value in keys.items()}
+    return Metadata({"general.architecture": architecture.name, **named})
 
 
 def _check_quantization_version(metadata: Metadata) -> None:

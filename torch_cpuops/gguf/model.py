@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..models import fuse
-from ..packed import put_layer
 from .description import Description, describe
-from .extras import import_extra
+from .empty import empty_model
 from .files import FilePath, naming, open_gguf
 from .layout import StoredTensor
 from .memory import check_fits
@@ -19,7 +18,6 @@ from .names import match_tensors
 from .packing import choose_packed
 from .parts import Part, read_parts
 from .reader import Read, Weights, read_tensor
-from .rope import with_factors
 from .sampling_keys import generation_settings
 from .stacks import is_stack, stacks_by_module
 from .vocabulary import build_tokenizer
@@ -94,9 +92,10 @@ class ModelFile:
         )
         with _reading(description.parts) as read, torch.device("cpu"):
             stored = dict(description.tensors)
-            if (name := architecture.rope_factors) and name in stored:
-                factors = read(stored.pop(name), False, torch.float32).data
-                settings = with_factors(settings, name, factors)
+            for name, row in architecture.setting_tensors.items():
+                if name in stored:
+                    values = read(stored.pop(name), False, torch.float32).data
+                    settings = row.read(settings, name, values)
             model = _empty_model(description, settings, dtype)
             tensors = match_tensors(model, architecture, stored)
             packed_names = choose_packed(model, tensors, packed, dtype)
@@ -136,16 +135,8 @@ def _reading(parts: Sequence[Part]) -> Iterator[Read]:
 
 
 def _empty_model(description: Description, settings: dict[str, Any], dtype: torch.dtype) -> Any:
-    """The model with its parameters on the meta device, where they take no memory."""
-    transformers = import_extra("transformers")
-    model_type = description.configuration.architecture.model_type
-    config = transformers.AutoConfig.for_model(
-        model_type, **settings, bos_token_id=None, eos_token_id=None
-    )  # Llama's defaults would name tokens of another vocabulary.
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+    model = empty_model(description.configuration.architecture, settings)
     model.config.dtype = dtype
-    put_layer(model, "model.rotary_emb", type(model.model.rotary_emb)(model.config))
     model.generation_config.update(
         **description.token_ids, **generation_settings(description.sampling)
     )

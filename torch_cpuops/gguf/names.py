@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.text import quoted
-from .architectures import OUTER_NAMES, Architecture
+from .architectures import Architecture
 from .layout import StoredTensor
 from .reader import readable_type
 
@@ -20,12 +20,13 @@ def match_tensors(
 
     Raises unless every parameter has a readable tensor of its shape and no tensor is left over.
     A tied head is not a parameter of its own, and an optional bias may have no tensor.
-    Experts' `gate_up_proj` counts as two, `gate_proj` and `up_proj`.
+    A parameter with views in the table counts as those.
     """
     parameter_names, shapes = {}, {}
-    for parameter_name, shape in _stored_shapes(model):
-        name = "".join(gguf_name(parameter_name, architecture))
-        parameter_names[name], shapes[name] = parameter_name, shape
+    for whole_name, parameter in model.named_parameters():
+        for parameter_name, view in stored_views(whole_name, parameter, architecture):
+            name = "".join(gguf_name(parameter_name, architecture))
+            parameter_names[name], shapes[name] = parameter_name, tuple(view.shape)
 
     unmatched = dict(tensors)
     for name, members in _merged_tensors(tensors, shapes, architecture).items():
@@ -49,21 +50,27 @@ def match_tensors(
 
 def gguf_name(parameter_name: str, architecture: Architecture) -> tuple[str, str]:
     """The layer's prefix, if any, and the rest of the name of the parameter's own tensor."""
-    if parameter_name in OUTER_NAMES:
-        return "", OUTER_NAMES[parameter_name]
-    layer, _, name = parameter_name.removeprefix("model.layers.").partition(".")
+    if parameter_name in architecture.outer_names:
+        return "", architecture.outer_names[parameter_name]
+    layer, name = _split_layer(parameter_name, architecture)
     return f"blk.{layer}.", architecture.layer_names[name]
 
 
-def _stored_shapes(model: nn.Module) -> Iterator[tuple[str, Shape]]:
-    for name, parameter in model.named_parameters():
-        if name.endswith("experts.gate_up_proj"):
-            experts, rows, columns = parameter.shape
-            for half in ("gate_proj", "up_proj"):
-                yield name.removesuffix("gate_up_proj") + half, (experts, rows // 2, columns)
-        else:
-            is_conv = name.endswith("conv1d.weight")
-            yield name, tuple(parameter.shape[::2] if is_conv else parameter.shape)
+def stored_views(
+    parameter_name: str, parameter: Tensor, architecture: Architecture
+) -> Iterator[tuple[str, Tensor]]:
+    """A dense parameter as the file has it: itself, or views that stand beside it by name."""
+    _, name = _split_layer(parameter_name, architecture)
+    if views := architecture.views.get(name):
+        path, _, _ = parameter_name.rpartition(".")
+        yield from ((f"{path}.{own}", view) for own, view in views(parameter.detach()).items())
+    else:
+        yield parameter_name, parameter
+
+
+def _split_layer(parameter_name: str, architecture: Architecture) -> tuple[str, str]:
+    layer, _, name = parameter_name.removeprefix(f"{architecture.layers}.").partition(".")
+    return layer, name
 
 
 def _merged_tensors(

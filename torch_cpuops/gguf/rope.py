@@ -1,4 +1,4 @@
-"""Turns a file's rotary keys and frequency factors into transformers' `rope_parameters`."""
+"""A file's rotary keys and frequency factors, and transformers' `rope_parameters`."""
 
 import math
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .keys import Row, Settings, SettingTensor, Source
 from .metadata import MAX_INT32, Metadata
 
+_BASE, _SIZE, _SCALING = "rope.freq_base", "rope.dimension_count", "rope.scaling."
 _SCALING_KEYS = (
     *("type", "factor", "original_context_length", "finetuned"),
     *("yarn_beta_fast", "yarn_beta_slow"),
@@ -16,28 +18,55 @@ _SCALING_KEYS = (
 _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
 
 
-def rope_parameters(metadata: Metadata, name: str, context: int) -> dict[str, Any]:
-    theta = metadata.number(f"{name}.rope.freq_base", above=1, default=10000.0)
-    return _scaling(metadata, f"{name}.rope.scaling.", context) | {"rope_theta": theta}
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def rotary_size(metadata: Metadata, name: str, head_size: int, least: int = 2) -> int:
-    key = f"{name}.rope.dimension_count"
-    size = metadata.integer(key, least, head_size, default=head_size)
+def _read_rope(file: Source, settings: Settings) -> Settings:
+    scaling = _scaling(file.metadata, file.key(_SCALING), settings["max_position_embeddings"])
+    theta = file.number(_BASE, above=1, default=10000.0)
+    return {"rope_parameters": scaling | {"rope_theta": theta}}
+
+
+def _write_rope(config: Any) -> dict[str, Any]:
+    parameters, context = config.rope_parameters, config.max_position_embeddings
+    scaling = {}
+    if (kind := parameters["rope_type"]) in ("linear", "yarn"):
+        original = parameters.get("original_max_position_embeddings", context)
+        scaling = {"type": kind, "factor": float(parameters["factor"] or context / original)}
+    if kind == "yarn":
+        scaling["original_context_length"] = original
+        betas = (name for name in ("beta_fast", "beta_slow") if parameters.get(name))
+        scaling |= {f"yarn_{name}": float(parameters[name]) for name in betas}
+    return {_BASE: float(parameters["rope_theta"])} | {_SCALING + k: v for k, v in scaling.items()}
+
+
+def _rotary_size(file: Source, least: int, head: int) -> int:
+    size = file.integer(_SIZE, least, head, default=head)
     if size % 2:
-        raise ValueError(f"key '{key}' is {size}; expected an even number")
+        raise ValueError(f"key '{file.key(_SIZE)}' is {size}; expected an even number")
     return size
 
 
-def partial_rotary_parameters(metadata: Metadata, name: str, head_size: int) -> dict[str, float]:
-    size = rotary_size(metadata, name, head_size)
-    share = size / head_size
-    if int(head_size * share) != size:  # transformers rounds this product down.
-        share = (size + 0.5) / head_size
-    return {"partial_rotary_factor": share}
+def _read_whole_rotary(file: Source, settings: Settings) -> Settings:
+    _rotary_size(file, settings["head_dim"], settings["head_dim"])
+    return {}
 
 
-def with_factors(settings: dict[str, Any], name: str, factors: Tensor) -> dict[str, Any]:
+def _read_partial_rotary(file: Source, settings: Settings) -> Settings:
+    head = settings["head_dim"]
+    size = _rotary_size(file, 2, head)
+    share = size / head
+    if int(head * share) != size:  # transformers rounds this product down.
+        share = (size + 0.5) / head
+    return {"rope_parameters": settings["rope_parameters"] | {"partial_rotary_factor": share}}
+
+
+def _write_partial_rotary(config: Any) -> dict[str, Any]:
+    return {_SIZE: int(head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1))}
+
+
+def _with_factors(settings: Settings, name: str, factors: Tensor) -> Settings:
     """`settings`, with each rotary frequency divided by its entry in the tensor `name`."""
     parameters, context = settings["rope_parameters"], settings["max_position_embeddings"]
     pairs, theta = settings["head_dim"] // 2, parameters["rope_theta"]
@@ -71,10 +100,28 @@ def with_factors(settings: dict[str, Any], name: str, factors: Tensor) -> dict[s
     return settings | {"rope_parameters": parameters | {"rope_theta": theta}}
 
 
-def _llama3_factors(largest: float, theta: float, pairs: int) -> Tensor:
+def _factors(config: Any) -> Tensor | None:
+    parameters = config.rope_parameters
+    if parameters["rope_type"] == "longrope":
+        return torch.tensor(parameters["short_factor"])
+    if parameters["rope_type"] != "llama3":
+        return None
+    names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+    largest, theta, *band = (parameters[name] for name in ("factor", "rope_theta", *names))
+    return _llama3_factors(largest, theta, head_size(config) // 2, *band)
+
+
+def _llama3_factors(
+    largest: float,
+    theta: float,
+    pairs: int,
+    context: int = _LLAMA3_CONTEXT,
+    low: float = _LLAMA3_LOW,
+    high: float = _LLAMA3_HIGH,
+) -> Tensor:
     frequencies = theta ** (-torch.arange(pairs, dtype=torch.float64) / pairs)
-    turns = _LLAMA3_CONTEXT * frequencies / (2 * math.pi)
-    kept = ((turns - _LLAMA3_LOW) / (_LLAMA3_HIGH - _LLAMA3_LOW)).clamp(0, 1)
+    turns = context * frequencies / (2 * math.pi)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
     return 1 / (kept + (1 - kept) / largest)
 
 
@@ -93,3 +140,10 @@ def _scaling(metadata: Metadata, prefix: str, context: int) -> dict[str, Any]:
             "beta_slow": metadata.number(prefix + "yarn_beta_slow", above=1e-6, default=1.0),
         }
     return parameters
+
+
+ROPE = Row((_BASE,), _read_rope, _write_rope)
+# One of these follows it.
+WHOLE_ROTARY = Row((_SIZE,), _read_whole_rotary, lambda config: {_SIZE: head_size(config)})
+PARTIAL_ROTARY = Row((_SIZE,), _read_partial_rotary, _write_partial_rotary)
+ROPE_FACTORS = SettingTensor(_with_factors, _factors)

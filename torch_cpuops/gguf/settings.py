@@ -1,11 +1,9 @@
-"""The arguments of a transformers configuration that every architecture has."""
-
-from collections.abc import Callable, Mapping
-from typing import Any
+"""The rows of keys that architectures share."""
 
 from .._core.text import quoted
-from .metadata import MAX_INT32, Metadata
-from .rope import rope_parameters, rotary_size
+from .keys import Row, Settings, Source, integer, neutral, number
+from .metadata import MAX_INT32
+from .rope import ROPE, WHOLE_ROTARY, head_size
 
 # A 27B model has 64 layers, widths up to 17,408, and up to 48 heads of up to 256.
 MAX_LAYERS = 1 << 10
@@ -13,7 +11,11 @@ MAX_WIDTH = 1 << 20
 MAX_HEADS = 1 << 10
 MAX_HEAD_SIZE = 1 << 12
 
-# Keys for arithmetic that no model here has, and the values that ask for none. 0 is "unset".
+HEADS_KEY, KV_HEADS_KEY = "attention.head_count", "attention.head_count_kv"
+_KEY_SIZE, _VALUE_SIZE = "attention.key_length", "attention.value_length"
+_WINDOW = "attention.sliding_window"
+
+# Keys for arithmetic that needs a row of its own, and the values that ask for none. 0 is "unset".
 _NEUTRAL_VALUES = {
     "attention.causal": (True,),
     "attention.scale": (0,),
@@ -33,66 +35,79 @@ _NEUTRAL_VALUES = {
     "swin_norm": (False,),
     "rescale_every_n_layers": (0,),
     "ssm.dt_b_c_rms": (False,),
+    "expert_count": (0,),
 }
 
-MlpSettings = Callable[[Metadata, str], dict[str, Any]]  # given the architecture's name
 
-
-def dense_mlp_settings(metadata: Metadata, name: str) -> dict[str, Any]:
-    refuse_unless_neutral(metadata, name, {"expert_count": (0,)})
-    return {"intermediate_size": metadata.integer(f"{name}.feed_forward_length", 1, MAX_WIDTH)}
-
-
-def transformer_settings(
-    metadata: Metadata,
-    name: str,
-    has_partial_rotary: bool = False,
-    mlp_settings: MlpSettings = dense_mlp_settings,
-) -> dict[str, Any]:
-    attention = f"{name}.attention"
-    context = metadata.integer(f"{name}.context_length", 1, MAX_INT32)
-    _refuse_other_arithmetic(metadata, name, context)
-    hidden = metadata.integer(f"{name}.embedding_length", 1, MAX_WIDTH)
-    heads = metadata.integer(f"{attention}.head_count", 1, MAX_HEADS)
-    kv_heads = metadata.integer(f"{attention}.head_count_kv", 1, MAX_HEADS, default=heads)
-    check_divides(f"{attention}.head_count_kv", kv_heads, f"{attention}.head_count", heads)
-    head_size = metadata.integer(f"{attention}.key_length", 2, MAX_HEAD_SIZE, hidden // heads)
-    metadata.integer(f"{attention}.value_length", head_size, head_size, default=head_size)
-    rotary_size(metadata, name, head_size, least=2 if has_partial_rotary else head_size)
-    return {
-        "hidden_size": hidden,
-        **mlp_settings(metadata, name),
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_size,
-        "max_position_embeddings": context,
-        "rms_norm_eps": metadata.number(f"{attention}.layer_norm_rms_epsilon", above=0),
-        "rope_parameters": rope_parameters(metadata, name, context),
-    }
-
-
-def check_divides(divisor_key: str, divisor: int, key: str, value: int) -> None:
-    if value % divisor:
-        raise ValueError(f"key '{key}' is {value}, not a multiple of '{divisor_key}' ({divisor})")
-
-
-def refuse_unless_neutral(
-    metadata: Metadata, name: str, neutral_values: Mapping[str, tuple[object, ...]]
-) -> None:
-    for suffix, neutral in neutral_values.items():
-        if (value := metadata.get(f"{name}.{suffix}", neutral[0])) not in neutral:
-            raise ValueError(f"key '{name}.{suffix}' is {quoted(value)}, which is not supported")
-
-
-def _refuse_other_arithmetic(metadata: Metadata, name: str, context: int) -> None:
-    refuse_unless_neutral(metadata, name, _NEUTRAL_VALUES)
-    if (pooling := metadata.get(f"{name}.pooling_type", 0)) not in (0, -1):
+def _refuse_pooling(file: Source, settings: Settings) -> Settings:
+    if (pooling := file.get("pooling_type", 0)) not in (0, -1):
         raise ValueError(
-            f"key '{name}.pooling_type' is {quoted(pooling)}: "
+            f"key '{file.key('pooling_type')}' is {quoted(pooling)}: "
             "this model gives embeddings or ranks, not text, which is not supported"
         )
-    key = f"{name}.attention.sliding_window"
-    if 0 < (window := metadata.integer(key, 0, MAX_INT32, default=0)) < context:
+    return {}
+
+
+def _refuse_window(file: Source, settings: Settings) -> Settings:
+    window = 0 if _WINDOW in file.claimed else file.integer(_WINDOW, 0, MAX_INT32, default=0)
+    if 0 < window < settings["max_position_embeddings"]:
         raise ValueError(
-            f"key '{key}' is {window}: a window shorter than the context is not supported"
+            f"key '{file.key(_WINDOW)}' is {window}: "
+            "a window shorter than the context is not supported"
         )
+    return {}
+
+
+def _read_kv_heads(file: Source, settings: Settings) -> Settings:
+    heads = settings["num_attention_heads"]
+    return _grouped(file, heads, file.integer(KV_HEADS_KEY, 1, MAX_HEADS, default=heads))
+
+
+def _read_listed_kv_heads(file: Source, settings: Settings) -> Settings:
+    if not isinstance(file.get(KV_HEADS_KEY), list):
+        return _read_kv_heads(file, settings)
+    kinds, key = settings["layer_types"], file.key(KV_HEADS_KEY)
+    listed = zip(file.per_layer(KV_HEADS_KEY, len(kinds)), kinds, strict=True)
+    counts = {heads for heads, kind in listed if kind == "full_attention"}
+    if len(counts) > 1:
+        raise ValueError(f"key '{key}' differs between attention layers; expected one count")
+    if (count := max(counts, default=1)) < 1:
+        raise ValueError(f"key '{key}' is {count} for an attention layer")
+    return _grouped(file, settings["num_attention_heads"], count)
+
+
+def _grouped(file: Source, heads: int, kv_heads: int) -> Settings:
+    file.check_divides(KV_HEADS_KEY, kv_heads, HEADS_KEY, heads)
+    return {"num_key_value_heads": kv_heads}
+
+
+def _read_head_size(file: Source, settings: Settings) -> Settings:
+    even_share = settings["hidden_size"] // settings["num_attention_heads"]
+    size = file.integer(_KEY_SIZE, 2, MAX_HEAD_SIZE, default=even_share)
+    file.integer(_VALUE_SIZE, size, size, default=size)
+    return {"head_dim": size}
+
+
+SIZES = (
+    neutral(_NEUTRAL_VALUES),
+    Row((), _refuse_pooling),
+    integer("context_length", "max_position_embeddings", MAX_INT32),
+    Row((), _refuse_window),
+    integer("embedding_length", "hidden_size", MAX_WIDTH),
+    integer(HEADS_KEY, "num_attention_heads", MAX_HEADS),
+)
+KV_HEADS = Row(
+    (KV_HEADS_KEY,), _read_kv_heads, lambda config: {KV_HEADS_KEY: config.num_key_value_heads}
+)
+# The key may have a count for each layer. This comes after a row that gives `layer_types`.
+LISTED_KV_HEADS = KV_HEADS._replace(read=_read_listed_kv_heads)
+HEAD_SIZE = Row(
+    (_KEY_SIZE, _VALUE_SIZE),
+    _read_head_size,
+    lambda config: dict.fromkeys((_KEY_SIZE, _VALUE_SIZE), head_size(config)),
+)
+RMS_NORM = number("attention.layer_norm_rms_epsilon", "rms_norm_eps")
+DENSE_MLP = integer("feed_forward_length", "intermediate_size", MAX_WIDTH)
+
+ATTENTION = (*SIZES, KV_HEADS, HEAD_SIZE, RMS_NORM, ROPE, WHOLE_ROTARY)
+DECODER = (*ATTENTION, DENSE_MLP)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from ..packed import PackedExperts, PackedMatrix, pack_stack
 from .architectures import STACK_NAMES
@@ -29,16 +29,11 @@ def read_packed_experts(
 
 
 def fill_dense_experts(
-    read: Read, stacks: Sequence[StoredTensor], module: nn.Module, dtype: torch.dtype
+    read: Read, stacks: Sequence[StoredTensor], views: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
-    gate_up, down = (
-        torch.empty(module.get_parameter(name).shape, dtype=dtype)
-        for name in ("gate_up_proj", "down_proj")
-    )
-    for stack, values in zip(stacks, (*gate_up.chunk(2, dim=1), down), strict=True):
+    for stack, values in zip(stacks, views, strict=True):
         for expert, matrix in zip(_experts_of(stack), values, strict=True):
             matrix.copy_(read(expert, False, dtype).data)
-    module.gate_up_proj, module.down_proj = nn.Parameter(gate_up), nn.Parameter(down)
 
 
 def _packed(read: Read, stack: StoredTensor) -> PackedMatrix:

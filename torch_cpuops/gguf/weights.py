@@ -18,13 +18,13 @@ from ..packed import (
     put_layer,
 )
 from ..pq2 import PQ2Embedding, PQ2Linear
-from .architectures import Architecture
+from .architectures import EMBEDDING, Architecture
 from .hadamard import Hadamard
 from .layout import StoredTensor
-from .names import gguf_name
+from .names import gguf_name, stored_views
 from .packing import is_matrix
 from .reader import Read, Weights
-from .stacks import fill_dense_experts, read_packed_experts
+from .stacks import fill_dense_experts, read_packed_experts, stacks_by_module
 
 
 class WeightInstaller:
@@ -57,9 +57,9 @@ class WeightInstaller:
         module, config = self._model.get_submodule(path), self._model.config
         shape = getattr(module, attribute).shape
         _, role = gguf_name(parameter_name, self._architecture)
-        if fix := self._architecture.value_fixes.get(role):
+        if change := self._architecture.value_changes.get(role):
             try:
-                weights = Weights(fix(weights.data), None)
+                weights = Weights(change.read(weights.data), None)
             except ValueError as error:
                 raise ValueError(f"tensor {quoted(tensor_name)} {error}") from None
         if order := self._architecture.row_orders.get(role):
@@ -74,7 +74,7 @@ class WeightInstaller:
         else:
             setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
         put_layer(self._model, path, tiled_linear(tiling, module) if tiling else module)
-        if path == "model.embed_tokens" and config.tie_word_embeddings:
+        if role == EMBEDDING and config.tie_word_embeddings:
             self._tie_head(module)
 
     def install_experts(
@@ -84,12 +84,22 @@ class WeightInstaller:
             experts = read_packed_experts(read, stacks, self._activations)
             put_layer(self._model, path, experts.to(self._dtype))
         else:
-            fill_dense_experts(read, stacks, self._model.get_submodule(path), self._dtype)
+            fill_dense_experts(read, stacks, self._dense_views(path), self._dtype)
 
     def zero_absent_biases(self) -> None:
         for module in self._model.modules():
             if (bias := getattr(module, "bias", None)) is not None and bias.is_meta:
                 module.bias = nn.Parameter(torch.zeros(bias.shape, dtype=self._dtype))
+
+    def _dense_views(self, path: str) -> list[Tensor]:
+        """Makes room for dense experts, and gives their gate, up and down as the file has them."""
+        module = self._model.get_submodule(path)
+        views: dict[str, Tensor] = {}
+        for name in ("gate_up_proj", "down_proj"):
+            values = torch.empty(module.get_parameter(name).shape, dtype=self._dtype)
+            module.register_parameter(name, nn.Parameter(values))
+            views.update(stored_views(f"{path}.{name}", values, self._architecture))
+        return [views[name] for name in stacks_by_module(views)[path]]
 
     def _restore_columns(
         self, weights: Weights, columns: int, heads: tuple[int, int], rotation: Rotation | None

@@ -1,12 +1,12 @@
 """What an architecture's table holds, and the rows that all of them share."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..metadata import Metadata
+from ..keys import Row, SettingTensor, Source
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -42,23 +42,52 @@ FUSED_QKV = {
 }
 
 
+class Change(NamedTuple):
+    """Arithmetic on a float32 vector: from the file's values to transformers', and back."""
+
+    read: Callable[[Tensor], Tensor]
+    write: Callable[[Tensor], Tensor]
+
+
+PLUS_ONE = Change(lambda stored: stored - 1, lambda held: held + 1)
+
+# From a parameter to the views of it that are tensors of the file, by the names they stand under.
+Views = Callable[[Tensor], dict[str, Tensor]]
+
+
+def without_channel_axis(weight: Tensor) -> dict[str, Tensor]:
+    """Of a depthwise convolution."""
+    return {"weight": weight[:, 0]}
+
+
 @dataclass(frozen=True)
 class Architecture:
-    """Tensors are named without their `blk.N.`. A `config` is transformers'."""
+    """What `load_gguf` reads from left to right, and `save_gguf` from right to left.
 
+    Tensors are named without their `blk.N.`, and a layer's parameters without its path.
+    A `config` is transformers'.
+    """
+
+    name: str  # `general.architecture`
     model_type: str
-    # From the metadata, the number of layers and the tensors' full names to the config's arguments.
-    settings: Callable[[Metadata, int, Collection[str]], dict[str, Any]]
-    # The tensor for each parameter of a layer.
+    keys: tuple[Row, ...]
+    # Of the tables with one name, a file gets the first that applies.
+    applies: Callable[[Source], bool] = lambda file: True
+    auto_class: str = "AutoModelForCausalLM"
+    layers: str = "model.layers"
+    # The tensor for each parameter.
+    outer_names: Mapping[str, str] = field(default_factory=lambda: OUTER_NAMES)
     layer_names: Mapping[str, str] = field(default_factory=lambda: LAYER_NAMES)
-    # Tensors that a file may have in place of others, whose rows they hold in turn.
+    # Parameters of a layer that the file has in another shape, or in pieces.
+    views: Mapping[str, Views] = field(default_factory=dict)
+    # Tensors that a file may have in place of others, whose rows they hold in turn. Never written.
     merged: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: FUSED_QKV)
     # From the config to the file's row for each of transformers' rows.
     row_orders: Mapping[str, Callable[[Any], Tensor]] = field(default_factory=dict)
-    # Undoes the converter's arithmetic on a float32 vector.
-    value_fixes: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    value_changes: Mapping[str, Change] = field(default_factory=dict)
     # Matrices whose columns are tiled value heads; from the config to the key and value heads.
     tiled_inputs: Mapping[str, Callable[[Any], tuple[int, int]]] = field(default_factory=dict)
+    setting_tensors: Mapping[str, SettingTensor] = field(default_factory=dict)
     skipped_prefixes: tuple[str, ...] = ()  # of tensors that are no part of the text model
     has_optional_biases: bool = False  # an absent one is zero
-    rope_factors: str | None = None  # a tensor that divides the rotary frequencies
+    unused_fields: tuple[str, ...] = ()  # of the config: no key holds them, and nothing reads them

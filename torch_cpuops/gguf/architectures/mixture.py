@@ -1,9 +1,9 @@
 """The keys and tensors that every mixture of experts has."""
 
-from typing import Any
+from torch import Tensor
 
-from ..metadata import Metadata
-from ..settings import MAX_WIDTH, refuse_unless_neutral
+from ..keys import Row, Settings, Source, integer, neutral
+from ..settings import MAX_WIDTH
 
 MAX_EXPERTS = 1 << 12  # The largest published models have 512.
 
@@ -24,21 +24,34 @@ _NEUTRAL_VALUES = {
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_shared_count": (0, 1),
+    "expert_shared_feed_forward_length": (0,),
     "leading_dense_block_count": (0,),
     "moe_every_n_layers": (0, 1),
 }
-_SIZES = ("count", "used_count", "feed_forward_length", "shared_feed_forward_length")
 
 
-def mixture_settings(metadata: Metadata, name: str) -> dict[str, Any]:
-    refuse_unless_neutral(metadata, name, _NEUTRAL_VALUES)
-    known = {f"{name}.{key}" for key in (*_NEUTRAL_VALUES, *(f"expert_{size}" for size in _SIZES))}
+def _halves(gate_up: Tensor) -> dict[str, Tensor]:
+    return dict(zip(("gate_proj", "up_proj"), gate_up.chunk(2, dim=1), strict=True))
+
+
+def _refuse_unknown(file: Source, settings: Settings) -> Settings:
+    known = {file.key(key) for key in (*_NEUTRAL_VALUES, *file.claimed)}
     for prefix in ("expert", "moe_", "swiglu_"):
-        metadata.refuse_unknown(f"{name}.{prefix}", known)
-    experts = metadata.integer(f"{name}.expert_count", 1, MAX_EXPERTS)
-    width = metadata.integer(f"{name}.expert_feed_forward_length", 1, MAX_WIDTH)
-    return {
-        "num_experts": experts,
-        "num_experts_per_tok": metadata.integer(f"{name}.expert_used_count", 1, experts),
-        "moe_intermediate_size": width,
-    }
+        file.metadata.refuse_unknown(file.key(prefix), known)
+    return {}
+
+
+def routing(count_field: str = "num_experts") -> tuple[Row, ...]:
+    def read_used(file: Source, settings: Settings) -> Settings:
+        return {"num_experts_per_tok": file.integer("expert_used_count", 1, settings[count_field])}
+
+    return (
+        neutral(_NEUTRAL_VALUES),
+        Row((), _refuse_unknown),
+        integer("expert_count", count_field, MAX_EXPERTS),
+        integer("expert_used_count", "num_experts_per_tok", MAX_EXPERTS)._replace(read=read_used),
+    )
+
+
+STACK_VIEWS = {"mlp.experts.gate_up_proj": _halves}
+MIXTURE = (*routing(), integer("expert_feed_forward_length", "moe_intermediate_size", MAX_WIDTH))

@@ -1,9 +1,6 @@
 """Qwen3, whose tensors are only renamed."""
 
-from ..settings import transformer_settings
+from ..settings import DECODER
 from .common import Architecture
 
-ARCHITECTURE = Architecture(
-    model_type="qwen3",
-    settings=lambda metadata, layers, tensors: transformer_settings(metadata, "qwen3"),
-)
+ARCHITECTURE = Architecture(name="qwen3", model_type="qwen3", keys=DECODER)

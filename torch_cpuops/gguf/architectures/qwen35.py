@@ -6,78 +6,71 @@ import torch
 from torch import Tensor
 
 from ...models import grouped_order
-from ..metadata import Metadata
-from ..rope import partial_rotary_parameters
+from ..keys import Row, Settings, Source, integer, neutral
+from ..rope import PARTIAL_ROTARY, ROPE
 from ..settings import (
+    DENSE_MLP,
+    HEAD_SIZE,
+    KV_HEADS_KEY,
+    LISTED_KV_HEADS,
     MAX_HEAD_SIZE,
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
-    MlpSettings,
-    check_divides,
-    dense_mlp_settings,
-    transformer_settings,
+    RMS_NORM,
+    SIZES,
 )
-from .common import FUSED_QKV, LAYER_NAMES, Architecture
+from .common import FUSED_QKV, LAYER_NAMES, PLUS_ONE, Architecture, Change, without_channel_axis
 
-_KV_HEADS = "attention.head_count_kv"
-
-
-def hybrid_settings(
-    metadata: Metadata, name: str, layers: int, mlp_settings: MlpSettings = dense_mlp_settings
-) -> dict[str, Any]:
-    ssm, kv_heads = f"{name}.ssm", f"{name}.{_KV_HEADS}"
-    if not metadata.flag(f"{ssm}.v_head_reordered", default=True):
-        raise ValueError(f"key '{ssm}.v_head_reordered' is false, which is not supported")
-    recurrent = _recurrent_layers(metadata, name, layers)
-    if isinstance(metadata.get(kv_heads), list):
-        metadata = Metadata(metadata | {kv_heads: _listed_kv_heads(metadata, kv_heads, recurrent)})
-    settings = transformer_settings(
-        metadata, name, has_partial_rotary=True, mlp_settings=mlp_settings
-    )
-    settings["rope_parameters"] |= {
-        **partial_rotary_parameters(metadata, name, settings["head_dim"]),
-        "mrope_section": _mrope_sections(metadata, name),
-        "mrope_interleaved": True,
-    }
-    key_heads = metadata.integer(f"{ssm}.group_count", 1, MAX_HEADS)
-    value_heads = metadata.integer(f"{ssm}.time_step_rank", 1, MAX_HEADS)
-    value_width = metadata.integer(f"{ssm}.inner_size", 1, MAX_WIDTH)
-    check_divides(f"{ssm}.group_count", key_heads, f"{ssm}.time_step_rank", value_heads)
-    check_divides(f"{ssm}.time_step_rank", value_heads, f"{ssm}.inner_size", value_width)
-    return settings | {
-        "linear_num_key_heads": key_heads,
-        "linear_num_value_heads": value_heads,
-        "linear_key_head_dim": metadata.integer(f"{ssm}.state_size", 1, MAX_HEAD_SIZE),
-        "linear_value_head_dim": value_width // value_heads,
-        "linear_conv_kernel_dim": metadata.integer(f"{ssm}.conv_kernel", 1, MAX_HEAD_SIZE),
-        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
-    }
+_RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+_KEY_HEADS, _VALUE_HEADS, _VALUE_WIDTH = "ssm.group_count", "ssm.time_step_rank", "ssm.inner_size"
+_SECTIONS = "rope.dimension_sections"
 
 
-def _recurrent_layers(metadata: Metadata, name: str, layers: int) -> list[bool]:
-    if (key := f"{name}.attention.recurrent_layers") in metadata:
-        return [bool(flag) for flag in metadata.per_layer(key, layers)]
-    if isinstance(metadata.get(key := f"{name}.{_KV_HEADS}"), list):
-        return [heads == 0 for heads in metadata.per_layer(key, layers)]
-    interval = metadata.integer(f"{name}.full_attention_interval", 1, MAX_LAYERS, default=4)
+def _read_layer_types(file: Source, settings: Settings) -> Settings:
+    layers = settings["num_hidden_layers"]
+    if file.get(_RECURRENT) is not None:
+        recurrent = [bool(flag) for flag in file.per_layer(_RECURRENT, layers)]
+    elif isinstance(file.get(KV_HEADS_KEY), list):
+        recurrent = [heads == 0 for heads in file.per_layer(KV_HEADS_KEY, layers)]
+    else:
+        recurrent = _all_but_each(file.integer(_INTERVAL, 1, MAX_LAYERS, default=4), layers)
+    return {"layer_types": ["linear_attention" if each else "full_attention" for each in recurrent]}
+
+
+def _write_layer_types(config: Any) -> dict[str, Any]:
+    recurrent = [kind == "linear_attention" for kind in config.layer_types]
+    interval = [*recurrent, False].index(False) + 1
+    is_regular = recurrent == _all_but_each(interval, len(recurrent))
+    return {_INTERVAL: interval} if is_regular else {_RECURRENT: recurrent}
+
+
+def _all_but_each(interval: int, layers: int) -> list[bool]:
     return [(layer + 1) % interval != 0 for layer in range(layers)]
 
 
-def _listed_kv_heads(metadata: Metadata, key: str, recurrent: list[bool]) -> int:
-    listed = metadata.per_layer(key, len(recurrent))
-    counts = {heads for heads, skip in zip(listed, recurrent, strict=True) if not skip}
-    if len(counts) > 1:
-        raise ValueError(f"key '{key}' differs between attention layers; expected one count")
-    return max(counts, default=1)
-
-
-def _mrope_sections(metadata: Metadata, name: str) -> list[int]:
-    key = f"{name}.rope.dimension_sections"
-    sections = [section for section in metadata.array(key, int) if section]
+def _read_sections(file: Source, settings: Settings) -> Settings:
+    key = file.key(_SECTIONS)
+    sections = [section for section in file.metadata.array(key, int) if section]
     if len(sections) != 3 or not all(0 < section <= MAX_HEAD_SIZE for section in sections):
         raise ValueError(f"key '{key}' must hold three sections of 1 to {MAX_HEAD_SIZE}")
-    return sections
+    mrope = {"mrope_section": sections, "mrope_interleaved": True}
+    return {"rope_parameters": settings["rope_parameters"] | mrope}
+
+
+def _write_sections(config: Any) -> dict[str, Any]:
+    return {_SECTIONS: [*config.rope_parameters.get("mrope_section", (11, 11, 10)), 0]}
+
+
+def _read_value_size(file: Source, settings: Settings) -> Settings:
+    heads, width = settings["linear_num_value_heads"], file.integer(_VALUE_WIDTH, 1, MAX_WIDTH)
+    file.check_divides(_KEY_HEADS, settings["linear_num_key_heads"], _VALUE_HEADS, heads)
+    file.check_divides(_VALUE_HEADS, heads, _VALUE_WIDTH, width)
+    return {"linear_value_head_dim": width // heads}
+
+
+def _write_value_size(config: Any) -> dict[str, Any]:
+    return {_VALUE_WIDTH: config.linear_num_value_heads * config.linear_value_head_dim}
 
 
 def _heads(config: Any) -> tuple[int, int]:
@@ -105,9 +98,23 @@ def _log_decay(values: Tensor) -> Tensor:
 
 _ZERO_CENTERED_NORMS = ("output", "attn", "post_attention", "attn_q", "attn_k")
 
+HYBRID = (
+    *SIZES,
+    Row((_RECURRENT, _INTERVAL), _read_layer_types, _write_layer_types),
+    *(LISTED_KV_HEADS, HEAD_SIZE, RMS_NORM, ROPE, PARTIAL_ROTARY),
+    Row((_SECTIONS,), _read_sections, _write_sections),
+    neutral({"ssm.v_head_reordered": (True,)}),
+    integer(_KEY_HEADS, "linear_num_key_heads", MAX_HEADS),
+    integer(_VALUE_HEADS, "linear_num_value_heads", MAX_HEADS),
+    integer("ssm.state_size", "linear_key_head_dim", MAX_HEAD_SIZE),
+    Row((_VALUE_WIDTH,), _read_value_size, _write_value_size),
+    integer("ssm.conv_kernel", "linear_conv_kernel_dim", MAX_HEAD_SIZE),
+)
+
 ARCHITECTURE = Architecture(
+    name="qwen35",
     model_type="qwen3_5_text",
-    settings=lambda metadata, layers, tensors: hybrid_settings(metadata, "qwen35", layers),
+    keys=(*HYBRID, DENSE_MLP),
     layer_names={
         **LAYER_NAMES,
         "post_attention_layernorm.weight": "post_attention_norm.weight",
@@ -121,6 +128,7 @@ ARCHITECTURE = Architecture(
         "linear_attn.norm.weight": "ssm_norm.weight",
         "linear_attn.out_proj.weight": "ssm_out.weight",
     },
+    views={"linear_attn.conv1d.weight": without_channel_axis},
     merged={
         **FUSED_QKV,
         "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
@@ -136,9 +144,9 @@ ARCHITECTURE = Architecture(
         "ssm_dt.bias": _head_order,
         "ssm_a": _head_order,
     },
-    value_fixes={
-        **{f"{name}_norm.weight": lambda values: values - 1 for name in _ZERO_CENTERED_NORMS},
-        "ssm_a": _log_decay,
+    value_changes={
+        **{f"{name}_norm.weight": PLUS_ONE for name in _ZERO_CENTERED_NORMS},
+        "ssm_a": Change(_log_decay, lambda logs: -logs.exp()),
     },
     tiled_inputs={"ssm_out.weight": _heads},
     skipped_prefixes=("v.", "mtp."),

@@ -1,25 +1,21 @@
 """Qwen3.5 with routed experts, and one gated expert that all tokens share, in place of each MLP."""
 
 from dataclasses import replace
-from typing import Any
 
-from ..metadata import Metadata
-from ..settings import MAX_WIDTH, refuse_unless_neutral
+from ..keys import integer, neutral
+from ..settings import MAX_WIDTH
 from . import qwen35
-from .mixture import MERGED_STACKS, MIXTURE_NAMES, mixture_settings
-
-
-def _mlp_settings(metadata: Metadata, name: str) -> dict[str, Any]:
-    refuse_unless_neutral(metadata, name, {"norm_top_k_prob": (True,)})  # Ollama's
-    width = metadata.integer(f"{name}.expert_shared_feed_forward_length", 1, MAX_WIDTH)
-    return mixture_settings(metadata, name) | {"shared_expert_intermediate_size": width}
-
+from .mixture import MERGED_STACKS, MIXTURE, MIXTURE_NAMES, STACK_VIEWS
 
 ARCHITECTURE = replace(
     qwen35.ARCHITECTURE,
+    name="qwen35moe",
     model_type="qwen3_5_moe_text",
-    settings=lambda metadata, layers, tensors: qwen35.hybrid_settings(
-        metadata, "qwen35moe", layers, _mlp_settings
+    keys=(
+        *qwen35.HYBRID,
+        *MIXTURE,
+        neutral({"norm_top_k_prob": (True,)}),  # Ollama's
+        integer("expert_shared_feed_forward_length", "shared_expert_intermediate_size", MAX_WIDTH),
     ),
     layer_names={
         **qwen35.ARCHITECTURE.layer_names,
@@ -29,5 +25,6 @@ ARCHITECTURE = replace(
         "mlp.shared_expert.down_proj.weight": "ffn_down_shexp.weight",
         "mlp.shared_expert_gate.weight": "ffn_gate_inp_shexp.weight",
     },
+    views={**qwen35.ARCHITECTURE.views, **STACK_VIEWS},
     merged={**qwen35.ARCHITECTURE.merged, **MERGED_STACKS},
 )

@@ -1,26 +1,19 @@
 """Qwen3 with routed experts in place of each MLP."""
 
-from collections.abc import Collection
-from typing import Any
-
-from ..metadata import Metadata
-from ..settings import refuse_unless_neutral, transformer_settings
+from ..keys import flag, neutral
+from ..settings import ATTENTION
 from .common import FUSED_QKV, LAYER_NAMES, Architecture
-from .mixture import MERGED_STACKS, MIXTURE_NAMES, mixture_settings
+from .mixture import MERGED_STACKS, MIXTURE, MIXTURE_NAMES, STACK_VIEWS
 
-_NO_SHARED_EXPERT = {"expert_shared_count": (0,), "expert_shared_feed_forward_length": (0,)}
-
-
-def _settings(metadata: Metadata, layers: int, tensors: Collection[str]) -> dict[str, Any]:
-    refuse_unless_neutral(metadata, "qwen3moe", _NO_SHARED_EXPERT)
-    settings = transformer_settings(metadata, "qwen3moe", mlp_settings=mixture_settings)
-    renormalizes = metadata.flag("qwen3moe.norm_top_k_prob", default=True)  # Ollama's
-    return settings | {"norm_topk_prob": renormalizes}
-
+# Ollama's key. llama.cpp ignores it and always renormalizes, so it is never written.
+_RENORMALIZES = flag("norm_top_k_prob", "norm_topk_prob", True)._replace(write=lambda config: {})
 
 ARCHITECTURE = Architecture(
+    name="qwen3moe",
     model_type="qwen3_moe",
-    settings=_settings,
+    keys=(*ATTENTION, neutral({"expert_shared_count": (0,)}), *MIXTURE, _RENORMALIZES),
     layer_names={**LAYER_NAMES, **MIXTURE_NAMES},
+    views=STACK_VIEWS,
     merged={**FUSED_QKV, **MERGED_STACKS},
+    unused_fields=("intermediate_size",),
 )
