@@ -67,7 +67,6 @@ def test_any_other_factors(path, llama, linear_factor):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("expert_count", 8),
         ("attention.sliding_window", 512),
         ("attention.causal", False),
         ("attention.head_count_kv", [2, 0]),

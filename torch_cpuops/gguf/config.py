@@ -38,9 +38,8 @@ def read_configuration(metadata: Metadata, shapes: Shapes) -> Configuration:
     for row in architecture.keys:
         settings |= row.read(file, settings)
     prediction_prefixes = tuple(f"blk.{layer}." for layer in range(layers, blocks))
-    return Configuration(
-        architecture, settings, prediction_prefixes + architecture.skipped_prefixes
-    )
+    unused = architecture.skipped_prefixes + architecture.unused_tensors(settings)
+    return Configuration(architecture, settings, prediction_prefixes + unused)
 
 
 def configuration_metadata(architecture: Architecture, config: Any) -> Metadata:

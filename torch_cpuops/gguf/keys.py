@@ -40,6 +40,13 @@ class Source:
     def per_layer(self, suffix: str, layers: int) -> list[int]:
         return self.metadata.per_layer(self.key(suffix), layers)
 
+    def each_layer(self, suffix: str, layers: int, high: int) -> list[int]:
+        """Positive integers, from a key that has one for each layer, or one for all."""
+        if not isinstance(self.get(suffix), list):
+            return layers * [self.integer(suffix, 1, high)]
+        key, values = self.key(suffix), self.per_layer(suffix, layers)
+        return [Metadata({key: value}).integer(key, 1, high) for value in values]
+
     def check_divides(self, divisor_suffix: str, divisor: int, suffix: str, value: int) -> None:
         if value % divisor:
             raise ValueError(

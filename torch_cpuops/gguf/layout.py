@@ -18,6 +18,7 @@ class StoredTensor:
     type: TensorType | None  # None if unsupported
     part: int = 0  # of a split file
     gap: int = 0  # bytes between the experts of a stack that is half of a merged one
+    scales: tuple[float, ...] = ()  # what its values are multiplied by: one, or each expert's
 
 
 @dataclass(frozen=True)

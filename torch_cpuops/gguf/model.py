@@ -19,7 +19,8 @@ from .packing import choose_packed
 from .parts import Part, read_parts
 from .reader import Read, Weights, read_tensor
 from .sampling_keys import generation_settings
-from .stacks import is_stack, stacks_by_module
+from .scales import fold_scales
+from .stacks import is_of_experts, stacks_by_module
 from .vocabulary import build_tokenizer
 from .weights import WeightInstaller
 
@@ -97,7 +98,7 @@ class ModelFile:
                     values = read(stored.pop(name), False, torch.float32).data
                     settings = row.read(settings, name, values)
             model = _empty_model(description, settings, dtype)
-            tensors = match_tensors(model, architecture, stored)
+            tensors = match_tensors(model, architecture, fold_scales(read, stored, architecture))
             packed_names = choose_packed(model, tensors, packed, dtype)
             if check_memory:
                 check_fits(tensors, packed_names, dtype)
@@ -153,7 +154,7 @@ def _read_weights(
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     # A tensor exists twice while it is packed, so the largest go first, when memory is emptiest.
-    whole = [(name, tensor) for name, tensor in tensors.items() if not is_stack(name)]
+    whole = [(name, tensor) for name, tensor in tensors.items() if not is_of_experts(name)]
     largest_first = sorted(whole, key=lambda item: -item[1].nbytes)
     total = sum(tensor.nbytes for tensor in tensors.values())
     with tqdm(
@@ -164,7 +165,7 @@ def _read_weights(
             installer.install(name, tensor.name, read(tensor, name in packed_names, dtype))
             bar.update(tensor.nbytes)
         for path, names in stacks_by_module(tensors).items():
-            stacks = [tensors[name] for name in names]
-            installer.install_experts(path, read, stacks, packed_names.issuperset(names))
-            bar.update(sum(stack.nbytes for stack in stacks))
+            own = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{path}.")}
+            installer.install_experts(path, read, own, packed_names.issuperset(names))
+            bar.update(sum(tensor.nbytes for tensor in own.values()))
     installer.zero_absent_biases()

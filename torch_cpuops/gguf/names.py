@@ -23,7 +23,7 @@ def match_tensors(
     A parameter with views in the table counts as those.
     """
     parameter_names, shapes = {}, {}
-    for whole_name, parameter in model.named_parameters():
+    for whole_name, parameter in stored_values(model).items():
         for parameter_name, view in stored_views(whole_name, parameter, architecture):
             name = "".join(gguf_name(parameter_name, architecture))
             parameter_names[name], shapes[name] = parameter_name, tuple(view.shape)
@@ -46,6 +46,12 @@ def match_tensors(
     if unmatched:
         raise ValueError(f"tensor {quoted(next(iter(unmatched)))} has no place in this model")
     return matched
+
+
+def stored_values(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters, and the buffers that are learnt as well, such as Gemma 4's `layer_scalar`."""
+    buffers = {name: x for name, x in model.named_buffers() if name.endswith(".layer_scalar")}
+    return dict(model.named_parameters()) | buffers
 
 
 def gguf_name(parameter_name: str, architecture: Architecture) -> tuple[str, str]:

@@ -72,7 +72,7 @@ def read_tensor(
         else:
             result, filled = _empty(count, format, dtype), 0
             for chunk in _chunks(stream, tensor, tensor_type):
-                decoded = _decode(chunk, tensor_type, format).flatten()
+                decoded = _decode(chunk, tensor_type, format, *tensor.scales).flatten()
                 result[filled : filled + len(decoded)] = decoded
                 filled += len(decoded)
     except ValueError as error:
@@ -116,8 +116,10 @@ def _chunks(
         yield _read_into(stream, window).view(-1, tensor_type.block_bytes)
 
 
-def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None) -> Tensor:
+def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None, scale: float = 1) -> Tensor:
     decoded = tensor_type.decode(chunk)
+    if scale != 1:
+        decoded = decoded.float() * scale
     found = None if tensor_type.is_fallback else tensor_type.format
     _check_finite(decoded, found)
     if found and not wanted:

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .keys import Row, Settings, SettingTensor, Source
-from .metadata import MAX_INT32, Metadata
+from .keys import Row, Settings, SettingTensor, Source, neutral
+from .metadata import MAX_INT32
 
 _BASE, _SIZE, _SCALING = "rope.freq_base", "rope.dimension_count", "rope.scaling."
+ORIGINAL_CONTEXT, ATTENTION_FACTOR = _SCALING + "original_context_length", _SCALING + "attn_factor"
 _SCALING_KEYS = (
-    *("type", "factor", "original_context_length", "finetuned"),
-    *("yarn_beta_fast", "yarn_beta_slow"),
+    *("type", "factor", "original_context_length", "finetuned", "attn_factor"),
+    *("yarn_beta_fast", "yarn_beta_slow", "yarn_truncate"),
+    # The converter writes this for two settings that mean different things. llama.cpp ignores it.
+    "yarn_attn_factor",
 )
 # What Llama 3.1 to 3.3 have, beside a `factor` of their own.
 _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
@@ -23,14 +26,17 @@ def head_size(config: Any) -> int:
 
 
 def _read_rope(file: Source, settings: Settings) -> Settings:
-    scaling = _scaling(file.metadata, file.key(_SCALING), settings["max_position_embeddings"])
+    scaling = _scaling(file, settings["max_position_embeddings"])
     theta = file.number(_BASE, above=1, default=10000.0)
     return {"rope_parameters": scaling | {"rope_theta": theta}}
 
 
 def _write_rope(config: Any) -> dict[str, Any]:
-    parameters, context = config.rope_parameters, config.max_position_embeddings
-    scaling = {}
+    return rope_keys(config.rope_parameters, config.max_position_embeddings)
+
+
+def rope_keys(parameters: dict[str, Any], context: int) -> dict[str, Any]:
+    scaling: dict[str, Any] = {}
     if (kind := parameters["rope_type"]) in ("linear", "yarn"):
         original = parameters.get("original_max_position_embeddings", context)
         scaling = {"type": kind, "factor": float(parameters["factor"] or context / original)}
@@ -38,6 +44,10 @@ def _write_rope(config: Any) -> dict[str, Any]:
         scaling["original_context_length"] = original
         betas = (name for name in ("beta_fast", "beta_slow") if parameters.get(name))
         scaling |= {f"yarn_{name}": float(parameters[name]) for name in betas}
+        if (magnitude := parameters.get("attention_factor")) is not None:
+            scaling["attn_factor"] = magnitude / _yarn_magnitude(scaling["factor"])
+        if not parameters.get("truncate", True):
+            scaling["yarn_truncate"] = False
     return {_BASE: float(parameters["rope_theta"])} | {_SCALING + k: v for k, v in scaling.items()}
 
 
@@ -70,8 +80,7 @@ def _with_factors(settings: Settings, name: str, factors: Tensor) -> Settings:
     """`settings`, with each rotary frequency divided by its entry in the tensor `name`."""
     parameters, context = settings["rope_parameters"], settings["max_position_embeddings"]
     pairs, theta = settings["head_dim"] // 2, parameters["rope_theta"]
-    if factors.shape != (pairs,) or factors.min() <= 0:
-        raise ValueError(f"tensor '{name}' must hold {pairs} positive factors")
+    checked_factors(name, factors, pairs)
     if parameters["rope_type"] == "yarn":
         raise ValueError(f"tensor '{name}' is not supported together with YaRN scaling")
     factors = factors.double() * parameters.get("factor", 1.0)
@@ -125,21 +134,40 @@ def _llama3_factors(
     return 1 / (kept + (1 - kept) / largest)
 
 
-def _scaling(metadata: Metadata, prefix: str, context: int) -> dict[str, Any]:
-    neutral = ["attn_factor"] if metadata.get(prefix + "attn_factor", 1) == 1 else []
-    metadata.refuse_unknown(prefix, {prefix + key for key in (*_SCALING_KEYS, *neutral)})
-    kind = metadata.choice(prefix + "type", ("none", "linear", "yarn"), default="linear")
-    if kind == "none" or metadata.get(prefix + "factor", 0) in (0, 1):  # 0 stands for "unset".
-        return {"rope_type": "default"}
-    parameters = {"rope_type": kind, "factor": metadata.number(prefix + "factor", above=1)}
-    if kind == "yarn":
-        original = metadata.integer(prefix + "original_context_length", 1, MAX_INT32, context)
-        parameters |= {
-            "original_max_position_embeddings": original,
-            "beta_fast": metadata.number(prefix + "yarn_beta_fast", above=1e-6, default=32.0),
-            "beta_slow": metadata.number(prefix + "yarn_beta_slow", above=1e-6, default=1.0),
-        }
+def _scaling(file: Source, context: int) -> dict[str, Any]:
+    known = (*(_SCALING + key for key in _SCALING_KEYS), *file.claimed)
+    file.metadata.refuse_unknown(file.key(_SCALING), {file.key(key) for key in known})
+    kind = file.metadata.choice(file.key(_SCALING + "type"), ("none", "linear", "yarn"), "linear")
+    parameters: dict[str, Any] = {"rope_type": "default"}
+    if kind != "none" and file.get(_SCALING + "factor", 0) not in (0, 1):  # 0 stands for "unset".
+        parameters = {"rope_type": kind, "factor": file.number(_SCALING + "factor", above=1)}
+    if parameters["rope_type"] == "yarn":
+        return parameters | _yarn(file, parameters["factor"], context)
+    neutral({ATTENTION_FACTOR: (1,)}).read(file, {})
     return parameters
+
+
+def _yarn(file: Source, factor: float, context: int) -> dict[str, Any]:
+    parameters = {
+        "original_max_position_embeddings": file.integer(ORIGINAL_CONTEXT, 1, MAX_INT32, context),
+        "beta_fast": file.number(_SCALING + "yarn_beta_fast", above=1e-6, default=32.0),
+        "beta_slow": file.number(_SCALING + "yarn_beta_slow", above=1e-6, default=1.0),
+    }
+    if (gain := file.number(ATTENTION_FACTOR, above=0, default=1.0)) != 1:
+        parameters["attention_factor"] = gain * _yarn_magnitude(factor)
+    if not file.flag(_SCALING + "yarn_truncate", default=True):
+        parameters["truncate"] = False
+    return parameters
+
+
+def _yarn_magnitude(factor: float) -> float:
+    return 1 + 0.1 * math.log(factor)
+
+
+def checked_factors(name: str, factors: Tensor, pairs: int) -> Tensor:
+    if factors.shape != (pairs,) or factors.min() <= 0:
+        raise ValueError(f"tensor '{name}' must hold {pairs} positive factors")
+    return factors
 
 
 ROPE = Row((_BASE,), _read_rope, _write_rope)

@@ -13,7 +13,7 @@ MAX_HEAD_SIZE = 1 << 12
 
 HEADS_KEY, KV_HEADS_KEY = "attention.head_count", "attention.head_count_kv"
 _KEY_SIZE, _VALUE_SIZE = "attention.key_length", "attention.value_length"
-_WINDOW = "attention.sliding_window"
+WINDOW_KEY = "attention.sliding_window"
 
 # Keys for arithmetic that needs a row of its own, and the values that ask for none. 0 is "unset".
 _NEUTRAL_VALUES = {
@@ -49,10 +49,10 @@ def _refuse_pooling(file: Source, settings: Settings) -> Settings:
 
 
 def _refuse_window(file: Source, settings: Settings) -> Settings:
-    window = 0 if _WINDOW in file.claimed else file.integer(_WINDOW, 0, MAX_INT32, default=0)
+    window = 0 if WINDOW_KEY in file.claimed else file.integer(WINDOW_KEY, 0, MAX_INT32, default=0)
     if 0 < window < settings["max_position_embeddings"]:
         raise ValueError(
-            f"key '{file.key(_WINDOW)}' is {window}: "
+            f"key '{file.key(WINDOW_KEY)}' is {window}: "
             "a window shorter than the context is not supported"
         )
     return {}
@@ -66,7 +66,8 @@ def _read_kv_heads(file: Source, settings: Settings) -> Settings:
 def _read_listed_kv_heads(file: Source, settings: Settings) -> Settings:
     if not isinstance(file.get(KV_HEADS_KEY), list):
         return _read_kv_heads(file, settings)
-    kinds, key = settings["layer_types"], file.key(KV_HEADS_KEY)
+    kinds = settings.get("layer_types", settings["num_hidden_layers"] * ["full_attention"])
+    key = file.key(KV_HEADS_KEY)
     listed = zip(file.per_layer(KV_HEADS_KEY, len(kinds)), kinds, strict=True)
     counts = {heads for heads, kind in listed if kind == "full_attention"}
     if len(counts) > 1:
@@ -99,7 +100,7 @@ SIZES = (
 KV_HEADS = Row(
     (KV_HEADS_KEY,), _read_kv_heads, lambda config: {KV_HEADS_KEY: config.num_key_value_heads}
 )
-# The key may have a count for each layer. This comes after a row that gives `layer_types`.
+# The key may have a count for each layer. This comes after any row that gives `layer_types`.
 LISTED_KV_HEADS = KV_HEADS._replace(read=_read_listed_kv_heads)
 HEAD_SIZE = Row(
     (_KEY_SIZE, _VALUE_SIZE),

@@ -9,6 +9,7 @@ from .._core.text import quoted
 from ..models import TileValueHeads, grouped_order, tiled_linear
 from ..packed import (
     TERNARY,
+    EmbeddingKind,
     PackedEmbedding,
     PackedLinear,
     Rotation,
@@ -24,7 +25,7 @@ from .layout import StoredTensor
 from .names import gguf_name, stored_views
 from .packing import is_matrix
 from .reader import Read, Weights
-from .stacks import fill_dense_experts, read_packed_experts, stacks_by_module
+from .stacks import fill_dense_experts, read_packed_experts
 
 
 class WeightInstaller:
@@ -71,6 +72,8 @@ class WeightInstaller:
 
         if weights.format:
             module = self._packed_layer(module, weights.data, weights.format, rotation)
+        elif not isinstance(getattr(module, attribute), nn.Parameter):
+            setattr(module, attribute, weights.data.to(self._dtype))
         else:
             setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
         put_layer(self._model, path, tiled_linear(tiling, module) if tiling else module)
@@ -78,28 +81,25 @@ class WeightInstaller:
             self._tie_head(module)
 
     def install_experts(
-        self, path: str, read: Read, stacks: list[StoredTensor], is_packed: bool
+        self, path: str, read: Read, tensors: dict[str, StoredTensor], is_packed: bool
     ) -> None:
+        """`tensors` are those of the module at `path`, by parameter name."""
         if is_packed:
-            experts = read_packed_experts(read, stacks, self._activations)
-            put_layer(self._model, path, experts.to(self._dtype))
-        else:
-            fill_dense_experts(read, stacks, self._dense_views(path), self._dtype)
+            own = {name.removeprefix(f"{path}."): tensor for name, tensor in tensors.items()}
+            options = {"activations": self._activations, **self._architecture.expert_curve}
+            put_layer(self._model, path, read_packed_experts(read, own, self._dtype, **options))
+            return
+        module = self._model.get_submodule(path)
+        for name, empty in list(module.named_parameters()):
+            values = torch.empty(empty.shape, dtype=self._dtype)
+            module.register_parameter(name, nn.Parameter(values))
+            for view_name, view in stored_views(f"{path}.{name}", values, self._architecture):
+                fill_dense_experts(read, tensors[view_name], view)
 
     def zero_absent_biases(self) -> None:
         for module in self._model.modules():
-            if (bias := getattr(module, "bias", None)) is not None and bias.is_meta:
+            if isinstance(bias := getattr(module, "bias", None), Tensor) and bias.is_meta:
                 module.bias = nn.Parameter(torch.zeros(bias.shape, dtype=self._dtype))
-
-    def _dense_views(self, path: str) -> list[Tensor]:
-        """Makes room for dense experts, and gives their gate, up and down as the file has them."""
-        module = self._model.get_submodule(path)
-        views: dict[str, Tensor] = {}
-        for name in ("gate_up_proj", "down_proj"):
-            values = torch.empty(module.get_parameter(name).shape, dtype=self._dtype)
-            module.register_parameter(name, nn.Parameter(values))
-            views.update(stored_views(f"{path}.{name}", values, self._architecture))
-        return [views[name] for name in stacks_by_module(views)[path]]
 
     def _restore_columns(
         self, weights: Weights, columns: int, heads: tuple[int, int], rotation: Rotation | None
@@ -120,7 +120,10 @@ class WeightInstaller:
         linear, embedding = _layer_classes(format)
         matrix = pack(blocks, format)
         if isinstance(dense, nn.Embedding):
-            return embedding.from_matrix(matrix, self._dtype, rotation=rotation)
+            table = embedding.from_matrix(matrix, self._dtype, rotation=rotation)
+            if type(dense) is nn.Embedding:
+                return table
+            return EmbeddingKind().build(dense, {"weight": table.weight})  # keeps its own forward
         layer = linear.from_matrix(
             matrix, activations=self._activations, rotation=rotation, dtype=self._dtype
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..keys import Row, SettingTensor, Source
+from ..keys import Row, Settings, SettingTensor, Source
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -89,5 +89,8 @@ class Architecture:
     tiled_inputs: Mapping[str, Callable[[Any], tuple[int, int]]] = field(default_factory=dict)
     setting_tensors: Mapping[str, SettingTensor] = field(default_factory=dict)
     skipped_prefixes: tuple[str, ...] = ()  # of tensors that are no part of the text model
+    # From the settings to the prefixes of tensors that some files have, and no layer reads.
+    unused_tensors: Callable[[Settings], tuple[str, ...]] = lambda settings: ()
+    expert_curve: Mapping[str, Any] = field(default_factory=dict)  # as `PackedExperts` takes it
     has_optional_biases: bool = False  # an absent one is zero
     unused_fields: tuple[str, ...] = ()  # of the config: no key holds them, and nothing reads them

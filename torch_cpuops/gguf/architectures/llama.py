@@ -34,10 +34,12 @@ def _key_order(config: Any) -> Tensor:
     return _halves_apart(config.num_key_value_heads, head_size(config))
 
 
+BIASES = Row((), _read_biases)
+
 ARCHITECTURE = Architecture(
     name="llama",
     model_type="llama",
-    keys=(*DECODER, Row((), _read_biases)),
+    keys=(*DECODER, BIASES),
     row_orders={
         "attn_q.weight": _query_order,
         "attn_q.bias": _query_order,

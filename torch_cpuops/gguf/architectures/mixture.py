@@ -30,7 +30,7 @@ _NEUTRAL_VALUES = {
 }
 
 
-def _halves(gate_up: Tensor) -> dict[str, Tensor]:
+def halves(gate_up: Tensor) -> dict[str, Tensor]:
     return dict(zip(("gate_proj", "up_proj"), gate_up.chunk(2, dim=1), strict=True))
 
 
@@ -41,17 +41,20 @@ def _refuse_unknown(file: Source, settings: Settings) -> Settings:
     return {}
 
 
-def routing(count_field: str = "num_experts") -> tuple[Row, ...]:
+def routing(
+    count_field: str = "num_experts", used_field: str = "num_experts_per_tok"
+) -> tuple[Row, ...]:
     def read_used(file: Source, settings: Settings) -> Settings:
-        return {"num_experts_per_tok": file.integer("expert_used_count", 1, settings[count_field])}
+        return {used_field: file.integer("expert_used_count", 1, settings[count_field])}
 
     return (
         neutral(_NEUTRAL_VALUES),
         Row((), _refuse_unknown),
         integer("expert_count", count_field, MAX_EXPERTS),
-        integer("expert_used_count", "num_experts_per_tok", MAX_EXPERTS)._replace(read=read_used),
+        integer("expert_used_count", used_field, MAX_EXPERTS)._replace(read=read_used),
     )
 
 
-STACK_VIEWS = {"mlp.experts.gate_up_proj": _halves}
-MIXTURE = (*routing(), integer("expert_feed_forward_length", "moe_intermediate_size", MAX_WIDTH))
+STACK_VIEWS = {"mlp.experts.gate_up_proj": halves}
+EXPERT_WIDTH = integer("expert_feed_forward_length", "moe_intermediate_size", MAX_WIDTH)
+MIXTURE = (*routing(), EXPERT_WIDTH)
