@@ -178,7 +178,7 @@ def test_other_arithmetic_and_counts_are_refused(path, key, value):
         ("ffn_up_exps.weight", None, "is missing"),
         ("ffn_down_exps.weight", (EXPERTS, 2, 32), r"has shape \[5, 2, 32\].*\[5, 256, 512\]"),
         ("ffn_gate_up_exps.weight", (EXPERTS, 2, 32), "has no place"),  # beside gate and up
-        ("ffn_down_exps.scale", (EXPERTS,), "has no place"),
+        ("ffn_down_exps.scale", (EXPERTS,), "scales a Q8_0 matrix"),
         ("exp_probs_b.bias", (EXPERTS,), "has no place"),
     ],
 )
