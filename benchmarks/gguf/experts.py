@@ -22,13 +22,12 @@ from torch import Tensor
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import check_agreement, race_answers
-from torch_cpuops.transformers import describe_plan
 
 from ..measuring.answers import Tick, generate
 from ..measuring.llama_peer import open_llama_cpp
 from ..measuring.report import print_header, print_row
 from .files import moe_file
-from .model import report_load
+from .model import load_planned, report_load
 
 BATCHES = (1, 2, 4, 8, 16, 32, 128, 512)
 # Both sides round activations, each in its own way, and that changes a few choices of expert.
@@ -108,9 +107,7 @@ def race_table(
 
 
 def speed(path: Path, args: argparse.Namespace) -> None:
-    model = cpuops.load_gguf(path, packed=True)
-    if (plan := describe_plan(model)).left:
-        raise RuntimeError(f"this model would run slower than it should:\n{plan}")
+    model = load_planned(path)
     forwards, peer = {"torch-cpuops": partial(our_forward, model)}, None
     if not args.no_peer:
         most = max(BATCHES)

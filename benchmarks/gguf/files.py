@@ -7,15 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from . import random_blocks
+from .family_shapes import FAMILY_SHAPES
 from .random_model import BLOCK_TYPES, SHAPES, write_model
 
 REAL = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
-MODELS = [*SHAPES, *REAL]
+MODELS = [*SHAPES, *REAL, *FAMILY_SHAPES]
 QUANTIZED = ["Q8_0", "Q4_0", "Q4_K_M"]
-TYPES = [*BLOCK_TYPES, *QUANTIZED]
+TYPES = [*BLOCK_TYPES, *QUANTIZED, "MXFP4"]
 
 
 def file_of(folder: Path, model: str, kind: str) -> Path:
@@ -25,7 +26,7 @@ def file_of(folder: Path, model: str, kind: str) -> Path:
 
 def random_file(folder: Path, model: str, kind: str) -> Path:
     """As `file_of`, but always of random weights, so that it needs no llama.cpp and no download."""
-    if kind not in QUANTIZED:
+    if kind not in QUANTIZED or model in FAMILY_SHAPES:
         return file_of(folder, model, kind)
     write = random_blocks.write_llama if model in REAL else random_blocks.write_qwen
     return kept(folder / f"random-{model}-{kind}.gguf", partial(write, name=model, recipe=kind))
@@ -45,7 +46,14 @@ def kept(path: Path, write: Callable[[Path], None]) -> Path:
 
 
 def _write(path: Path, model: str, kind: str) -> None:
-    if kind in QUANTIZED:
+    if model in FAMILY_SHAPES:
+        own_kind, write = FAMILY_SHAPES[model]
+        if kind != own_kind:
+            raise ValueError(f"{model} is only written as {own_kind}")
+        write(path)
+    elif kind == "MXFP4":
+        raise ValueError(f"{model} is not written as {kind}")
+    elif kind in QUANTIZED:
         _quantize(file_of(path.parent, model, "source"), path, kind)
     elif model in REAL:
         from .convert_llama import convert

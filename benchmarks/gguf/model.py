@@ -4,6 +4,7 @@
     python -m benchmarks gguf [speed] [load] [quality] [--model NAME] [--type TYPE ...]
 
 The models 2B and 27B have random weights: Bonsai-2's shape in a ternary type, else Qwen3.5's.
+So have Gemma-3-1B, in Q4_0, and four layers of gpt-oss-20b, in MXFP4.
 `load` reads /proc, so it needs Linux.
 """
 
@@ -16,17 +17,20 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import race_answers
+from torch_cpuops.transformers import describe_plan
 
 from ..measuring.answers import answer, tokens
 from ..measuring.llama_peer import llama_cpp, open_llama_cpp
 from .files import MODELS, QUANTIZED, REAL, TYPES, file_of
 from .quality import compare_quality
+from .random_model import BLOCK_TYPES
 
 PROMPT = tokens(256)
 DECODE_STEPS = 32
@@ -34,11 +38,18 @@ DECODE_STEPS = 32
 Files = Callable[[str], Path]
 
 
+def load_planned(path: Path) -> Any:
+    model = cpuops.load_gguf(path, packed=True)
+    if (plan := describe_plan(model)).left:
+        raise RuntimeError(f"this model would run slower than it should:\n{plan}")
+    return model
+
+
 def speed(files: Files, kind: str, args: argparse.Namespace) -> None:
-    model = cpuops.load_gguf(files(kind), packed=True)
+    model = load_planned(files(kind))
     peers = {
         f"llama.cpp {theirs}": partial(llama_cpp, open_llama_cpp(files(theirs)))
-        for theirs in ([kind] if kind in QUANTIZED else ["TQ2_0", "Q2_0"])
+        for theirs in (["TQ2_0", "Q2_0"] if kind in BLOCK_TYPES else [kind])
     }
     answers = {"torch-cpuops": partial(answer, model), **peers}
     for each in answers.values():
@@ -62,7 +73,14 @@ def load(files: Files, kind: str, args: argparse.Namespace) -> None:
 
 
 def report_load(path: Path, threads: int) -> None:
-    from transformers import AutoModelForCausalLM, LlamaModel, Qwen3_5Model, Qwen3_5MoeModel  # noqa: F401 (not timed)
+    from transformers import (  # noqa: F401 (not timed)
+        AutoModelForCausalLM,
+        Gemma3TextModel,
+        GptOssModel,
+        LlamaModel,
+        Qwen3_5Model,
+        Qwen3_5MoeModel,
+    )
 
     def resident(field: str) -> int:
         status = Path("/proc/self/status").read_text()
@@ -82,7 +100,7 @@ def report_load(path: Path, threads: int) -> None:
 
 
 def quality(files: Files, kind: str, args: argparse.Namespace) -> None:
-    theirs = files(kind if kind in QUANTIZED else "Q2_0")  # which holds the same weights as PQ2_0
+    theirs = files("Q2_0" if kind in BLOCK_TYPES else kind)  # which holds the same weights as PQ2_0
     compare_quality(files(kind), theirs, args.tokens, REAL.get(args.model))
 
 

@@ -26,6 +26,7 @@ LLAMAS = {"SmolLM2-135M": (30, 576, 1536, 9, 3), "SmolLM2-1.7B": (24, 2048, 8192
 
 Type = gguf.GGMLQuantizationType
 _CODES = {Type.Q4_K: 16, Type.Q5_K: 32, Type.Q6_K: 64}
+_FP4_SPREAD = math.sqrt(np.square([0, 0.5, 1, 1.5, 2, 3, 4, 6]).mean())
 
 
 def write_mixture(
@@ -102,11 +103,18 @@ def _matrices(
     matrices = {}
     for name, size in sizes.items():
         kind = _type_in(recipe, name, name == head, layers)
-        spread = 1.0 if name == "token_embd.weight" != head else size[-1] ** -0.5
-        nbytes = math.prod(gguf.quant_shape_to_byte_shape(size, kind))
-        make_blocks = partial(_random_blocks, generator, nbytes, kind, spread)
-        matrices[name] = Matrix(size, kind, nbytes, make_blocks)
+        spread = 1.0 if name == "token_embd.weight" != head else None
+        matrices[name] = random_matrix(generator, size, kind, spread)
     return matrices
+
+
+def random_matrix(
+    generator: np.random.Generator, size: tuple[int, ...], kind: Type, spread: float | None = None
+) -> Matrix:
+    """Without a `spread`, its product keeps the variance of its input."""
+    nbytes = math.prod(gguf.quant_shape_to_byte_shape(size, kind))
+    make_blocks = partial(_random_blocks, generator, nbytes, kind, spread or size[-1] ** -0.5)
+    return Matrix(size, kind, nbytes, make_blocks)
 
 
 def _type_in(recipe: str, name: str, is_head: bool, layers: int) -> Type:
@@ -131,6 +139,13 @@ def _random_blocks(
     blocks = noise[:nbytes].reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
     if kind == Type.Q8_0:
         blocks[:, :2] = np.array([spread / np.arange(256).std()], np.float16).view(np.uint8)
+        return blocks
+    if kind == Type.Q4_0:  # Its codes lean to one side, so the scales take either sign.
+        steps = generator.choice(np.array([-1, 1], np.float16), (len(blocks), 1))
+        blocks[:, :2] = (steps * np.float16(spread / np.arange(16).std())).view(np.uint8)
+        return blocks
+    if kind == Type.MXFP4:
+        blocks[:, 0] = 127 + round(math.log2(spread / _FP4_SPREAD))
         return blocks
     codes = np.arange(_CODES[kind])
     scales = np.arange(-128, 128) if kind == Type.Q6_K else np.arange(64)
