@@ -45,9 +45,9 @@ def test_a_file_can_turn_llama_3s_first_token_off(path):
         load(path, pre="llama-bpe", add_bos_token=True)
 
 
-def test_sentencepiece_is_refused_but_its_model_loads(path, contents):
-    contents.metadata["tokenizer.ggml.model"] = "llama"
-    with pytest.raises(ValueError, match="SentencePiece"):
+def test_a_model_loads_though_its_tokenizer_is_refused(path, contents):
+    contents.metadata["tokenizer.ggml.model"] = "t5"
+    with pytest.raises(ValueError, match="'t5', which is not supported"):
         load_gguf_tokenizer(contents.write(path))
     assert load_gguf(path).config.vocab_size == len(TOKENS)
 
@@ -88,8 +88,8 @@ def test_template_runs_in_the_sandbox(path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("model", "llama"),
-        ("pre", "tekken"),
+        ("model", "rwkv"),
+        ("pre", "bloom"),
         ("tokens", None),
         ("tokens", [1, 2]),
         ("tokens", [*TOKENS[:-1], "a"]),

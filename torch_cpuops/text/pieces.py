@@ -1,10 +1,12 @@
 """From an answer's tokens to its text."""
 
 import codecs
+import re
 from collections.abc import Callable
 from typing import Any
 
 REASONING_MARKS = ("<think>", "</think>")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def token_bytes(tokenizer: Any) -> Callable[[int], bytes]:
@@ -14,11 +16,22 @@ def token_bytes(tokenizer: Any) -> Callable[[int], bytes]:
     byte_of = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
     added = tokenizer.added_tokens_decoder
 
+    def text_of(symbols: str) -> str:
+        """After another token, since a decoder drops the space that starts a text."""
+        return tokenizer.convert_tokens_to_string(["a", symbols])[1:]
+
+    is_byte_level = text_of("Ġ") == " "
+
     def bytes_of(token: int) -> bytes:
+        if not (symbols := tokenizer.convert_ids_to_tokens(token)):
+            return b""
+        if token in added and added[token].special:
+            return symbols.encode() if symbols in REASONING_MARKS else b""
+        if not is_byte_level:
+            byte = _BYTE_TOKEN.fullmatch(symbols)
+            return bytes.fromhex(byte[1]) if byte else text_of(symbols).encode()
         if token in added:
-            text = added[token].content
-            return text.encode() if not added[token].special or text in REASONING_MARKS else b""
-        symbols = tokenizer.convert_ids_to_tokens(token) or ""
+            return symbols.encode()
         return b"".join(byte_of.get(symbol) or symbol.encode() for symbol in symbols)
 
     return bytes_of

@@ -46,13 +46,15 @@ def from_messages(
 def from_rendered(pieces: list[str], tokenizer: Any, context: int) -> Prompt:
     text = "".join(pieces)
     _check_text(text, tokenizer, context)
+    controls = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     tokens: list[int] = []
     for index, piece in enumerate(pieces):
         if index % 2:
             tokens.append(tokenizer.convert_tokens_to_ids(piece))
         elif piece:
             _check_text(piece, tokenizer, context, len(tokens), split_special_tokens=True)
-            tokens += tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True)
+            before, after = pieces[max(index - 1, 0) : index], pieces[index + 1 : index + 2]
+            tokens += _between(before, piece, after, tokenizer, controls)
     if tokens[: len(first := _first_tokens(tokenizer))] != first:
         tokens = first + tokens
     return Prompt(_fitted(tokens, context), text.rstrip().endswith("<think>"))
@@ -60,6 +62,18 @@ def from_rendered(pieces: list[str], tokenizer: Any, context: int) -> Prompt:
 
 def from_tokens(tokens: list[int], context: int) -> Prompt:
     return Prompt(_fitted(tokens, context))
+
+
+def _between(
+    before: list[str], text: str, after: list[str], tokenizer: Any, controls: set[int]
+) -> list[int]:
+    """The tokens of `text` beside these control tokens, which may take or give it a space."""
+    whole = tokenizer.encode("".join([*before, text, *after]), add_special_tokens=False)
+    inner = whole[len(before) : len(whole) - len(after)]
+    first, last = map(tokenizer.convert_tokens_to_ids, (before, after))
+    if whole == first + inner + last and controls.isdisjoint(inner):
+        return inner
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
 
 def _first_tokens(tokenizer: Any) -> list[int]:

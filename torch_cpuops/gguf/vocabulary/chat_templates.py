@@ -13,6 +13,14 @@ def read_templates(metadata: Metadata) -> dict[str, str]:
     return {key[len(_KEY) + 1 :] or "default": text for key in keys if (text := metadata.text(key))}
 
 
+def template_keys(templates: str | dict[str, str] | None) -> dict[str, str | list[str]]:
+    named = dict(templates) if isinstance(templates, dict) else {"default": templates or ""}
+    default = named.pop("default", "")
+    keys: dict[str, str | list[str]] = {f"{_KEY}.{name}": text for name, text in named.items()}
+    keys |= {_KEY: default, f"{_KEY}s": list(named)}
+    return {key: value for key, value in keys.items() if value}
+
+
 def chat_template(
     metadata: Metadata, first_token: str | None, variables: dict[str, str]
 ) -> str | dict[str, str] | None:

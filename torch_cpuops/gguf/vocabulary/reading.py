@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from ..._core.text import quoted
@@ -9,10 +11,13 @@ from ..extras import import_extra
 from ..files import FilePath, open_gguf
 from ..header import read_header
 from ..hub import resolve
-from ..metadata import Metadata
+from ..metadata import MAX_INT32, Metadata
 from ..parts import count_parts
+from .byte_level import byte_level_tokenizer
 from .chat_templates import chat_template
-from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from .pairs import read_merges
+from .pre_tokenizers import PRE_TOKENIZERS
+from .sentencepiece import merges_by_score, sentencepiece_tokenizer
 from .special_tokens import (
     CONTROL,
     PREFIX,
@@ -20,14 +25,16 @@ from .special_tokens import (
     end_token_ids,
     pad_token_id,
     special_token_id,
+    stripping_tokens,
     token_kinds,
 )
+from .wordpiece import from_gguf_spelling, wordpiece_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# For these architectures `AutoTokenizer` builds its own class, which has this pre-tokenizer.
-_FORCED_PRE_TOKENIZERS = {"qwen2": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
+# For these architectures `AutoTokenizer` builds a class with its own way to cut text.
+_WITH_FORCED_CLASS = ("qwen2", "qwen35", "qwen35moe")
 
 
 def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
@@ -42,53 +49,111 @@ def load_gguf_tokenizer(path: FilePath) -> PreTrainedTokenizerBase:
 
 
 def build_tokenizer(metadata: Metadata) -> PreTrainedTokenizerBase:
-    if metadata.get(PREFIX + "model") == "llama":
-        raise ValueError(
-            f"key '{PREFIX}model' is 'llama', a SentencePiece tokenizer, which is not supported: "
-            "use `load_gguf` with the original model's `AutoTokenizer`"
+    model = metadata.choice(PREFIX + "model", ("gpt2", "llama", "gemma4", "bert"))
+    tokens, kinds = metadata.array(PREFIX + "tokens", str), token_kinds(metadata)
+    _check_length(metadata, "token_type", tokens)
+    if model == "bert":
+        tokens = list(map(from_gguf_spelling, tokens, kinds))
+    vocabulary = _vocabulary(tokens)
+    pre_name = _pre_tokenizer_name(metadata) if model == "gpt2" else None
+    settings = _settings(metadata)
+
+    if model == "bert":
+        tokenizer = wordpiece_tokenizer(metadata, vocabulary, **settings)
+    elif pre_name:
+        merges = read_merges(metadata, vocabulary, kinds)
+        tokenizer = byte_level_tokenizer(PRE_TOKENIZERS[pre_name], vocabulary, merges, **settings)
+    else:
+        tokenizer = _sentencepiece(metadata, vocabulary, kinds, settings)
+    added_token = import_extra("transformers").AddedToken
+    stripping = stripping_tokens(metadata.text("general.name", default=""), tokens, kinds)
+    tokenizer.add_tokens(
+        [
+            added_token(token, special=kind == CONTROL, normalized=False, rstrip=token in stripping)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (CONTROL, USER_DEFINED)
+        ]
+    )
+    if model != "bert":
+        adds_bos = PRE_TOKENIZERS[pre_name].adds_bos if pre_name else True
+        _give_roles(tokenizer, metadata, tokens, kinds, adds_bos)
+    return tokenizer
+
+
+def _pre_tokenizer_name(metadata: Metadata) -> str:
+    if not metadata.text(key := PREFIX + "pre", default=""):
+        warnings.warn(
+            f"key '{key}' is missing, so text is cut by llama.cpp's default, which the model may "
+            "not have been trained on: prefer a newer conversion",
+            stacklevel=4,
         )
-    metadata.choice(PREFIX + "model", ("gpt2",))
-    pre_name = metadata.choice(PREFIX + "pre", tuple(PRE_TOKENIZERS))
-    pre, tokens = PRE_TOKENIZERS[pre_name], metadata.array(PREFIX + "tokens", str)
-    vocabulary, kinds = _vocabulary(tokens), token_kinds(metadata)
-    if (count := len(metadata.get(PREFIX + "token_type", tokens))) != len(tokens):
-        raise ValueError(f"key '{PREFIX}token_type' has {count} entries for {len(tokens)} tokens")
+        return "default"
+    return metadata.choice(key, tuple(PRE_TOKENIZERS))
+
+
+def _settings(metadata: Metadata) -> dict[str, Any]:
+    architecture = metadata.text("general.architecture", default="")
+    settings: dict[str, Any] = {}
+    if metadata[PREFIX + "model"] != "bert":
+        # Unless they are saved as None, a class gives these roles to tokens of its own.
+        settings = dict.fromkeys(("unk_token", "bos_token", "eos_token", "pad_token"))
+    if architecture in _WITH_FORCED_CLASS:
+        # Saved with the tokenizer, this makes that class take tokenizer.json as it is. It runs no
+        # code: only the caller's own argument of this name can allow that.
+        settings["trust_remote_code"] = True
+    if architecture == "bert" and (key := "bert.context_length") in metadata:
+        settings["model_max_length"] = metadata.integer(key, 1, MAX_INT32)  # its last position
+    if metadata[PREFIX + "model"] in ("gpt2", "gemma4"):
+        metadata.choice(PREFIX + "metaspace.prepend_scheme", ("never",), default="never")
+    return settings
+
+
+def _sentencepiece(
+    metadata: Metadata, vocabulary: dict[str, int], kinds: list[int], settings: dict[str, Any]
+) -> Any:
+    tokens, unknown_id = list(vocabulary), special_token_id(metadata, "unknown", len(kinds))
+    unknown = None if unknown_id is None else tokens[unknown_id]
+    if metadata[PREFIX + "model"] == "gemma4":
+        merges = read_merges(metadata, vocabulary, kinds)
+        return sentencepiece_tokenizer(vocabulary, merges, unknown, cuts_lines=True, **settings)
+    merges = merges_by_score(tokens, kinds, _scores(metadata, tokens))
+    adds_space = metadata.flag(PREFIX + "add_space_prefix", default=True)
+    return sentencepiece_tokenizer(vocabulary, merges, unknown, adds_space=adds_space, **settings)
+
+
+def _scores(metadata: Metadata, tokens: list[str]) -> list[Any]:
+    key = PREFIX + "scores"
+    are_integers = isinstance(found := metadata.get(key), list) and int in map(type, found[:1])
+    scores: list[Any] = metadata.array(key, int if are_integers else float)
+    _check_length(metadata, "scores", tokens)
+    if any(map(math.isnan, scores)):
+        raise ValueError(f"key '{key}' holds a NaN")
+    return scores
+
+
+def _give_roles(
+    tokenizer: Any, metadata: Metadata, tokens: list[str], kinds: list[int], expects_bos: bool
+) -> None:
+    """Names the special tokens, and puts the BOS and the EOS in texts and templates."""
     bos, eos, unknown = (
         special_token_id(metadata, role, len(tokens)) for role in ("bos", "eos", "unknown")
     )
     if eos is None:
         raise ValueError(f"key '{PREFIX}eos_token_id' is missing")
-    adds_bos = metadata.flag(PREFIX + "add_bos_token", default=pre.adds_bos)
+    adds_bos = metadata.flag(PREFIX + "add_bos_token", default=expects_bos)
+    adds_bos |= metadata[PREFIX + "model"] == "gemma4"  # Its first files deny it, wrongly.
     adds_eos = metadata.flag(PREFIX + "add_eos_token")
-    if adds_bos and pre.adds_bos and bos is None:
+    if adds_bos and expects_bos and bos is None:
         raise ValueError(f"key '{PREFIX}bos_token_id' is missing")
 
     def control(*ids: int | None) -> str | None:
         """transformers cuts texts at any token that has a role, and skips it in decoding."""
         return next((tokens[i] for i in ids if i is not None and kinds[i] == CONTROL), None)
 
-    settings: dict[str, Any] = {
-        "unk_token": control(unknown),
-        "bos_token": control(bos),
-        "eos_token": control(*end_token_ids(metadata, len(tokens))),
-        "pad_token": control(pad_token_id(metadata, len(tokens))),
-        "add_bos_token": adds_bos,
-        "add_eos_token": adds_eos,
-    }
-    architecture = metadata.text("general.architecture", default="")
-    if _FORCED_PRE_TOKENIZERS.get(architecture, pre_name) != pre_name:
-        # Saved with the tokenizer, this makes that class take tokenizer.json as it is. It runs no
-        # code: only the caller's own argument of this name can allow that.
-        settings["trust_remote_code"] = True
-    transformers = import_extra("transformers")
-    tokenizer = _byte_level_bpe(pre, vocabulary, _merges(metadata, vocabulary), **settings)
-    tokenizer.add_tokens(
-        [
-            transformers.AddedToken(token, special=kind == CONTROL, normalized=False)
-            for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (CONTROL, USER_DEFINED)
-        ]
-    )
+    tokenizer.unk_token, tokenizer.bos_token = control(unknown), control(bos)
+    tokenizer.eos_token = control(*end_token_ids(metadata, len(tokens)))
+    tokenizer.pad_token = control(pad_token_id(metadata, len(tokens)))
+    tokenizer.add_bos_token, tokenizer.add_eos_token = adds_bos, adds_eos
     ordinary = {
         name: tokenizer.decode([token_id])
         for name, token_id in (("bos_token", bos), ("eos_token", eos))
@@ -98,7 +163,6 @@ def build_tokenizer(metadata: Metadata) -> PreTrainedTokenizerBase:
         framing = _framing(bos if adds_bos else None, eos if adds_eos else None, tokens)
         tokenizer.backend_tokenizer.post_processor = framing
     tokenizer.chat_template = chat_template(metadata, control(bos) if adds_bos else None, ordinary)
-    return tokenizer
 
 
 def _framing(first: int | None, last: int | None, tokens: list[str]) -> Any:
@@ -111,23 +175,9 @@ def _framing(first: int | None, last: int | None, tokens: list[str]) -> Any:
     return import_extra("tokenizers").processors.TemplateProcessing(one, one + other, named)
 
 
-def _byte_level_bpe(
-    pre: PreTokenizer, vocabulary: dict[str, int], merges: list[tuple[str, str]], **settings: Any
-) -> Any:
-    transformers, tokenizers = import_extra("transformers"), import_extra("tokenizers")
-    if pre.transformers_class:
-        kind = getattr(transformers, pre.transformers_class)
-        return kind(vocab=vocabulary, merges=merges, **settings)
-    steps = tokenizers.pre_tokenizers
-    cuts = [steps.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocabulary, merges, ignore_merges=pre.prefers_whole_words)
-    )
-    backend.pre_tokenizer = steps.Sequence(
-        [*cuts, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.TokenizersBackend(tokenizer_object=backend, **settings)
+def _check_length(metadata: Metadata, name: str, tokens: list[str]) -> None:
+    if (count := len(metadata.get(PREFIX + name, tokens))) != len(tokens):
+        raise ValueError(f"key '{PREFIX}{name}' has {count} entries for {len(tokens)} tokens")
 
 
 def _vocabulary(tokens: list[str]) -> dict[str, int]:
@@ -138,15 +188,3 @@ def _vocabulary(tokens: list[str]) -> dict[str, int]:
     if not tokens or "" in vocabulary:
         raise ValueError(f"key '{PREFIX}tokens' is empty or holds an empty token")
     return vocabulary
-
-
-def _merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    pairs = []
-    for merge in metadata.array(PREFIX + "merges", str):
-        left, _, right = merge.partition(" ")
-        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise ValueError(
-                f"key '{PREFIX}merges' holds {quoted(merge)}, which joins unknown tokens"
-            )
-        pairs.append((left, right))
-    return pairs

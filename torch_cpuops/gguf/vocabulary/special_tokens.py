@@ -6,27 +6,55 @@ from ..metadata import Metadata
 from .chat_templates import read_templates
 
 PREFIX = "tokenizer.ggml."
-_NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
+NORMAL, _UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+_ADDED = (CONTROL, USER_DEFINED)
+PHI3 = "Phi3"
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102, "mask": 103},
+}
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-    *("<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜>"),
+    *("<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜>", "<|eot|>", "<|return|>", "<|call|>"),
+    *("<eos>", "<turn|>", "<|tool_response>", "</s>"),
 )
 _MARKER = re.compile(r"[<\[]\W*\w.*[>\]]")
 
 
 def special_token_id(metadata: Metadata, role: str, vocabulary_size: int) -> int | None:
     key = f"{PREFIX}{role}_token_id"
-    return metadata.integer(key, 0, vocabulary_size - 1) if key in metadata else None
+    if key in metadata:
+        return metadata.integer(key, 0, vocabulary_size - 1)
+    default = _DEFAULT_IDS.get(metadata.text(PREFIX + "model", default=""), {}).get(role)
+    return default if default is not None and default < vocabulary_size else None
 
 
 def end_token_ids(metadata: Metadata, vocabulary_size: int) -> list[int]:
     """Every token that ends an answer: a file names one, and most models stop on several."""
-    tokens = _tokens(metadata)
     ids = [special_token_id(metadata, role, vocabulary_size) for role in _END_ROLES]
     ids += _listed(metadata, "eos_token_ids", vocabulary_size)  # Ollama's
-    ids += [tokens.index(token) for token in _END_TOKENS if token in tokens]
+    ids += named_end_ids(_tokens(metadata), _listed_kinds(metadata))
     return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
+
+
+def named_end_ids(tokens: list[str], kinds: list[int]) -> list[int]:
+    """The tokens that end an answer by their spelling alone."""
+    wanted = set(_END_TOKENS)
+    found = {token: index for index, token in enumerate(tokens) if token in wanted}
+    if {"<|return|>", "<|call|>"} <= found.keys():
+        found.pop("<|end|>", None)  # gpt-oss goes on to the answer after its reasoning.
+    if "</s>" in found and ("<eos>" in found or kinds[found["</s>"]] == NORMAL):
+        del found["</s>"]  # HTML, to Gemma and Qwen
+    return [found[token] for token in _END_TOKENS if token in found]
+
+
+def stripping_tokens(model_name: str, tokens: list[str], kinds: list[int]) -> set[str]:
+    """Those that swallow the white space after them. No key says so: llama.cpp goes by the name."""
+    if not re.search("phi-?3", model_name, re.IGNORECASE):
+        return set()
+    added = {token for token, kind in zip(tokens, kinds, strict=True) if kind in _ADDED}
+    return added - {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def suppressed_token_ids(metadata: Metadata, vocabulary_size: int) -> list[int]:
@@ -42,8 +70,7 @@ def token_kinds(metadata: Metadata) -> list[int]:
     So a role makes a control token only of what is spelled as a marker.
     """
     tokens = _tokens(metadata)
-    listed = metadata.array(PREFIX + "token_type", int, default=[])
-    kinds = listed + [_NORMAL] * (len(tokens) - len(listed))
+    kinds = [CONTROL if kind == _UNKNOWN else kind for kind in _listed_kinds(metadata)]
     first, *fillers = (
         special_token_id(metadata, role, len(tokens)) for role in ("bos", "padding", "unknown")
     )
@@ -73,6 +100,11 @@ def pad_token_id(metadata: Metadata, vocabulary_size: int) -> int | None:
 
 def _tokens(metadata: Metadata) -> list[str]:
     return metadata.array(PREFIX + "tokens", str, default=[])
+
+
+def _listed_kinds(metadata: Metadata) -> list[int]:
+    listed = metadata.array(PREFIX + "token_type", int, default=[])
+    return listed + [NORMAL] * (len(_tokens(metadata)) - len(listed))
 
 
 def _listed(metadata: Metadata, name: str, vocabulary_size: int) -> list[int]:
