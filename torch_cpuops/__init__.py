@@ -24,7 +24,7 @@ from .activations import (
 from .attention import DecodeAttention, EncoderAttention, decode_attention, encoder_attention
 from .conv import CausalConv1d, causal_conv1d, causal_conv1d_update
 from .delta_rule import GatedDeltaRule, gated_delta_rule, gated_delta_rule_update
-from .gguf import load_gguf, load_gguf_tokenizer
+from .gguf import load_gguf, load_gguf_tokenizer, save_gguf
 from .norm import LayerNorm, RMSNorm, layer_norm, rms_norm
 from .packed import (
     PackedEmbedding,
@@ -82,6 +82,7 @@ __all__ = [
     "quantize",
     "register",
     "rms_norm",
+    "save_gguf",
     "silu_and_mul",
     "situ_glu",
     "unpatch",

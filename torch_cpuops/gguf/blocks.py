@@ -1,4 +1,4 @@
-"""Rewrites GGUF's ternary block types as PQ2_0, without loss.
+"""Rewrites GGUF's ternary block types as PQ2_0, and PQ2_0 as one of them, without loss.
 
 Every function takes uint8 `[blocks, bytes per block]`. A PQ2_0 block is a float16 scale `d` and
 128 two-bit codes, four to a byte from the low end; a weight is `(code - 1) * d`.
@@ -28,6 +28,12 @@ def from_q2_0(blocks: Tensor) -> Tensor:
         codes = codes.masked_fill(zero[..., None], _FOUR_ZEROS)
         scales = torch.where(zero[..., None], scales.flip(1), scales)
     return torch.cat([scales[:, 0], codes[:, 0], codes[:, 1]], dim=1)
+
+
+def to_q2_0(blocks: Tensor) -> Tensor:
+    """Repeats each scale for both halves of its codes. llama.cpp runs this, and not PQ2_0."""
+    scales, first, second = blocks.reshape(-1, BLOCK_BYTES).split([2, 16, 16], dim=1)
+    return torch.cat([scales, first, scales, second], dim=1)
 
 
 def from_q1_0(blocks: Tensor) -> Tensor:

@@ -22,11 +22,15 @@ class Configuration:
         return name.startswith(self.skipped_prefixes)
 
 
-def read_configuration(metadata: Metadata, shapes: Shapes) -> Configuration:
+def read_configuration(
+    metadata: Metadata, shapes: Shapes, table: Architecture | None = None
+) -> Configuration:
     _check_quantization_version(metadata)
-    names = tuple(dict.fromkeys(table.name for table in ARCHITECTURES))
+    names = tuple(dict.fromkeys(each.name for each in ARCHITECTURES))
     file = Source(metadata.choice("general.architecture", names), metadata, shapes)
-    architecture = next(t for t in ARCHITECTURES if t.name == file.name and t.applies(file))
+    architecture = table or next(
+        t for t in ARCHITECTURES if t.name == file.name and t.applies(file)
+    )
     file = replace(file, claimed={key for row in architecture.keys for key in row.names})
     blocks = file.integer("block_count", 1, MAX_LAYERS)
     layers = blocks - file.integer("nextn_predict_layers", 0, blocks - 1, default=0)

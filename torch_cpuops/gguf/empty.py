@@ -16,10 +16,14 @@ def empty_model(architecture: Architecture, settings: Settings) -> Any:
     # Their defaults name another vocabulary's.
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(architecture.model_type, **no_tokens | settings)
-    with torch.device("meta"):
-        model = getattr(transformers, architecture.auto_class).from_config(config)
+    model = meta_model(architecture, config)
     put_layer(model, "model.rotary_emb", type(model.model.rotary_emb)(model.config))
     for module in model.modules():
         if hasattr(module, "scalar_embed_scale"):  # Gemma's embeddings keep it in a buffer too.
             module.embed_scale = torch.tensor(module.scalar_embed_scale, device="cpu")
     return model
+
+
+def meta_model(architecture: Architecture, config: Any) -> Any:
+    with torch.device("meta"):
+        return getattr(import_extra("transformers"), architecture.auto_class).from_config(config)

@@ -1,18 +1,21 @@
-"""Reads `prism.hadamard.*`: which matrices take a rotated input, and with which signs."""
+"""The keys `prism.hadamard.*`: which matrices take a rotated input, and with which signs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.text import quoted
+from ..packed import Contents
 from .architectures import EMBEDDING, HEAD
 from .layout import StoredTensor
 from .metadata import Metadata
 from .settings import MAX_WIDTH
 
 _PREFIX = "prism.hadamard."
+_TRANSFORM, _AXIS = "normalized-sylvester-walsh-hadamard", "input-last-dimension"
 _KEYS = {
     _PREFIX + key
     for key in (
@@ -48,8 +51,8 @@ def read_hadamard(
         return Hadamard()
     version = metadata.integer(_PREFIX + "version", 1, 2)
     _check_tying(metadata, version)
-    metadata.choice(_PREFIX + "transform", ("normalized-sylvester-walsh-hadamard",))
-    metadata.choice(_PREFIX + "axis", ("input-last-dimension",))
+    metadata.choice(_PREFIX + "transform", (_TRANSFORM,))
+    metadata.choice(_PREFIX + "axis", (_AXIS,))
     names = _rotated_names(metadata, tensors, skip)
     if (version == 2) != (HEAD not in tensors and EMBEDDING in names):
         raise ValueError(
@@ -63,6 +66,40 @@ def read_hadamard(
         _signs(metadata, widths),
         metadata.flag(_PREFIX + "gdn_v_grouped"),
     )
+
+
+def hadamard_metadata(
+    matrices: Mapping[str, Contents],
+    is_grouped: Callable[[str], bool | None],
+    tensor_names: Collection[str],
+) -> dict[str, Any]:
+    """A file has one block size, one order of value heads, and one vector of signs for a width."""
+    rotated = {
+        name: each.signs.tolist() for name, each in matrices.items() if each.signs is not None
+    }
+    if not rotated:
+        return {}
+    shared: dict[Any, Any] = {}
+    for name, signs in rotated.items():
+        own = {"block": matrices[name].block_size, "grouped": is_grouped(name), len(signs): signs}
+        if any(x is not None and shared.setdefault(key, x) != x for key, x in own.items()):
+            raise ValueError(f"tensor {quoted(name)} is not rotated as those before it are")
+    widths = list(dict.fromkeys(len(signs) for signs in rotated.values()))
+    is_tied = EMBEDDING in rotated and HEAD not in tensor_names
+    keys = {
+        "version": 2 if is_tied else 1,
+        "tied_output": is_tied,
+        "block_size": shared["block"],
+        "transform": _TRANSFORM,
+        "axis": _AXIS,
+        "gdn_v_grouped": shared.get("grouped", False),
+        "sign_mode": "explicit",
+        "sign_widths": widths,
+        "sign_values": [sign for width in widths for sign in shared[width]],
+        "weight_names": [name for name in rotated if name != EMBEDDING],
+        "inverse_weight_names": [name for name in rotated if name == EMBEDDING],
+    }
+    return {_PREFIX + key: value for key, value in keys.items()}
 
 
 def _check_tying(metadata: Metadata, version: int | None) -> None:

@@ -18,10 +18,11 @@ MAX_NAME_BYTES = 1 << 10
 MAX_STRING_BYTES = 32 << 20
 MAX_DIMENSIONS = 4
 MAX_ALIGNMENT = 1 << 21
+DEFAULT_ALIGNMENT = 32
 
 _VERSIONS = (2, 3)
-_STRING, _ARRAY = 8, 9
-_SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -50,7 +51,7 @@ def read_header(stream: BinaryIO) -> Header:
     tensor_count = cursor.count("the tensor count", MAX_TENSORS, bytes_each=24)
     key_count = cursor.count("the key count", MAX_KEYS, bytes_each=13)
     metadata = _read_metadata(cursor, key_count)
-    alignment = metadata.integer("general.alignment", 1, MAX_ALIGNMENT, default=32)
+    alignment = metadata.integer("general.alignment", 1, MAX_ALIGNMENT, DEFAULT_ALIGNMENT)
     if alignment & (alignment - 1):
         raise ValueError(f"key 'general.alignment' is {alignment}; expected a power of two")
     entries = _read_entries(cursor, tensor_count, alignment)
@@ -93,25 +94,25 @@ class _Cursor:
 
     def value(self) -> Any:
         type_id = self.scalar("I")
-        if type_id == _ARRAY:
+        if type_id == ARRAY:
             return self._array()
-        return self.string() if type_id == _STRING else self.scalar(self._code(type_id))
+        return self.string() if type_id == STRING else self.scalar(self._code(type_id))
 
     def _array(self) -> list[Any]:
         type_id = self.scalar("I")
-        if type_id == _ARRAY:
+        if type_id == ARRAY:
             raise ValueError(f"{self.subject} is an array of arrays, which is not supported")
-        code = "Q" if type_id == _STRING else self._code(type_id)
+        code = "Q" if type_id == STRING else self._code(type_id)
         count = self.count("the array length", self._elements_left, struct.calcsize(code))
         self._elements_left -= count
-        if type_id == _STRING:
+        if type_id == STRING:
             return [self.string() for _ in range(count)]
         return list(self.scalars(code, count))
 
     def _code(self, type_id: int) -> str:
-        if type_id not in _SCALAR_CODES:
+        if type_id not in SCALAR_CODES:
             raise ValueError(f"{self.subject} has the unknown value type {type_id}")
-        return _SCALAR_CODES[type_id]
+        return SCALAR_CODES[type_id]
 
     def _require(self, size: int) -> None:
         if self.position + size > self._file_size:

@@ -68,7 +68,7 @@ def read_tensor(
         if format and tensor_type.is_stored_as_held:
             result = _read_into(stream, memoryview(_transient_memory(tensor.nbytes)))
             for blocks in result.view(-1, tensor_type.block_bytes).split(_CHECKED_BLOCKS):
-                _check_finite(blocks, format)
+                check_finite(blocks, format)
         else:
             result, filled = _empty(count, format, dtype), 0
             for chunk in _chunks(stream, tensor, tensor_type):
@@ -121,7 +121,7 @@ def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None, scale: f
     if scale != 1:
         decoded = decoded.float() * scale
     found = None if tensor_type.is_fallback else tensor_type.format
-    _check_finite(decoded, found)
+    check_finite(decoded, found)
     if found and not wanted:
         return dequantize(decoded, found)
     if wanted and not found:
@@ -129,7 +129,7 @@ def _decode(chunk: Tensor, tensor_type: TensorType, wanted: str | None, scale: f
     return decoded
 
 
-def _check_finite(data: Tensor, format: str | None) -> None:
+def check_finite(data: Tensor, format: str | None) -> None:
     if not (is_finite(data, format) if format else _is_finite(data)):
         raise ValueError("it holds a NaN or an infinity")
 

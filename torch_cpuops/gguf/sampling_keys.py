@@ -1,6 +1,7 @@
 """The sampling settings that a file's publisher recommends."""
 
 import warnings
+from typing import Any
 
 from .._core.text import quoted
 from ..runtime import Sampling
@@ -38,6 +39,17 @@ def read_sampling(metadata: Metadata) -> dict[str, float]:
         if metadata.get(key := f"general.sampling.{suffix}"):
             warnings.warn(f"key '{key}' is not supported, so it is ignored", stacklevel=2)
     return settings
+
+
+def sampling_metadata(generation: Any) -> dict[str, float]:
+    """From a `GenerationConfig`, whose filters count only with `do_sample`."""
+    names = _KEYS if generation.do_sample else ["repetition_penalty"]
+    settings = {"temperature": 1.0} if generation.do_sample else {}
+    settings |= {name: x for name in names if (x := getattr(generation, name)) is not None}
+    return {
+        f"general.sampling.{_KEYS[name]}": int(value) if name == "top_k" else float(value)
+        for name, value in settings.items()
+    }
 
 
 def generation_settings(sampling: dict[str, float]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from . import blocks
 from .extras import import_extra
 
 FALLBACK_FORMAT = "Q8_0"
+FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class TensorType:
         return math.prod(shape) // self.block_weights * self.block_bytes
 
 
-def _floats(name: str, dtype: torch.dtype) -> TensorType:
+def _floats(name: str) -> TensorType:
+    dtype = FLOAT_DTYPES[name]
     return TensorType(name, 1, dtype.itemsize, None, lambda data: data.view(dtype))
 
 
@@ -60,9 +62,9 @@ def _decode_with_gguf(name: str, data: Tensor) -> Tensor:
 
 
 TYPES = {
-    0: _floats("F32", torch.float32),
-    1: _floats("F16", torch.float16),
-    30: _floats("BF16", torch.bfloat16),
+    0: _floats("F32"),
+    1: _floats("F16"),
+    30: _floats("BF16"),
     **{describe(format).type_id: _with_kernel(format) for format in FORMATS},
     34: TensorType("TQ1_0", 256, 54, TERNARY, blocks.from_tq1_0),
     35: TensorType("TQ2_0", 256, 66, TERNARY, blocks.from_tq2_0),

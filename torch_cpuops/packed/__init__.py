@@ -89,6 +89,9 @@ from .r8 import rotate_transposed as rotate_transposed
 from .recurrence_composite import recurrence as recurrence_from_ops  # noqa: F401
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
+from .rounding import FINE as FINE
+from .rounding import is_slightly_changed as is_slightly_changed
+from .rounding import rounded as rounded
 from .state_dicts import STATE_KEYS as STATE_KEYS
 from .state_dicts import stored_contents as stored_contents
 from .ties import are_equal as are_equal

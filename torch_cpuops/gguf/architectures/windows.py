@@ -30,6 +30,8 @@ def windows(period: int | None) -> Row:
 
     def write(config: Any) -> dict[str, Any]:
         slides = [kind == SLIDING for kind in config.layer_types]
+        if not any(slides):
+            return {}  # llama.cpp aborts on a window that no layer has.
         is_usual = period is not None and slides == _pattern(period, len(slides))
         window = config.sliding_window or config.max_position_embeddings
         return {WINDOW_KEY: window} | ({} if is_usual else {PATTERN_KEY: slides})
