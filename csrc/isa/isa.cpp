@@ -23,6 +23,8 @@
   extern const DenseKernels dot_kernels;                                     \
   extern const DenseKernels widened_kernels;                                 \
   extern const linear::FormatTable format_table;                             \
+  extern const linear::QuantizerTable quantizer_table;                       \
+  extern const linear::R8Quantizer r8_quantizer;                             \
   extern const linear::RotationKernels rotation_kernels;                     \
   extern const linear::FloatKernels float_kernels;                           \
   extern const linear::Int8Kernels int8_kernels;                             \
@@ -34,7 +36,7 @@
   isa::tile_kernels, isa::recurrent_kernels, isa::activation_kernels, isa::delta_rule_kernels, \
       isa::delta_rule_backward_kernels, isa::conv_kernels, isa::norm_kernels,                  \
       isa::attention_kernels, isa::widened_kernels, isa::dot_kernels, isa::format_table,       \
-      isa::rotation_kernels, isa::float_kernels
+      isa::quantizer_table, isa::r8_quantizer, isa::rotation_kernels, isa::float_kernels
 #define CPUOPS_BYTE_KERNELS(isa) isa::int8_kernels, isa::r8_kernels
 
 namespace cpuops {

@@ -9,6 +9,7 @@
 #include "kernels/delta_rule.h"
 #include "kernels/dense.h"
 #include "kernels/linear/linear.h"
+#include "kernels/linear/quantize.h"
 #include "kernels/norm.h"
 #include "kernels/recurrent.h"
 #include "kernels/tile.h"
@@ -29,6 +30,8 @@ struct Isa {
   const DenseKernels& widened;
   const DenseKernels& dots;
   const linear::FormatTable& formats;
+  const linear::QuantizerTable& quantizers;
+  const linear::R8Quantizer& r8_quantizer;
   const linear::RotationKernels& rotation;
   const linear::FloatKernels& linear_float;
   const linear::Int8Kernels& linear_int8;

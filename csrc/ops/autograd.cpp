@@ -225,7 +225,8 @@ constexpr const char* kDifferentiable[] = {
 constexpr const char* kInPlace[] = {
     "silu_and_mul_out",        "situ_glu_out",         "gelu_and_mul_out", "gelu_out",
     "gated_delta_rule_update", "causal_conv1d_update", "delta_net_step"};
-constexpr const char* kWithoutGradient[] = {"packed_pack", "packed_unpack", "packed_embedding"};
+constexpr const char* kWithoutGradient[] = {"packed_quantize", "packed_pack", "packed_unpack",
+                                            "packed_embedding"};
 constexpr const char* kLinear[] = {"packed_linear", "packed_project", "packed_outputs",
                                    "packed_mlp", "packed_experts"};
 

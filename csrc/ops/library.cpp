@@ -51,6 +51,7 @@ TORCH_LIBRARY(cpuops, m) {
   "Tensor? down_bias, str activation, float beta=4.0, float? linear_beta=25.0, "            \
   "str activations='int8', Tensor? signs=None, int block_size=0, Tensor? down_signs=None, " \
   "int down_block_size=0"
+  def("packed_quantize(Tensor weight, str format) -> Tensor");
   def("packed_pack(Tensor blocks, str format) -> Tensor");
   def("packed_unpack(Tensor data, str format, int out_features) -> Tensor");
   def("packed_linear(Tensor x, Tensor data, str format, int out_features, Tensor? bias=None, "

@@ -42,6 +42,7 @@ cpuops::packed_outputs(Tensor x, Tensor data, str format, int out_features, int 
 cpuops::packed_outputs_backward(Tensor grad, Tensor data, str format, int out_features, int first, int last, Tensor? bias) -> (Tensor grad_x, Tensor grad_bias)
 cpuops::packed_pack(Tensor blocks, str format) -> Tensor
 cpuops::packed_project(Tensor x, Tensor[] data, str[] formats, int[] out_features, Tensor?[] bias, str activations="int8", Tensor? signs=None, int block_size=0) -> Tensor[]
+cpuops::packed_quantize(Tensor weight, str format) -> Tensor
 cpuops::packed_recurrence(Tensor x, Tensor hidden, Tensor? cell, Tensor data, str format, Tensor? bias=None, Tensor? projection_data=None, str projection_format="", int[]? batch_sizes=None, bool reverse=False, str activations="int8") -> (Tensor, Tensor, Tensor)
 cpuops::packed_recurrence_backward(Tensor grad, Tensor grad_final_state, Tensor grad_final_cell, Tensor x, Tensor hidden, Tensor? cell, Tensor data, str format, Tensor? bias, Tensor? projection_data, str projection_format, int[]? batch_sizes, bool reverse, str activations) -> (Tensor grad_x, Tensor grad_hidden, Tensor grad_cell, Tensor grad_bias)
 cpuops::packed_unpack(Tensor data, str format, int out_features) -> Tensor

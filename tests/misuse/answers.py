@@ -6,7 +6,7 @@ import torch_cpuops as cpuops
 from tests.samples import OPS
 from tests.samples.packed_answers import dense, dequantized
 from tests.samples.raw import as_list, map_tensors, schema_of, written_names
-from torch_cpuops.packed import PackedMatrix
+from torch_cpuops.packed import PackedMatrix, describe
 
 
 def right_answer(name, arguments):
@@ -22,14 +22,16 @@ def right_answer(name, arguments):
 
 def assert_right(name, arguments, results, expected):
     # A value that lies between two int8 steps may round the other way in float32.
-    rounds = arguments.get("activations") == "int8"
+    tolerance = 2e-2 if arguments.get("activations") == "int8" else 1e-4
+    if name == "packed_quantize":  # a step and a half
+        tolerance = 3 / len(describe(arguments["format"]).levels)
     for result, wanted in zip(results, expected, strict=True):
         if wanted is None:
             assert result.numel() == 0
             continue
         if name.endswith("_pack"):
             result = dense(result, len(wanted), arguments["format"])
-        if name.endswith("_unpack"):
+        if name.endswith(("_unpack", "_quantize")):
             result = dequantized(result, arguments["format"])
         finite = wanted[wanted.isfinite()].abs()
         largest = max(finite.max().item() if finite.numel() else 0, 1)
@@ -37,7 +39,7 @@ def assert_right(name, arguments, results, expected):
             result,
             wanted.to(result.dtype),
             rtol=torch.finfo(result.dtype).eps,
-            atol=largest * (2e-2 if rounds else 1e-4),
+            atol=largest * tolerance,
             equal_nan=True,
         )
 

@@ -236,7 +236,7 @@ def test_any_module_and_what_is_left():
     [
         ({}, "Q8_0", TypeError, "model must be"),
         (nn.Linear(32, 4), "Q8_0", ValueError, "cannot replace itself"),
-        (nn.Sequential(nn.Linear(256, 4)), "Q4_K", ValueError, "one of 'R8', 'Q8_0', 'Q4_0'"),
+        (nn.Sequential(nn.Linear(256, 4)), "Q3_K", ValueError, "one of 'R8', 'Q8_0', .*Q4_K_M"),
     ],
 )
 def test_bad_arguments(model, format, error, message):

@@ -9,6 +9,7 @@ from tests.blocks import FORMATS, block_size, random_blocks
 from tests.samples import packed_answers as answers
 from tests.samples.entry import Op
 from torch_cpuops import packed
+from torch_cpuops.packed.quantizers import WRITTEN
 
 _IN_BLOCKS = FORMATS[::-1]
 _FORMATS = [*_IN_BLOCKS, "R8"]
@@ -31,6 +32,12 @@ def _inputs(draw, *formats, large=256):
     if step == 1:
         return draw.size(5, 150, large=300)
     return draw.size(step, 5 * step if step == 32 else 256, large=large)
+
+
+def _dense(draw):
+    format = draw.option("format", *WRITTEN)
+    weight = draw.floats(draw.size(1, 17, 70, large=200), _inputs(draw, format))
+    return {"weight": weight, "format": format}
 
 
 def _rotation(draw, features, prefix=""):
@@ -197,6 +204,7 @@ _EXPERTS = {
 }
 
 OPS = [
+    Op("packed_quantize", _dense, answers.unrounded),
     Op("packed_pack", _one, answers.dequantized),
     Op("packed_unpack", _one, answers.dense),
     Op("packed_linear", _one, answers.linear, _LINEARS, _function),

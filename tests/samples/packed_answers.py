@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import torch_cpuops as cpuops
-from tests.blocks import weights_of
+from tests.blocks import block_size, weights_of
 from torch_cpuops.packed import Curve, PackedMatrix, composite
 from torch_cpuops.packed.matrix import check_blocks, check_header, check_size
 from torch_cpuops.packed.rotation import check_rotation, hadamard
@@ -15,6 +15,11 @@ def dequantized(blocks, format):
     if 0 in (shape := check_blocks(blocks, format)):
         return torch.zeros(shape)
     return weights_of(blocks, format).float()
+
+
+def unrounded(weight, format):
+    assert weight.dim() == 2 and weight.shape[1] % block_size(format)[0] == 0
+    return weight
 
 
 def dense(data, out_features, format):

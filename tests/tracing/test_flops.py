@@ -178,6 +178,6 @@ def test_a_packed_model_counts_as_the_frozen_dense_one():
 
 def test_only_ops_without_products_lack_a_count():
     counted = FlopCounterMode().flop_registry
-    kinds = ("silu", "situ", "gelu", "_norm", "_pack", "_unpack", "_embedding")
+    kinds = ("silu", "situ", "gelu", "_norm", "_pack", "_unpack", "_embedding", "_quantize")
     uncounted = {name for name in OP_NAMES if getattr(ops, name) not in counted}
     assert uncounted == {name for name in OP_NAMES if any(kind in name for kind in kinds)}

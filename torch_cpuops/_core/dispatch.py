@@ -43,6 +43,12 @@ def uses_kernel(*tensors: Tensor | None) -> bool:
     return not (_switch.off or forward_ad._current_level >= 0 or _are_functorch_transforms_active())
 
 
+def for_kernels(weight: Tensor) -> Tensor:
+    """For an op that has no composite: on the CPU and in a kernel's dtype, copied only if not."""
+    weight = weight.detach() if weight.is_meta else weight.detach().cpu()
+    return weight if weight.dtype in KERNEL_DTYPES else weight.float()
+
+
 def is_dense_on_cpu(x: Any) -> TypeGuard[Tensor]:
     """Anything else, such as a nested or sparse tensor, is for a model's own code."""
     return isinstance(x, Tensor) and x.is_cpu and x.layout is torch.strided and not x.is_nested

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..packed import PackedModule, PackedTensor
+from ..packed import R8, Mixture, PackedModule, PackedTensor
 from .report import Entry, Report, table_of
 
 _MOST_NAMES = 4
@@ -37,7 +38,8 @@ class Inventory:
         self, model: nn.Module, format: str, replaced: Sequence[str], left: dict[str, str]
     ) -> PackingReport:
         modules = dict(model.named_modules(remove_duplicate=False))
-        entries = [Entry(n, self._types[n], True, _detail(modules[n], format)) for n in replaced]
+        details = partial(_detail, Mixture.of(model, format))
+        entries = [Entry(n, self._types[n], True, details(n, modules[n])) for n in replaced]
         entries += [Entry(n, self._types[n], False, reason) for n, reason in left.items()]
         examined = {*replaced, *left}
         rest = {n: m for n, m in modules.items() if n not in examined and [*_own_weights(m)]}
@@ -96,11 +98,14 @@ def _formats(layer: nn.Module) -> str:
     return " and ".join(sorted(set(held)))
 
 
-def _detail(layer: nn.Module, format: str) -> str:
-    held = _formats(layer)
-    if format == "Q4_0" and "Q8_0" in held:
-        return "Q8_0: it was Q4_0 before a small change, such as a merge, that Q4_0 would undo"
-    return held or "runs its packed parts"
+def _detail(mixture: Mixture, name: str, layer: nn.Module) -> str:
+    for own, weight in layer.named_parameters(name, recurse=False):
+        if isinstance(weight, PackedTensor) and weight.contents.format == "Q8_0":
+            asked = mixture.format_of(own, weight.matrix.in_features)
+            if asked not in (R8, "Q8_0"):
+                why = f"a small change, such as a merge, that {asked} would undo"
+                return f"Q8_0: it was {asked} before {why}"
+    return _formats(layer) or "runs its packed parts"
 
 
 def _why_dense(module: nn.Module) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 
 from torch import nn
 
@@ -13,10 +12,10 @@ from ..packed import (
     PackedModule,
     accept_blocks,
     check_activations,
-    check_quantizable,
+    check_model_format,
     kind_of_dense,
     kinds_for,
-    plan_matrix,
+    planner_for,
     replace_layers,
     skip_patterns,
 )
@@ -29,9 +28,10 @@ def quantize(
 ) -> PackingReport:
     """Replaces, in place, the layers that hold matrices with packed ones, and calls `fuse`.
 
-    Layers that share a weight share the packed matrix. `format` is `"R8"`, `"Q8_0"` or `"Q4_0"`.
-    `skip` holds patterns of names to leave, such as `"lm_head"` or `"*.wo"`, and `activations` is
-    as in `packed_linear`.
+    Layers that share a weight share the packed matrix. `format` is one that `packed.quantize`
+    takes, or one of llama.cpp's mixtures: `"Q4_K_M"`, `"Q4_K_S"`, `"Q5_K_M"` or `"Q5_K_S"`. `skip`
+    holds patterns of names to leave, such as `"lm_head"` or `"*.wo"`, and `activations` is as in
+    `packed_linear`.
 
     With R8, tables and routed experts take Q8_0, and layers under 16 wide are left. Weights that
     were in `format` before a small change, as after a merge into dequantized layers, get 8 bits,
@@ -44,12 +44,12 @@ def quantize(
         ValueError: for a bad argument or a weight that is not finite, with nothing changed.
     """
     require_module(model)
-    check_quantizable(format)
+    check_model_format(format)
     check_activations(activations)
     kinds, skip = kinds_for(format), skip_patterns(skip)
     _check_each_matches(skip, model, kinds)
     before = Inventory(model)
-    replaced, left = replace_layers(model, kinds, partial(plan_matrix, format), skip, activations)
+    replaced, left = replace_layers(model, kinds, planner_for(model, format), skip, activations)
     for name in (name for name, reason in left.items() if reason in (TOO_NARROW, TRANSPOSED)):
         accept_blocks(model.get_submodule(name))
     if activations == "float":

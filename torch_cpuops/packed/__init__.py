@@ -80,6 +80,7 @@ from .module import PackedModule as PackedModule
 from .module import WeightedModule as WeightedModule
 from .planning import TOO_NARROW as TOO_NARROW
 from .planning import plan_matrix as plan_matrix
+from .planning import planner_for as planner_for
 from .quantizers import check_quantizable as check_quantizable
 from .quantizers import empty_blocks as empty_blocks
 from .quantizers import stored_scales as stored_scales

@@ -27,9 +27,9 @@ from .ties import tie_shared_matrices
 from .weight import PackedTensor
 
 Packer = Callable[[Any], PackedMatrix]
-# From a matrix, and whether its rows are looked up, to what will pack it without fail. It raises a
-# ValueError that says why, if the layer is to be left.
-Planner = Callable[[Tensor, bool], Packer]
+# From a matrix's name, the matrix, and whether its rows are looked up, to what will pack it without
+# fail. It raises a ValueError that says why, if the layer is to be left.
+Planner = Callable[[str, Tensor, bool], Packer]
 
 
 @dataclass(eq=False)
@@ -110,8 +110,9 @@ def _examine(
         with _noting_refusal(job):
             for name, matrix in matrices.items():
                 if (place := job.places[name]) not in packers:
+                    path, is_table = f"{job.names[0]}.{name}", place in tables
                     packers[place] = (
-                        _repack if isinstance(matrix, Blocks) else plan(matrix, place in tables)
+                        _repack if isinstance(matrix, Blocks) else plan(path, matrix, is_table)
                     )
 
     _leave_read_children(jobs)

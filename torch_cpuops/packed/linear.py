@@ -15,13 +15,14 @@ from .._core.library import ops
 from . import functions
 from .composite import check_activations, round_straight_through
 from .contents import Contents
+from .crowding import is_slightly_changed
 from .kinds import Kind, register
 from .matrix import PackedMatrix, pack
 from .module import WeightedModule, zero_matrix
 from .nested import is_ragged, nested_like, rows_of
 from .quantizers import check_quantizable
 from .rotation import Rotation
-from .rounding import is_slightly_changed, rounded
+from .rounding import rounded
 from .weight import PackedTensor
 
 _linear, _project = ops.packed_linear.default, ops.packed_project.default

@@ -8,6 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from torch import nn
+
 from .._core.checks import check_choice
 from .formats import R8, describe
 
@@ -31,7 +33,8 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # for rows that 2
 # How a name ends, less its `.weight`. The first that fits counts.
 _ROLES = {
     "head": r"^output|lm_head|embed_out|proj_out",
-    "tokens": r"token_embd|embed_tokens|embed_in|word_embeddings|tok_embeddings|wte|shared",
+    "tokens": r"(per_layer_)?token_embd|embed_tokens(_per_layer)?|embed_in|(word|tok)_embeddings"
+    r"|wte|shared",
     "value": r"attn_(v|qkv|qkv_gate|kv_b)|(v|qkv|kv_b)_proj|in_proj_qkvz?|(query_key_)?value"
     r"|v_lin|c_attn|qkv|v",
     "key": r"attn_k|k_proj",
@@ -66,6 +69,11 @@ class Mixture:
             if role == "value":
                 self._value_layers[stack].add(layer)
 
+    @classmethod
+    def of(cls, model: nn.Module, format: str) -> "Mixture":
+        weights = model.named_parameters()  # which names a tied one once
+        return cls(format, {name: w.shape for name, w in weights if not nn.parameter.is_lazy(w)})
+
     def format_of(self, name: str, inputs: int) -> str:
         """If `inputs` is no multiple of 32, only R8 can hold the matrix."""
         format = self._by_role(name) if self._is_mixed else self._most
@@ -97,7 +105,7 @@ def _is_favoured(index: int, count: int) -> bool:
 
 
 def _role(name: str) -> str | None:
-    name = name.removesuffix(".weight")
+    name = name.removesuffix(".weight").removesuffix(".base_layer")  # as peft wraps it
     return next((role for role, end in _ROLES.items() if re.search(rf"(^|\.)({end})$", name)), None)
 
 

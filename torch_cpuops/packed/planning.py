@@ -3,20 +3,32 @@
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .conversion import Packer
+from .conversion import Packer, Planner
+from .crowding import is_slightly_changed
 from .formats import R8, describe
 from .matrix import PackedMatrix, pack_stack, unpack
+from .mixtures import Mixture
 from .quantizers import quantize
-from .rounding import FINE, is_slightly_changed, rounded
+from .rounding import FINE, rounded
 
 _NARROWEST = 16
 TOO_NARROW = f"it is under {_NARROWEST} wide, so packing would gain nothing"
 
 
+def planner_for(model: nn.Module, format: str) -> Planner:
+    """`format` may be a mixture. The model's weights may be on the meta device."""
+    mixture = Mixture.of(model, format)
+
+    def plan(name: str, matrix: Tensor, is_table: bool) -> Packer:
+        return plan_matrix(mixture.format_of(name, matrix.shape[-1]), matrix, is_table)
+
+    return plan
+
+
 def plan_matrix(format: str, matrix: Tensor, is_table: bool) -> Packer:
-    """A `Planner`, once it has the format that was asked for."""
+    """As a `Planner`, for one format. A matrix on the meta device is judged by its shape."""
     if format == R8:
         if min(matrix.shape[-2:]) < _NARROWEST:
             raise ValueError(TOO_NARROW)
@@ -33,7 +45,7 @@ def _check_holds(matrix: Tensor, format: str) -> None:
     if matrix.shape[-1] % (multiple := describe(format).block_weights):
         raise ValueError(f"{format} needs a multiple of {multiple} inputs, got {matrix.shape[-1]}")
     quantize(matrix.new_empty(0, matrix.shape[-1]), format)
-    if matrix.numel():
+    if matrix.numel() and not matrix.is_meta:
         sizes = matrix.amax(-1).maximum(-matrix.amin(-1))
         row = matrix[torch.unravel_index(sizes.argmax(), sizes.shape)]
         quantize(row[None], format)

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.dispatch import for_kernels
+from .._core.library import ops
 from .rotation import hadamard
 
 R8_RUN = 128
@@ -17,8 +19,6 @@ SCALE_BYTES = 4
 LARGEST_CODE, LARGEST_PAIR = 127, 128
 _EXPONENT_BIAS = 64
 _ODD_RATIO = 8  # to the median column. Evening out every column makes language models worse.
-_LARGEST_WEIGHT = 1e30
-_SLICE_WEIGHTS = 1 << 17
 _SIGNS = 0x243F6A88_85A308D3_13198A2E_03707344  # any random bits, the same in every layer
 
 
@@ -46,9 +46,12 @@ def rotate_transposed(x: Tensor, factors: Tensor) -> Tensor:
 
 def rotate_weights(rows: Tensor, factors: Tensor) -> Tensor:
     """From dense rows to those to store. In float64, which no autocast or setting makes coarser."""
-    inverses = torch.where(factors == 0, factors, 1 / factors)
     matrix = _kept_run_matrix(_run_size(rows.shape[-1]), torch.float64, torch.device("cpu"))
-    return _rotated(rows.cpu().double(), inverses.double(), matrix).float()
+    return _rotated(rows.cpu().double(), _inverses(factors).double(), matrix).float()
+
+
+def _inverses(factors: Tensor) -> Tensor:
+    return torch.where(factors == 0, factors, 1 / factors)
 
 
 def _run_size(count: int) -> int:
@@ -74,11 +77,6 @@ def _last_signs(factors: Tensor, size: int) -> Tensor:
     return F.pad(signs, (len(factors) - size, 0), value=1)
 
 
-def slices(weight: Tensor) -> tuple[Tensor, ...]:
-    """Runs of rows that stay in the cache while they are rotated."""
-    return weight.detach().split(max(_SLICE_WEIGHTS // max(weight.shape[1], 1), 1))
-
-
 def column_ratios(weight: Tensor) -> Tensor:
     """Each column's size over the median one's."""
     ratios = _ratios(weight, torch.ones(weight.shape[1], device="cpu", dtype=torch.float32))
@@ -93,17 +91,7 @@ def _ratios(weight: Tensor, divisors: Tensor) -> Tensor:
 
     A column is small only if it is so in every row. Any other row would lose its precision to it.
     """
-    squares, peaks = torch.zeros_like(divisors), torch.zeros_like(divisors)
-    for rows in slices(weight):
-        sizes = rows.cpu().float().abs()
-        if not (largest := sizes.max()) <= _LARGEST_WEIGHT:
-            raise ValueError(
-                f"weight must be finite and at most {_LARGEST_WEIGHT:g}, got a value of {largest:g}"
-            )
-        sizes /= divisors
-        sizes /= sizes.amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
-        peaks = peaks.maximum(sizes.amax(0))
-        squares += sizes.square_().sum(0)
+    squares, peaks = ops._r8_column_sizes(for_kernels(weight), 1 / divisors)
     norms, peaks = (x / x[x > 0].median() if x.any() else x for x in (squares.sqrt(), peaks))
     return norms.maximum(peaks.clamp(max=1))
 
@@ -146,14 +134,9 @@ def stored_factors(factors: Tensor) -> Tensor:
 
 def quantize(weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape
-    blocks = weight.new_zeros(outputs + 1, SCALE_BYTES + inputs, dtype=torch.uint8)
     if weight.is_meta or weight.numel() == 0:
-        return blocks
-    factors, first = factors_for(column_ratios(weight)), 0
-    for rows in slices(weight):
-        values = rotate_weights(rows, factors)
-        scales = scales_for(values)
-        blocks[first : first + len(rows)] = stored_rows(scales, (values / scales).round())
-        first += len(rows)
+        return weight.new_zeros(outputs + 1, SCALE_BYTES + inputs, dtype=torch.uint8)
+    factors = factors_for(column_ratios(values := for_kernels(weight)))
+    blocks = ops._r8_quantize(values, _inverses(factors))
     blocks[outputs:] = stored_factors(factors)
-    return blocks
+    return blocks.to(weight.device)

@@ -5,23 +5,22 @@ one is its old code. Here a change of a tenth of a step moves a tenth of the cod
 right on average, and in 8 bits its noise costs little.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from . import r8
-from .formats import R8, describe
+from .formats import R8
 from .functions import embedding
 from .matrix import PackedMatrix, dense_rows, factors_of, pack, row_slices, split_rows
-from .quantizers import quantize, steps_of, stored_scales
+from .quantizers import quantize, stored_scales
 
 FINE = "Q8_0"
 _BLOCK = 32
 _LARGEST_CODE = 127
 _LARGEST_NEW_CODE = 123  # leaves room, so that the next change keeps the scale
 _MOST_DRIFT = 16  # of an R8 column's size from its factor
-_SAMPLE = 1 << 15  # weights
 _SEED = 0x5EED_C0DE  # not one that a user may have drawn the weights from
 
 
@@ -119,34 +118,3 @@ def rounded(weight: Tensor, format: str, is_changed: bool) -> PackedMatrix:
     if not is_changed:
         return nearest
     return changed(nearest, lambda rows, old: weight.detach()[rows].float() - old)
-
-
-def is_slightly_changed(weight: Tensor, format: str) -> bool:
-    """Whether `[..., K]` weights crowd beside the format's levels, as no others do.
-
-    They were then in that format once, and rounding them would undo what has changed since.
-    """
-    if weight.is_meta or weight.numel() == 0 or weight.size(-1) % describe(format).block_weights:
-        return False
-    pull, count = 0.0, 0
-    for values, steps in _samples(weight.detach().flatten(0, -2), format):
-        blur = 2**-7 if torch.equal(values, values.bfloat16().float()) else 2**-10
-        # Any weights crowd around zero, and a block's largest is on a level by definition.
-        counts = (steps > 0.5) & (steps < 7.5) & ((steps - steps.round()).abs() > blur * steps)
-        pull += ((2 * torch.pi * steps).cos() * counts).nansum().item()
-        count += int(counts.sum())
-        if count >= _SAMPLE // 2 or (count >= _SAMPLE // 16 and pull < 0.02 * count):
-            break
-    return pull > 0.02 * count + 3.5 * count**0.5  # the second is five standard deviations
-
-
-def _samples(weight: Tensor, format: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each run of rows, the values that the format would round, and their sizes in steps."""
-    factors = r8.factors_for(r8.column_ratios(weight)) if format == R8 else None
-    for rows in weight.split(max(_SAMPLE // weight.size(-1), 1)):
-        if factors is None:
-            values = rows.float().unflatten(1, (-1, _BLOCK))
-            yield values, steps_of(values, format).abs()
-        else:
-            values = r8.rotate_weights(rows, factors)
-            yield values, (values / r8.scales_for(values)).abs()

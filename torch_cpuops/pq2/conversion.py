@@ -49,7 +49,7 @@ def convert(
     return ConversionReport(tuple(converted), reasons)
 
 
-def _plan_ternary(matrix: Tensor, _is_table: bool) -> Packer:
+def _plan_ternary(_name: str, matrix: Tensor, _is_table: bool) -> Packer:
     """Only packing it tells whether it is ternary, and the result is small enough to keep."""
     packed = pack(quantize(matrix), TERNARY)
     return lambda _: packed

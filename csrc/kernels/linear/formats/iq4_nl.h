@@ -10,13 +10,11 @@ struct IQ4_NL : Decoder {
   static constexpr const char* kName = "IQ4_NL";
   static constexpr FileBlock kFile = {.weights = 32, .low_bits = 4, .halves = {0, 1}};
   static constexpr Coding kCoding = {.largest = 255, .offset = 128};
+  static constexpr ByteTable kLevels = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                        1,    13,   25,  38,  53,  69,  89,  113};
 
   static constexpr int low_bit(int i) { return stacked(2, 16, 4, i); }
-  CPUOPS_INLINE VecU code(VecU stored) {
-    const ByteTable levels = {-127, -104, -83, -65, -49, -35, -22, -10,
-                              1,    13,   25,  38,  53,  69,  89,  113};
-    return look_up_bytes(levels ^ int8_t(-128), stored);
-  }
+  CPUOPS_INLINE VecU code(VecU stored) { return look_up_bytes(kLevels ^ int8_t(-128), stored); }
   CPUOPS_INLINE Scale scale(Fields fields, int) { return {fields.half(0)}; }
 };
 
