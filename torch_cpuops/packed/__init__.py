@@ -47,6 +47,7 @@ from .conversion import check_is_container as check_is_container
 from .conversion import put_layer as put_layer
 from .conversion import replace_layers as replace_layers
 from .conversion import skip_patterns as skip_patterns
+from .crowding import is_slightly_changed as is_slightly_changed
 from .curves import Curve as Curve
 from .dense_experts import DenseExperts as DenseExperts
 from .dense_loading import accept_blocks as accept_blocks
@@ -91,7 +92,6 @@ from .recurrence_composite import recurrence as recurrence_from_ops  # noqa: F40
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .rounding import FINE as FINE
-from .rounding import is_slightly_changed as is_slightly_changed
 from .rounding import rounded as rounded
 from .state_dicts import STATE_KEYS as STATE_KEYS
 from .state_dicts import stored_contents as stored_contents
