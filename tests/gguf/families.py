@@ -55,7 +55,7 @@ _FACTORS = {"short_factor": [1, 1.5, 2, 2.5, 3, 4.0], "long_factor": [1.25, 2, 4
 # The model's type, and its settings.
 FAMILIES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
     "ministral3": (
         "ministral3",
         {

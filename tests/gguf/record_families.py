@@ -1,7 +1,8 @@
 """Converts each tiny family with llama.cpp's converter, and records the file and its logits.
 
     pip install llama-cpp-python==0.3.38 LLAMA_CPP/gguf-py
-    PYTHONPATH=LLAMA_CPP python -m tests.gguf.record_families [FOLDER]
+    ln -s LLAMA_CPP/conversion .
+    python -m tests.gguf.record_families [FOLDER]
 
 `LLAMA_CPP` is the source of the same release. Of a file, only the keys and a digest of each tensor
 are recorded. The files stay in `FOLDER`, if one is given.
@@ -20,6 +21,7 @@ import torch
 
 from .comparing import logits_of, relative_error
 from .families import FAMILIES, LAST, original
+from .family_variants import VARIANTS
 from .record_llama_cpp import RECORDINGS
 from .tiny_models import PROMPT
 from .vocabulary import TOKENS
@@ -30,7 +32,7 @@ def read_back(path):
     """The architecture's keys and the tensors of a file of floats, by the `gguf` package."""
     reader = gguf.GGUFReader(path)
     keys = {name: field.contents() for name, field in reader.fields.items()}
-    kept = ("general.architecture", keys["general.architecture"] + ".")
+    kept = ("general.architecture", "tokenizer.ggml.model", keys["general.architecture"] + ".")
     return Contents(
         {name: value for name, value in keys.items() if name.startswith(kept)},
         {tensor.name: RawTensor.of_floats(tensor.data) for tensor in reader.tensors},
@@ -84,6 +86,9 @@ def main(folder):
         logits[name] = theirs[-LAST:].half().numpy()
         error = relative_error(theirs, logits_of(original(name)))
         print(f"{name}: llama.cpp is {error:.1e} from transformers")
+    for name, (family, change) in VARIANTS.items():
+        path = change(read_back(Path(folder, f"{family}.gguf"))).write(Path(folder, f"{name}.gguf"))
+        logits[name] = llama_cpp_logits(path)[-LAST:].half().numpy()
     np.savez_compressed(RECORDINGS / "family_logits.npz", **logits)
     (RECORDINGS / "family_files.json").write_text(json.dumps(files, indent=0) + "\n")
 

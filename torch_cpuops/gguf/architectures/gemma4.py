@@ -162,4 +162,5 @@ ARCHITECTURE = Architecture(
     setting_tensors={_FACTORS: SettingTensor(_with_still_pairs, _still_pairs)},
     unused_tensors=_unread_keys,
     expert_curve={"activation": "gelu_tanh"},
+    unused_fields=("use_bidirectional_attention",),  # for images; for text, `is_causal` says it
 )
