@@ -64,7 +64,9 @@ def say(monkeypatch):
     """Makes a server's model give this text and an end token, as far as a grammar allows them."""
 
     def say(server, text):
-        tokens = server.tokenizer.encode(f"{text}<|im_end|>")
+        tokens = server.tokenizer.encode(
+            text + server.tokenizer.eos_token, add_special_tokens=False
+        )
 
         def choose(_sampling, _logits, _history, _generator, said, allowed=None):
             token = tokens[said]

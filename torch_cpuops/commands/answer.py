@@ -11,7 +11,7 @@ import torch
 
 from ..gguf import ModelFile
 from ..runtime import Sampling
-from ..text import Prompt, text_stream
+from ..text import Prompt, reasoning_marks, text_stream
 from . import flags
 from .terminal import show
 
@@ -33,7 +33,7 @@ class AnswerPrinter:
         length = min(self._longest, self._context - len(prompt.tokens))
         end_tokens = self._model.generation_config.eos_token_id
         text_of, is_cut = text_stream(self._tokenizer), False
-        pieces = ["<think>\n" if prompt.opens_reasoning else ""]
+        pieces = [f"{reasoning_marks(self._tokenizer).opening}\n" if prompt.opens_reasoning else ""]
         show(pieces[0])
         times = [time.perf_counter()]
         tokens = self._engine.stream(

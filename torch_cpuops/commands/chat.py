@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from .._core import interrupts
-from ..text import Message, check_size, from_messages
+from ..text import Message, as_message, check_size, from_messages, reasoning_marks
 from . import flags, lines
 from . import prompt as prompts
 from .answer import AnswerPrinter
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         except ValueError as error:
             _say(f"the message was left out: {error}. {_CLEAR} starts a new conversation")
             return []
-        return [message, _as_message(printer.answer(prompt))]
+        return [message, as_message(printer.answer(prompt), reasoning_marks(tokenizer))]
 
     if sys.stdin.isatty():
         _say(f"Ctrl-C stops an answer, {_CLEAR} starts a new conversation, and Ctrl-D leaves.")
@@ -51,18 +51,6 @@ def run(args: argparse.Namespace) -> None:
                     history += take_turn(line)
             except KeyboardInterrupt:
                 _say("\nstopped before the answer began, so the message was left out")
-
-
-def _as_message(answer: str) -> Message:
-    """Reasoning goes in a field of its own, which the template keeps or drops as it was trained."""
-    if not answer.lstrip().startswith("<think>"):
-        return {"role": "assistant", "content": answer}
-    reasoning, _, content = answer.partition("<think>")[2].partition("</think>")
-    return {
-        "role": "assistant",
-        "content": content.lstrip("\n"),
-        "reasoning_content": reasoning.strip("\n"),
-    }
 
 
 def _say(line: str) -> None:

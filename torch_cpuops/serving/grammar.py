@@ -10,7 +10,7 @@ import llguidance
 import llguidance.hf
 
 from .._core.text import quoted
-from ..text import REASONING_MARKS
+from ..text import Marks
 from .dialects import NOTES, Dialect, is_bare
 from .fields import unsupported
 from .forms import Form, Schema, Tool
@@ -59,9 +59,11 @@ class Matcher:
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, end_tokens: list[int], dialect: Dialect | None) -> None:
+    def __init__(
+        self, tokenizer: Any, end_tokens: list[int], dialect: Dialect | None, marks: Marks
+    ) -> None:
         self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, eos_token=end_tokens)
-        self._dialect, self._thread = dialect, _thread_with_deep_stack()
+        self._dialect, self._marks, self._thread = dialect, marks, _thread_with_deep_stack()
         # llguidance lets no text match these.
         self._special = {
             mark: token
@@ -80,7 +82,7 @@ class Grammars:
         names = [form.field_name] * (form.schema is not None) + ["tools"] * bool(tools)
         field = " or ".join(f"`{name}`" for name in names)
         check_limits([form.schema, *(tool.parameters for tool in tools.values())], field)
-        grammar = _Grammar(self._special, self._dialect).of(form, reasoning)
+        grammar = _Grammar(self._special, self._dialect).of(form, reasoning, self._marks)
         return self._thread.submit(self._compile, grammar, field).result()
 
     def _compile(self, grammar: str, field: str) -> Matcher:
@@ -107,15 +109,16 @@ class _Grammar:
         self._rules: list[str] = []
         self._repeated = 0  # bytes of definitions
 
-    def of(self, form: Form, reasoning: Reasoning) -> str:
+    def of(self, form: Form, reasoning: Reasoning, marks: Marks) -> str:
         answers = []
         if form.schema is not None and not form.must_call:
             answers.append(self._json(form.schema, is_strict=True))
         if form.tools and self._dialect:
             answers.append(self._calls(form, self._dialect))
-        opening, closing = REASONING_MARKS
-        thought = rf"{self._text_until(closing)} /\n{{1,2}}/?"
-        first = {"open": thought, "optional": f"({self._mark(opening)} {thought})?", "none": ""}
+        thought = rf"{self._text_until(marks.closing)} /\n{{1,2}}/?"
+        whole = f"{self._mark(marks.opening)} {thought}"
+        optional = f"({whole} | {self._mark(marks.skipping)})" if marks.skipping else f"({whole})?"
+        first = {"open": thought, "optional": optional, "none": ""}
         start = f"start: {first[reasoning]} ({' | '.join(answers)})"
         # Text that is known ahead gets tokenized, and a spelled control token would become one.
         schemas = [form.schema, *(tool.parameters for tool in form.tools.values())]
@@ -184,8 +187,8 @@ class _Grammar:
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def _text_until(self, mark: str) -> str:
-        if mark in self._special:
-            return f"{self._text_without(mark)} {self._mark(mark)}"
+        if (first := _parts(mark)[0]) in self._special:
+            return f"{self._text_without(first)} {self._mark(mark)}"
         return self._rule(f"/{_TEXT}/ {_literal(mark)}", "[lazy]")
 
     def _text_without(self, mark: str) -> str:
@@ -195,12 +198,18 @@ class _Grammar:
         return name
 
     def _mark(self, mark: str) -> str:
-        return f"<[{self._special[mark]}]>" if mark in self._special else _literal(mark)
+        special = self._special
+        return " ".join(f"<[{special[x]}]>" if x in special else _literal(x) for x in _parts(mark))
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _parts(mark: str) -> list[str]:
+    """What may each be a token: gpt-oss's marks have several, with words between."""
+    return re.findall("<[^>]*>|[^<]+", mark)
 
 
 def _literal(text: str) -> str:

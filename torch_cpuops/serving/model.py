@@ -43,7 +43,7 @@ class TextModel:
         self.name, self.prompter, self.vocabulary = name, prompter, prompter.vocabulary
         self._engine, self._end_tokens = engine, frozenset(end_tokens)
         self._sampling, self._max_tokens, self._seed = sampling, max_tokens, seed
-        self._grammars = Grammars(prompter.tokenizer, end_tokens, prompter.dialect)
+        self._grammars = Grammars(prompter.tokenizer, end_tokens, prompter.dialect, prompter.marks)
         self.worker = Worker(engine)
 
     def completions(self, prompt: list[int], order: Order) -> list[Choice]:
@@ -53,8 +53,8 @@ class TextModel:
     def replies(self, turn: Turn, form: Form, order: Order) -> list[Choice]:
         with reading("tools"):
             matcher = self._grammars.matcher(form, turn.reasoning)
-        prompter, is_open = self.prompter, turn.reasoning == "open"
-        parsing = prompter.tokenizer, prompter.dialect, form, is_open, matcher is not None
+        prompter, is_open, is_held = self.prompter, turn.reasoning == "open", matcher is not None
+        parsing = prompter.tokenizer, prompter.dialect, prompter.marks, form, is_open, is_held
         return [
             Choice(request, self.vocabulary, order.fields.stop, AnswerParser(*parsing))
             for request in self._requests(turn.prompt, order, matcher)

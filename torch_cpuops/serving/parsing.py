@@ -1,14 +1,14 @@
 """Parts an answer's text into reasoning, content and tool calls, with transformers' parser."""
 
 import json
+import re
 import secrets
 from typing import Any, Literal, NamedTuple
 
+from ..text import Marks
 from .dialects import Dialect, is_bare, tagged_value
 from .fields import read_json
 from .forms import Form
-
-_REASONING = {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"}
 
 
 class Part(NamedTuple):
@@ -25,17 +25,18 @@ class AnswerParser:
         self,
         tokenizer: Any,
         dialect: Dialect | None,
+        marks: Marks,
         form: Form,
         opens_reasoning: bool,
         has_grammar: bool,
     ) -> None:
         self._form, self._has_grammar = form, has_grammar
         self._dialect = dialect if form.tools else None
-        fields: dict[str, Any] = {"reasoning": _REASONING, "content": {}}
+        fields = _text_fields(marks)
         if self._dialect:
             fields["call"] = _call_field(self._dialect, has_grammar)
         template = {"start_anchor": "\0", "fields": fields}
-        prefix = "\0<think>" if opens_reasoning else ""
+        prefix = f"\0{marks.opening}" if opens_reasoning else ""
         self._parser = tokenizer.get_response_parser(template, prefix=prefix)
         self._body: list[str] = []
         self.calls = 0
@@ -65,7 +66,8 @@ class AnswerParser:
             if event["type"] == "region_chunk" and event["field"] == "call":
                 self._body.append(event["text"])
             elif event["type"] == "region_chunk":
-                parts.append(Part(event["field"], event["text"]))
+                is_reasoning = event["field"] == "reasoning"
+                parts.append(Part("reasoning" if is_reasoning else "content", event["text"]))
             elif event["type"] == "region_close" and event["field"] == "call":
                 start, end, body = event["value"]["start"], event["value"]["end"], self._body
                 call, self._body = end and self._call(event["value"]["function"]), []
@@ -92,6 +94,13 @@ class AnswerParser:
         properties = root.get("properties")
         schema = properties.get(key) if isinstance(properties, dict) else None
         return tagged_value(text, schema, root, self._has_grammar and not is_bare(schema))
+
+
+def _text_fields(marks: Marks) -> dict[str, Any]:
+    opening, closing, skipping = map(re.escape, marks)
+    reasoning = {"open_pattern": rf"\A\s*{opening}\s*", "close_pattern": rf"\s*{closing}\s*"}
+    unreasoned = {"unreasoned": {"open_pattern": rf"\A{skipping}"}} if skipping else {}
+    return {"reasoning": reasoning, "content": {}, **unreasoned}
 
 
 def _call_field(dialect: Dialect, has_grammar: bool) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import threading
 from typing import Any, NamedTuple
 
 from ..text import (
-    REASONING_MARKS,
     Message,
     Prompt,
     Renderer,
     from_rendered,
     from_text,
     from_tokens,
+    reasoning_marks,
     template_source,
 )
 from .dialects import dialect_of
@@ -33,7 +33,7 @@ class Prompter:
         self.tokenizer, self.context, self._options = tokenizer, context, template_options
         self._template = template_source(tokenizer)
         self._renderer = Renderer(tokenizer) if self._template else None
-        self.dialect = dialect_of(self._template)
+        self.dialect, self.marks = dialect_of(self._template), reasoning_marks(tokenizer)
         self.vocabulary = Vocabulary(tokenizer, self.dialect.marks if self.dialect else ())
         self._rendering = threading.Lock()
         self._tokenizing = threading.Lock()  # Each call sets the tokenizer's options.
@@ -66,8 +66,9 @@ class Prompter:
             prompt = from_rendered(pieces, self.tokenizer, self.context)
         if prompt.opens_reasoning:
             return Turn(prompt.tokens, "open")
-        is_closed = "".join(pieces[-3:]).rstrip().endswith(REASONING_MARKS[1])
-        may_reason = not is_closed and any(mark in self._template for mark in REASONING_MARKS)
+        opening, closing, _ = self.marks
+        is_closed = "".join(pieces[-3:]).rstrip().endswith(closing)
+        may_reason = not is_closed and (opening in self._template or closing in self._template)
         return Turn(prompt.tokens, "optional" if may_reason else "none")
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """Between text and tokens, for the commands and the server: templates, prompts and answers."""
 
-from .pieces import REASONING_MARKS as REASONING_MARKS
 from .pieces import text_stream as text_stream
 from .pieces import token_bytes as token_bytes
 from .prompts import MOST_CHARACTERS as MOST_CHARACTERS
@@ -10,7 +9,10 @@ from .prompts import from_messages as from_messages
 from .prompts import from_rendered as from_rendered
 from .prompts import from_text as from_text
 from .prompts import from_tokens as from_tokens
-from .prompts import template_source as template_source
+from .reasoning import Marks as Marks
+from .reasoning import as_message as as_message
+from .reasoning import reasoning_marks as reasoning_marks
+from .reasoning import template_source as template_source
 from .template import Message as Message
 from .template import Renderer as Renderer
 from .template import TemplateError as TemplateError

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .pieces import REASONING_MARKS
+from .reasoning import THINK
 
 _STAND_INS = range(0xA000, 0xA48D)  # Yi syllables: printable, without case, and seldom used
 
@@ -59,7 +59,7 @@ class Disguise:
 
     def _hide_text(self, text: str, is_answer: bool) -> str:
         # The model wrote these itself, and templates look for them to drop old reasoning.
-        kept = REASONING_MARKS if is_answer else ()
+        kept = THINK if is_answer else ()
         places = {at for at, found in self._spellings.find(text) if found not in kept}
         places.update(self._beginnings.at_end(text.rstrip()))
         characters = list(text) if places else []

@@ -5,16 +5,17 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-REASONING_MARKS = ("<think>", "</think>")
+from .reasoning import reasoning_marks
+
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 def token_bytes(tokenizer: Any) -> Callable[[int], bytes]:
-    """Gives the UTF-8 that a token adds to an answer, which for a control token is none."""
+    """Gives the UTF-8 that a token adds to an answer: none for a control token but reasoning's."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     byte_of = {symbol: bytes([byte]) for byte, symbol in bytes_to_unicode().items()}
-    added = tokenizer.added_tokens_decoder
+    added, marks = tokenizer.added_tokens_decoder, " ".join(reasoning_marks(tokenizer))
 
     def text_of(symbols: str) -> str:
         """After another token, since a decoder drops the space that starts a text."""
@@ -26,7 +27,7 @@ def token_bytes(tokenizer: Any) -> Callable[[int], bytes]:
         if not (symbols := tokenizer.convert_ids_to_tokens(token)):
             return b""
         if token in added and added[token].special:
-            return symbols.encode() if symbols in REASONING_MARKS else b""
+            return symbols.encode() if symbols in marks else b""
         if not is_byte_level:
             byte = _BYTE_TOKEN.fullmatch(symbols)
             return bytes.fromhex(byte[1]) if byte else text_of(symbols).encode()

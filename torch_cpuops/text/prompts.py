@@ -4,6 +4,7 @@ import itertools
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from .reasoning import reasoning_marks
 from .template import Message, Renderer
 
 MOST_CHARACTERS = 1 << 23
@@ -13,12 +14,6 @@ _PIECE = 1 << 16  # characters; tokenizing takes some 300 bytes for each
 class Prompt(NamedTuple):
     tokens: list[int]
     opens_reasoning: bool = False  # the template has written the answer's `<think>`
-
-
-def template_source(tokenizer: Any) -> str:
-    """Of all the file's templates."""
-    templates = tokenizer.chat_template or ""
-    return templates if isinstance(templates, str) else "".join(templates.values())
 
 
 def check_size(text: str) -> None:
@@ -57,7 +52,8 @@ def from_rendered(pieces: list[str], tokenizer: Any, context: int) -> Prompt:
             tokens += _between(before, piece, after, tokenizer, controls)
     if tokens[: len(first := _first_tokens(tokenizer))] != first:
         tokens = first + tokens
-    return Prompt(_fitted(tokens, context), text.rstrip().endswith("<think>"))
+    opens_reasoning = text.rstrip().endswith(reasoning_marks(tokenizer).opening)
+    return Prompt(_fitted(tokens, context), opens_reasoning)
 
 
 def from_tokens(tokens: list[int], context: int) -> Prompt:
