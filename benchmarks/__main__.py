@@ -18,7 +18,6 @@ BENCHMARKS = {
     "serving": ("serving.table", "the server: many clients, long prompts, drafts and JSON"),
     "gguf": ("gguf.model", "a GGUF model's speed, loading and quality, beside llama.cpp"),
     "experts": ("gguf.experts", "a mixture of experts, beside llama.cpp"),
-    "convert": ("gguf.convert_llama", "writes a Llama from the Hub as a GGUF file"),
 }
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from torch_cpuops import save_gguf
+
 from . import random_blocks
 from .family_shapes import FAMILY_SHAPES
 from .random_model import BLOCK_TYPES, SHAPES, write_model
@@ -56,11 +58,12 @@ def _write(path: Path, model: str, kind: str) -> None:
     elif kind in QUANTIZED:
         _quantize(file_of(path.parent, model, "source"), path, kind)
     elif model in REAL:
-        from .convert_llama import convert
+        from transformers import AutoModelForCausalLM, AutoTokenizer
 
         if kind != "source":
             raise ValueError(f"{model} is not ternary: its types are {', '.join(QUANTIZED)}")
-        convert(REAL[model], path, "F16")
+        dense = AutoModelForCausalLM.from_pretrained(REAL[model])
+        save_gguf(dense, AutoTokenizer.from_pretrained(REAL[model]), path, "F16")
     elif kind == "source":  # Qwen3.5 itself has Bonsai-2's shape without its rotation.
         write_model(path, dataclasses.replace(SHAPES[model], rotation_block=None), "TQ2_0")
     else:

@@ -1,6 +1,6 @@
 """LoRA through peft on a packed model, beside the same on the stock float32 one.
 
-python -m benchmarks convert HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf --type Q4_0
+torch-cpuops convert HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf --format Q4_0
 python -m benchmarks lora HuggingFaceTB/SmolLM2-1.7B-Instruct model.gguf
 
 Each has a process of its own, and they take steps in turn. A step is the forward pass, the backward

@@ -1,4 +1,4 @@
-"""SmolLM2-135M, converted to Q8_0 by the `gguf` package, against the Hugging Face model."""
+"""SmolLM2-135M, written as Q8_0, against the Hugging Face model."""
 
 import httpx2
 import pytest
@@ -7,9 +7,8 @@ from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.gguf.convert_llama import convert
 from tests.models.pretrained import download
-from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer
+from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, save_gguf
 from torch_cpuops.text import from_messages
 
 from .record_llama_cpp import MORE_TEXTS
@@ -41,9 +40,10 @@ def test_only_a_hub_out_of_reach_skips(monkeypatch, tmp_path, error, skips):
 @torch.no_grad()
 def test_smollm2(path):
     folder = download(NAME)
-    convert(folder, path, "Q8_0")
+    dense = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    save_gguf(dense, original := AutoTokenizer.from_pretrained(folder), path, "Q8_0")
 
-    tokenizer, original = load_gguf_tokenizer(path), AutoTokenizer.from_pretrained(folder)
+    tokenizer = load_gguf_tokenizer(path)
     stored = original.backend_tokenizer.from_file(f"{folder}/tokenizer.json")
     for text in MORE_TEXTS:
         assert tokenizer.encode(text) == stored.encode(text).ids
@@ -56,7 +56,6 @@ def test_smollm2(path):
     assert [from_messages(messages, {}, tokenizer, 1024).tokens] == inputs.input_ids.tolist()
 
     model = load_gguf(path)
-    dense = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert model.lm_head.format == "Q8_0"
     answer, expected = (each.generate(**inputs, max_new_tokens=7) for each in (model, dense))
     assert torch.equal(answer, expected) and "Paris" in tokenizer.decode(answer[0])

@@ -4,8 +4,9 @@ from .listing import list_file as list_file
 from .memory import available_bytes as available_bytes
 from .model import ModelFile as ModelFile
 from .model import load_gguf
+from .retrieval import embed, rank
 from .saving import check_file_format as check_file_format
 from .saving import save_gguf
 from .vocabulary import load_gguf_tokenizer
 
-__all__ = ["load_gguf", "load_gguf_tokenizer", "save_gguf"]
+__all__ = ["embed", "load_gguf", "load_gguf_tokenizer", "rank", "save_gguf"]

@@ -50,7 +50,10 @@ def configuration_metadata(architecture: Architecture, config: Any) -> Metadata:
     keys = {"block_count": config.num_hidden_layers}
     for row in architecture.keys:
         keys |= row.write(config)
-    named = {f"{architecture.name}.{key}": value for key, value in keys.items()}
+    named = {
+        key if key.startswith("tokenizer.") else f"{architecture.name}.{key}": value
+        for key, value in keys.items()
+    }
     return Metadata({"general.architecture": architecture.name, **named})
 
 

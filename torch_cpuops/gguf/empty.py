@@ -9,6 +9,12 @@ from .architectures import Architecture
 from .extras import import_extra
 from .keys import Settings
 
+_AUTO_CLASSES = {
+    "generation": "AutoModelForCausalLM",
+    "embedding": "AutoModel",
+    "ranking": "AutoModelForSequenceClassification",
+}
+
 
 def empty_model(architecture: Architecture, settings: Settings) -> Any:
     """Its parameters are on the meta device, where they take no memory."""
@@ -17,7 +23,9 @@ def empty_model(architecture: Architecture, settings: Settings) -> Any:
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(architecture.model_type, **no_tokens | settings)
     model = meta_model(architecture, config)
-    put_layer(model, "model.rotary_emb", type(model.model.rotary_emb)(model.config))
+    if (rotary := getattr(model.base_model, "rotary_emb", None)) is not None:
+        put_layer(model.base_model, "rotary_emb", type(rotary)(model.config))
+    architecture.complete(model)
     for module in model.modules():
         if hasattr(module, "scalar_embed_scale"):  # Gemma's embeddings keep it in a buffer too.
             module.embed_scale = torch.tensor(module.scalar_embed_scale, device="cpu")
@@ -26,4 +34,6 @@ def empty_model(architecture: Architecture, settings: Settings) -> Any:
 
 def meta_model(architecture: Architecture, config: Any) -> Any:
     with torch.device("meta"):
-        return getattr(import_extra("transformers"), architecture.auto_class).from_config(config)
+        return getattr(import_extra("transformers"), _AUTO_CLASSES[architecture.task]).from_config(
+            config
+        )

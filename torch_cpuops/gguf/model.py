@@ -39,7 +39,7 @@ def load_gguf(
     packed: bool = True,
     check_memory: bool = True,
 ) -> PreTrainedModel:
-    """A patched Llama, Qwen2, Qwen3 or Qwen3.5 causal LM whose quantized weights stay packed.
+    """A patched causal LM, embedding model or reranker, whose quantized weights stay packed.
 
     Args:
         path: a GGUF file, the first part of a split one, or `repo[@revision]:file` on the
@@ -69,6 +69,8 @@ class ModelFile:
         self._description = describe(read_parts(path))
         settings = self._description.configuration.settings
         self.context_length: int = settings["max_position_embeddings"]
+        self.task = self._description.configuration.architecture.task
+        self.pooling_mode: str | None = settings.get("pooling_mode")
         self.sampling = self._description.sampling
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -138,9 +140,12 @@ def _reading(parts: Sequence[Part]) -> Iterator[Read]:
 def _empty_model(description: Description, settings: dict[str, Any], dtype: torch.dtype) -> Any:
     model = empty_model(description.configuration.architecture, settings)
     model.config.dtype = dtype
-    model.generation_config.update(
-        **description.token_ids, **generation_settings(description.sampling)
-    )
+    if description.configuration.architecture.task == "generation":
+        model.generation_config.update(
+            **description.token_ids, **generation_settings(description.sampling)
+        )
+    else:
+        model.config.pad_token_id = description.token_ids["pad_token_id"]
     return model
 
 

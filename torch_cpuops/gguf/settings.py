@@ -13,7 +13,7 @@ MAX_HEAD_SIZE = 1 << 12
 
 HEADS_KEY, KV_HEADS_KEY = "attention.head_count", "attention.head_count_kv"
 _KEY_SIZE, _VALUE_SIZE = "attention.key_length", "attention.value_length"
-WINDOW_KEY = "attention.sliding_window"
+WINDOW_KEY, POOLING_KEY = "attention.sliding_window", "pooling_type"
 
 # Keys for arithmetic that needs a row of its own, and the values that ask for none. 0 is "unset".
 _NEUTRAL_VALUES = {
@@ -40,10 +40,10 @@ _NEUTRAL_VALUES = {
 
 
 def _refuse_pooling(file: Source, settings: Settings) -> Settings:
-    if (pooling := file.get("pooling_type", 0)) not in (0, -1):
+    if POOLING_KEY not in file.claimed and (pooling := file.get(POOLING_KEY, 0)) not in (0, -1):
         raise ValueError(
-            f"key '{file.key('pooling_type')}' is {quoted(pooling)}: "
-            "this model gives embeddings or ranks, not text, which is not supported"
+            f"key '{file.key(POOLING_KEY)}' is {quoted(pooling)}: "
+            "embeddings and ranks are supported only from bert and qwen3"
         )
     return {}
 

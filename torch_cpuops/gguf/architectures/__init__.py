@@ -1,6 +1,7 @@
 """One table for each kind of model that loads and saves."""
 
 from . import (
+    bert,
     gemma3,
     gemma4,
     gpt_oss,
@@ -22,6 +23,8 @@ from .mixture import STACK_NAMES
 __all__ = ["ARCHITECTURES", "EMBEDDING", "HEAD", "STACK_NAMES", "Architecture"]
 
 ARCHITECTURES = (
+    bert.RANKER,
+    bert.EMBEDDER,
     gemma3.ARCHITECTURE,
     gemma4.ARCHITECTURE,
     gpt_oss.ARCHITECTURE,
@@ -34,6 +37,8 @@ ARCHITECTURES = (
     mistral.MINISTRAL3,
     phi3.ARCHITECTURE,
     qwen2.ARCHITECTURE,
+    qwen3.RANKER,
+    qwen3.EMBEDDER,
     qwen3.ARCHITECTURE,
     qwen3moe.ARCHITECTURE,
     qwen35.ARCHITECTURE,

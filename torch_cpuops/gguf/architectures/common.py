@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,8 @@ from ..keys import Row, Settings, SettingTensor, Source
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
+
+Task = Literal["generation", "embedding", "ranking"]
 
 OUTER_NAMES = {
     "model.embed_tokens.weight": EMBEDDING,
@@ -73,7 +75,7 @@ class Architecture:
     keys: tuple[Row, ...]
     # Of the tables with one name, a file gets the first that applies.
     applies: Callable[[Source], bool] = lambda file: True
-    auto_class: str = "AutoModelForCausalLM"
+    task: Task = "generation"
     layers: str = "model.layers"
     # The tensor for each parameter.
     outer_names: Mapping[str, str] = field(default_factory=lambda: OUTER_NAMES)
@@ -92,5 +94,6 @@ class Architecture:
     # From the settings to the prefixes of tensors that some files have, and no layer reads.
     unused_tensors: Callable[[Settings], tuple[str, ...]] = lambda settings: ()
     expert_curve: Mapping[str, Any] = field(default_factory=dict)  # as `PackedExperts` takes it
+    complete: Callable[[Any], None] = lambda model: None  # the empty one, where no setting can
     has_optional_biases: bool = False  # an absent one is zero
     unused_fields: tuple[str, ...] = ()  # of the config: no key holds them, and nothing reads them

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..._core.text import one_line, quoted
+from ..._core.text import one_line
 from ..architectures import EMBEDDING, Architecture
 from ..config import configuration_metadata, read_configuration
 from ..empty import empty_model
-from ..extras import import_extra
 from ..files import FilePath
 from ..hadamard import hadamard_metadata, read_hadamard
 from ..header import read_header
@@ -28,6 +27,7 @@ from .container import Encoded, check_destination, draft_header, replacing, writ
 from .encoding import Encoder, check_file_format, format_metadata
 from .family import check_same_code, check_same_config, find_architecture
 from .sources import Layer, Weight, layers_of, weights_of
+from .wrappers import inner_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,7 +46,8 @@ def save_gguf(
     A ValueError names what GGUF cannot hold. A file at `path` stays whole until the new one is.
 
     Args:
-        model: a transformers model, dense or packed. A peft adapter on it is merged.
+        model: a transformers model, dense or packed. A peft adapter on it is merged. It may be
+            inside a `SentenceTransformer` or a `CrossEncoder`.
         tokenizer: its tokenizer, with the chat template.
         path: of the file.
         format: one of `quantize`'s, such as "Q4_K_M", or "F32", "F16" or "BF16". None keeps each
@@ -58,28 +59,16 @@ def save_gguf(
     try:
         check_destination(destination)
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            _save(_transformers_model(model), tokenizer, destination, format, progress)
+            _save(model, tokenizer, destination, format, progress)
     except ValueError as error:
         raise ValueError(f"cannot write {one_line(os.fspath(path), None)}: {error}") from error
 
 
-def _transformers_model(outer: nn.Module) -> Any:
-    """Inside whatever peft or torch has put around it."""
-    kind = import_extra("transformers", "writing a GGUF file").PreTrainedModel
-    modules = outer.modules() if isinstance(outer, nn.Module) else ()
-    if (model := next((each for each in modules if isinstance(each, kind)), None)) is None:
-        raise TypeError(f"model must be a transformers model, got {type(outer).__name__}")
-    own = set(model.parameters())
-    for name, parameter in outer.named_parameters():
-        if parameter not in own:
-            raise ValueError(f"{quoted(name)} is outside the {type(model).__name__}")
-    return model
-
-
-def _save(model: Any, tokenizer: Any, path: Path, format: str | None, progress: bool) -> None:
+def _save(outer: nn.Module, tokenizer: Any, path: Path, format: str | None, progress: bool) -> None:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
-    architecture, config = find_architecture(model), model.config
+    model, config = inner_model(outer)
+    architecture = find_architecture(model)
     layers = list(layers_of(model))
     weights = weights_of(layers, architecture)
     for name, row in architecture.setting_tensors.items():
