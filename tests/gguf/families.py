@@ -139,9 +139,9 @@ def original(name):
     return tiny_model(*FAMILIES[name])
 
 
-def tiny_model(kind, settings):
+def tiny_model(kind, settings, auto_class=transformers.AutoModelForCausalLM):
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = auto_class.from_config(config).eval()
     for name, weight in reversed(model.state_dict().items()):
         weight.copy_(_values(name, weight))
     return model

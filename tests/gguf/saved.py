@@ -10,7 +10,7 @@ import torch
 from torch_cpuops import load_gguf_tokenizer
 
 from .vocabulary import tokenizer_metadata
-from .writer import Contents
+from .writer import Contents, RawTensor
 
 
 @functools.cache
@@ -34,3 +34,9 @@ def types_of(path):
 
 def values_of(tensor):
     return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+def contents_of(path):
+    """Of a file of floats, to change and write again."""
+    keys = {key: value for key, value in keys_of(path).items() if not key.startswith("GGUF.")}
+    return Contents(keys, {key: RawTensor.of_floats(x.data) for key, x in tensors_of(path).items()})

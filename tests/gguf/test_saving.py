@@ -161,7 +161,7 @@ def test_heads_that_share_a_block_are_written_in_8_bits(path):
     model = dense("qwen35, heads share blocks")
     cpuops.quantize(model, "Q6_K", activations="float")
     types = types_of(saved(model, path))
-    assert (types["blk.1.ssm_out.weight"], types["blk.1.attn_qkv.weight"]) == ("Q8_0", "Q6_K")
+    assert (types["blk.0.ssm_out.weight"], types["blk.0.attn_qkv.weight"]) == ("Q8_0", "Q6_K")
     assert worst_weight(path, model) < 0.01
 
 

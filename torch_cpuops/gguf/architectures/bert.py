@@ -43,8 +43,8 @@ def _complete(model: Any) -> None:
         return
     model.bert.pooler.dense, model.bert.pooler.activation = nn.Identity(), nn.Identity()
     warnings.warn(
-        f"this reranker has no '{_POOLER}', which llama.cpp's converter drops from a BERT. It gives "
-        "llama.cpp's scores, but not the original's: write that again with save_gguf",
+        f"this reranker has no '{_POOLER}', which llama.cpp's converter drops from a BERT. "
+        "It gives llama.cpp's scores, but not the original's: write that with save_gguf",
         stacklevel=2,
     )
 

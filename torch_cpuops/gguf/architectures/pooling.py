@@ -27,7 +27,8 @@ def _read_mode(file: Source, settings: Settings) -> Settings:
 
 def _write_mode(config: Any) -> dict[str, Any]:
     mode = getattr(config, "pooling_mode", None)
-    return {POOLING_KEY: number for number, name in _MODES.items() if name == mode}
+    numbers = [number for number, name in _MODES.items() if name == mode]
+    return {POOLING_KEY: numbers[0]} if numbers else {}
 
 
 def _read_labels(file: Source, settings: Settings) -> Settings:

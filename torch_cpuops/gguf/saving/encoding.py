@@ -34,6 +34,7 @@ _FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, R8: FILE_TYPES[FINE], **FILE_TYPE
 _TYPE_IDS = {kind.name: type_id for type_id, kind in TYPES.items()} | {TERNARY: Q2_0_ID}
 # Small, and too sensitive to round; or read by llama.cpp as floats alone.
 _ALWAYS_F32 = ("ffn_gate_inp", "position_embd", "token_types", "cls.")
+_SAMPLE_WEIGHTS = 1 << 16
 
 
 def check_file_format(format: str | None) -> None:
@@ -190,8 +191,11 @@ def _matrices(values: Tensor) -> tuple[Tensor, ...]:
 
 def _is_fine_tuned(values: Tensor, format: str) -> bool:
     """Whether they were in `format` once, so that rounding them would undo a change since."""
-    first = next(row_slices(*values.shape[-2:], 1 << 16))
-    return any(is_slightly_changed(each[first].clone(), format) for each in _matrices(values))
+    rows: Any = slice(None)
+    if isinstance(values, PackedTensor):  # Only a sample is expanded.
+        count, width = values.shape[-2:]
+        rows = torch.arange(0, count, max(count * width // _SAMPLE_WEIGHTS, 1))
+    return any(is_slightly_changed(matrix[rows], format) for matrix in _matrices(values))
 
 
 def _round(rows: Tensor, type_name: str, is_changed: bool) -> Tensor:
