@@ -13,6 +13,7 @@ BENCHMARKS = {
     "training": ("models.training_step", "a training step, patched and stock"),
     "lora": ("models.lora", "a LoRA training step on a packed model"),
     "merging": ("models.merging", "what each way of merging an adapter keeps of it"),
+    "loading": ("models.loading", "the memory of packing a model as it loads"),
     "generation": ("transformers.generation", "decoding beside llama.cpp, by batch and threads"),
     "floors": ("transformers.floors.tables", "what generate must keep up, as beside a release"),
     "serving": ("serving.table", "the server: many clients, long prompts, drafts and JSON"),

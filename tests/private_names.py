@@ -372,9 +372,9 @@ def what_a_load_expects():
         assert hasattr(model, name) and f"self.{name}" in source
 
 
-@uses("_process_model_before_weight_loading", "_process_model_after_weight_loading")
+@uses("_process_model_before_weight_loading")
 def a_quantizers_steps():
-    """`HfQuantizer` asks its subclasses to define these."""
+    """`HfQuantizer` asks its subclasses to define this."""
     from transformers.quantizers import HfQuantizer
 
     for step, when in (("preprocess_model", "before"), ("postprocess_model", "after")):

@@ -17,6 +17,7 @@ from .probing import is_stateless as is_stateless
 from .probing import own_tensors as own_tensors
 from .probing import stand_in as stand_in
 from .probing import twin as twin
+from .quantizing import check_each_matches as check_each_matches
 from .quantizing import quantize as quantize
 from .rebinding import globals_used as globals_used
 from .rebinding import rebind as rebind
@@ -34,6 +35,7 @@ from .sequence_groups import PackedRow as PackedRow
 from .shortcut import Shortcut as Shortcut
 from .stored.checkpoint import Checkpoint as Checkpoint
 from .stored.checkpoint import listed as listed
+from .stored.folder import is_free_for_a_model as is_free_for_a_model
 from .stored.folder import replacing_model_in as replacing_model_in
 from .stored.layers import StoredLayers as StoredLayers
 from .stored.manifest import METHOD as METHOD

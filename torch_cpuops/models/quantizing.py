@@ -47,7 +47,7 @@ def quantize(
     check_model_format(format)
     check_activations(activations)
     kinds, skip = kinds_for(format), skip_patterns(skip)
-    _check_each_matches(skip, model, kinds)
+    check_each_matches(skip, model, kinds)
     before = Inventory(model)
     replaced, left = replace_layers(model, kinds, planner_for(model, format), skip, activations)
     for name in (name for name, reason in left.items() if reason in (TOO_NARROW, TRANSPOSED)):
@@ -66,7 +66,7 @@ def _keep_floats(model: nn.Module, skip: Sequence[str]) -> None:
             layer.activations = "float"
 
 
-def _check_each_matches(skip: Sequence[str], model: nn.Module, kinds: Sequence[Kind]) -> None:
+def check_each_matches(skip: Sequence[str], model: nn.Module, kinds: Sequence[Kind]) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = [
         name

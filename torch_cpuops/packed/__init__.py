@@ -38,6 +38,7 @@ __all__ = [
 ]
 
 # For the packages above this one.
+from .arrivals import Arrivals as Arrivals
 from .composite import check_activations as check_activations
 from .composite import round_to_int8 as round_to_int8
 from .contents import Contents as Contents

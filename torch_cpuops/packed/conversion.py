@@ -33,7 +33,7 @@ Planner = Callable[[str, Tensor, bool], Packer]
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     """One layer, which may have several names."""
 
     layer: Any
@@ -42,17 +42,24 @@ class _Job:
     settings: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Hashable] = field(default_factory=dict)  # equal for matrices that are tied
     refusal: str | None = None
+    weights: dict[str, PackedTensor] = field(default_factory=dict)  # once they are packed
 
 
 def replace_layers(
     model: nn.Module, kinds: Sequence[Kind], plan: Planner, skip: Sequence[str], activations: str
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the names of the layers that were packed, and why each other one was left."""
-    replaced, left, groups, packers = _examine(model, kinds, plan, skip, activations)
+    jobs = find_jobs(model, kinds)
+    packers = examine(model, jobs, plan, skip, activations)
+    replaced = [name for job in jobs if job.refusal is None for name in job.names]
+    left = {name: job.refusal for job in jobs if job.refusal is not None for name in job.names}
+    groups = _tied_groups([job for job in jobs if job.refusal is None])
+    del jobs  # which would keep every dense weight alive
     try:
         while groups:
-            _swap(model, groups.popleft(), packers)
-            _return_freed_memory()
+            pack_weights(groups[0], packers)
+            swap(model, groups.popleft())
+            return_freed_memory()
     finally:  # What an interrupt leaves is a whole model, which another call finishes.
         tie_shared_matrices(model)
     return replaced, left
@@ -84,10 +91,11 @@ def put_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
         rebind_hooks(model)
 
 
-def _examine(
-    model: nn.Module, kinds: Sequence[Kind], plan: Planner, skip: Sequence[str], activations: str
-) -> tuple[list[str], dict[str, str], deque[list[_Job]], dict[Hashable, Packer]]:
-    jobs, patterns = _find_jobs(model, kinds), skip_patterns(skip)
+def examine(
+    model: nn.Module, jobs: list[Job], plan: Planner, skip: Sequence[str], activations: str
+) -> dict[Hashable, Packer]:
+    """Gives each job its settings or its refusal, and returns what packs each place's matrix."""
+    patterns = skip_patterns(skip)
     for job in jobs:
         with _noting_refusal(job):
             _check_replaceable(job, patterns)
@@ -116,16 +124,14 @@ def _examine(
                     )
 
     _leave_read_children(jobs)
-    accepted = [job for job in jobs if job.refusal is None]
-    left = {name: job.refusal for job in jobs if job.refusal is not None for name in job.names}
-    return [name for job in accepted for name in job.names], left, _tied_groups(accepted), packers
+    return packers
 
 
-def _find_jobs(model: nn.Module, kinds: Sequence[Kind]) -> list[_Job]:
-    jobs: dict[nn.Module, _Job] = {}
+def find_jobs(model: nn.Module, kinds: Sequence[Kind]) -> list[Job]:
+    jobs: dict[nn.Module, Job] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if (kind := kind_of_dense(module, kinds)) is not None:
-            jobs.setdefault(module, _Job(module, kind)).names.append(name)
+            jobs.setdefault(module, Job(module, kind)).names.append(name)
     if model in jobs:
         check_is_container(model)
     return list(jobs.values())
@@ -138,7 +144,7 @@ def _owner(model: nn.Module, name: str) -> nn.Module:
     return _owner(model, name) if is_container and name else owner
 
 
-def _leave_read_children(jobs: list[_Job]) -> None:
+def _leave_read_children(jobs: list[Job]) -> None:
     left = (job for job in jobs if job.refusal is not None)
     read = {getattr(job.layer, name, None) for job in left for name in job.kind.read_children}
     for job in jobs:
@@ -147,23 +153,23 @@ def _leave_read_children(jobs: list[_Job]) -> None:
 
 
 @contextmanager
-def _noting_refusal(job: _Job) -> Iterator[None]:
+def _noting_refusal(job: Job) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as refusal:
         job.refusal = str(refusal)
 
 
-def _check_replaceable(job: _Job, skipped: Sequence[str]) -> None:
+def _check_replaceable(job: Job, skipped: Sequence[str]) -> None:
     if any(fnmatchcase(name, pattern) for name in job.names for pattern in skipped):
         raise ValueError("it was skipped")
     if not runs_own_code(job.layer, for_good=True):
         raise ValueError("it has hooks or a replaced forward, which would be lost")
-    if any(weight.is_meta for weight in job.layer.parameters(recurse=False)):
+    if any(each.is_meta and each.dim() > 1 for each in job.layer.parameters(recurse=False)):
         raise ValueError("its weights are on the meta device")
 
 
-def _place(job: _Job, matrix: Tensor | Blocks) -> Hashable:
+def _place(job: Job, matrix: Tensor | Blocks) -> Hashable:
     view = matrix.blocks if isinstance(matrix, Blocks) else matrix
     owned = {each.untyped_storage().data_ptr() for each in job.layer.parameters(recurse=False)}
     if view.untyped_storage().data_ptr() not in owned:  # a temporary, whose address will be reused
@@ -184,7 +190,7 @@ def _repack(matrix: Blocks) -> PackedMatrix:
     return pack(matrix.blocks, matrix.format)
 
 
-def _tied_groups(jobs: list[_Job]) -> deque[list[_Job]]:
+def _tied_groups(jobs: list[Job]) -> deque[list[Job]]:
     """Layers that share a matrix are swapped together. Each group is in the model's order."""
     leaders = list(range(len(jobs)))
 
@@ -197,22 +203,25 @@ def _tied_groups(jobs: list[_Job]) -> deque[list[_Job]]:
     for index, job in enumerate(jobs):
         for place in job.places.values():
             leaders[leader(index)] = leader(owners.setdefault(place, index))
-    groups: dict[int, list[_Job]] = {}
+    groups: dict[int, list[Job]] = {}
     for index, job in enumerate(jobs):
         groups.setdefault(leader(index), []).append(job)
     return deque(groups.values())
 
 
-def _swap(model: nn.Module, group: list[_Job], packers: dict[Hashable, Packer]) -> None:
+def pack_weights(group: list[Job], packers: dict[Hashable, Packer]) -> None:
     packed: dict[Hashable, PackedMatrix] = {}
-    layers = []
     for job in group:
-        weights = {}
         for name, matrix in job.kind.matrices(job.layer).items():
             if (place := job.places[name]) not in packed:
                 packed[place] = packers.pop(place)(matrix)
-            weights[name] = PackedTensor.parameter(Contents(*packed[place]), matrix.dtype)
-        layer = job.kind.build(job.layer, weights, **job.settings)
+            job.weights[name] = PackedTensor.parameter(Contents(*packed[place]), matrix.dtype)
+
+
+def swap(model: nn.Module, group: list[Job]) -> None:
+    layers = []
+    for job in group:
+        layer = job.kind.build(job.layer, job.weights, **job.settings)
         for part in set(layer.modules()) - set(job.layer.modules()):
             part.training = job.layer.training
             if isinstance(part, PackedModule):
@@ -222,7 +231,7 @@ def _swap(model: nn.Module, group: list[_Job], packers: dict[Hashable, Packer]) 
         put_layer(model, name, layer)
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc keeps freed blocks of under 32 MB, so the process would not shrink."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

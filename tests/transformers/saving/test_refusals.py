@@ -123,15 +123,6 @@ def test_options_that_do_not_fit(folder, options, message):
         AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-def test_a_dense_checkpoint_is_not_packed_on_the_way(tmp_path):
-    cpuops.register()
-    small_models.build("llama").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"call torch_cpuops\.quantize"):
-        AutoModelForCausalLM.from_pretrained(
-            tmp_path, quantization_config={"quant_method": "torch_cpuops"}
-        )
-
-
 def test_layers_of_another_method_are_not_saved_as_stock_ones(tmp_path):
     stock = small_models.build("llama")
     online = BitNetQuantConfig(linear_class="autobitlinear", quantization_mode="online")

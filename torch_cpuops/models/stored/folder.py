@@ -1,9 +1,10 @@
 """Writes a model beside an earlier one in its folder, which a failed save thus leaves whole."""
 
+import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,8 +12,13 @@ _STAGING = ".saving-"
 
 
 @contextmanager
-def replacing_model_in(directory: str | Path, variant: str | None) -> Iterator[Path]:
-    """Gives the folder to write to. Its files take their places if the block succeeds."""
+def replacing_model_in(
+    directory: str | Path, variant: str | None, companions: Sequence[str] = ()
+) -> Iterator[Path]:
+    """Gives the folder to write to. Its files take their places if the block succeeds.
+
+    `companions` are patterns of other files that go with the old model, such as its tokenizer's.
+    """
     folder = Path(directory).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(
@@ -20,16 +26,28 @@ def replacing_model_in(directory: str | Path, variant: str | None) -> Iterator[P
     ) as own:
         yield (staged := Path(own, folder.name))  # That name may name a Hub repository.
         if any(staged.glob("*.safetensors")):  # Only one process of a group writes.
-            _put_in_place(staged, folder, variant)
+            _put_in_place(staged, folder, variant, companions)
 
 
-def _put_in_place(staged: Path, folder: Path, variant: str | None) -> None:
+def is_free_for_a_model(folder: Path) -> bool:
+    """Whether it is empty, or holds a model that a new one may replace."""
+    try:
+        return "model_type" in json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError, TypeError):
+        return all(path.name.startswith(_STAGING) for path in folder.iterdir())
+
+
+def _put_in_place(
+    staged: Path, folder: Path, variant: str | None, companions: Sequence[str]
+) -> None:
     """At any moment the folder opens as the old model, as the new one, or not at all."""
     dot = f".{variant}" if variant else ""
     entries = [f"model{dot}.safetensors", f"model.safetensors.index{dot}.json"]
     shard = re.compile(rf"model{re.escape(dot)}-\d+-of-\d+\.safetensors")
     for name in (*entries, *(path.name for path in folder.iterdir() if shard.fullmatch(path.name))):
         (folder / name).unlink(missing_ok=True)
+    for path in [path for pattern in companions for path in folder.glob(pattern)]:
+        path.unlink(missing_ok=True)
     for path in sorted(staged.iterdir(), key=lambda path: path.name in entries):
         path.replace(folder / path.name)
     for abandoned in folder.glob(f"{_STAGING}*"):

@@ -1,6 +1,6 @@
 """Packed models behind transformers' quantizer interface. Importing this registers them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,23 +13,45 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...models import METHOD, VERSION, Checkpoint, check_version, fuse
+from ...packed import check_activations, check_model_format, skip_patterns
+from .packing import Packing
 from .rebuilding import Rebuilding
 
 # transformers skips a `quant_method` that it does not know, but raises on such a fusion, by name.
 _GUARD = "torch_cpuops (install torch-cpuops and call torch_cpuops.register() to load this model)"
 
 
-@register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
-    def __init__(self, format_version: int = VERSION, **_: Any) -> None:
-        check_version(format_version)
+    """What a packed folder's config says. Pickles name this."""
+
+    def __init__(self) -> None:
         self.quant_method: Any = METHOD
-        self.format_version = format_version
+        self.format_version = VERSION
+
+
+@register_quantization_config(METHOD)
+class CpuOpsConfig(PackedConfig):
+    """Makes `from_pretrained` pack each weight as it is read. The arguments are `quantize`'s."""
+
+    def __init__(
+        self, format: str = "R8", skip: Sequence[str] = (), *, activations: str = "int8"
+    ) -> None:
+        super().__init__()
+        check_model_format(format)
+        check_activations(activations)
+        self.format, self.skip, self.activations = format, skip_patterns(skip), activations
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        check_version(config_dict.get("format_version", VERSION))
+        names = config_dict.keys() & {"format", "skip", "activations"}
+        return super().from_dict({name: config_dict[name] for name in names}, *args, **kwargs)
 
 
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
-    _rebuilding: Rebuilding | None = None  # only during a load
+    _rebuilding: Rebuilding | None = None  # only while a packed checkpoint loads
+    _packing: Packing | None = None  # only while a dense one does
     _saved: tuple[dict[str, Any], dict[str, str]]  # only during a save
 
     @property
@@ -68,21 +90,26 @@ class PackedQuantizer(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        checkpoint = Checkpoint(kwargs["checkpoint_files"])
+        files = kwargs["checkpoint_files"]
+        if not self.pre_quantized and not _is_packed(files, model.config):
+            self._packing = Packing(model, self.quantization_config)
+            return
+        checkpoint = Checkpoint(files)
         manifest = checkpoint.manifest
         if manifest is None and not self.pre_quantized:
             manifest = checkpoint.inferred_manifest(model.config)
-            if manifest.is_empty:
-                raise ValueError(
-                    "this checkpoint is not packed: load it without a quantization_config, and "
-                    "call torch_cpuops.quantize"
-                )
         if manifest is not None:
             self._rebuilding = Rebuilding(model, checkpoint, manifest)
             self._rebuilding.prepare()
         elif checkpoint.packed_names():
             raise ValueError(f"the checkpoint's safetensors have lost their {METHOD!r} metadata")
         # Otherwise it is a dense model that was given the config of a packed one.
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return self._packing is not None and self._packing.expect(param_name)
+
+    def get_quantize_ops(self) -> Packing | None:
+        return self._packing
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
         return weight_conversions if self._rebuilding is None else self._rebuilding.renamings
@@ -93,10 +120,14 @@ class PackedQuantizer(HfQuantizer):
             return None
         return super().get_new_dtype(converter, param, dtype)
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def postprocess_model(self, model: Any, **_: Any) -> Any:
+        """The stock method would mark the configs as quantized, which changes some models' code."""
         # As on the model that was saved: with these, `half` and a `Trainer` without adapters raise.
         del model.is_quantized, model.quantization_method, model.hf_quantizer
         rebuilding, self._rebuilding = self._rebuilding, None
+        packing, self._packing = self._packing, None
+        if packing is not None:
+            packing.finish()
         if rebuilding is None:
             unmark(model.config)
             return model
@@ -104,6 +135,14 @@ class PackedQuantizer(HfQuantizer):
         fuse(model)
         mark(model.config)
         return model
+
+
+def _is_packed(files: Sequence[str] | None, config: Any) -> bool:
+    """For a checkpoint whose config does not say."""
+    if not files or not all(str(file).endswith(".safetensors") for file in files):
+        return False
+    checkpoint = Checkpoint(files)
+    return checkpoint.manifest is not None or not checkpoint.inferred_manifest(config).is_empty
 
 
 def _configs(config: Any) -> Iterator[Any]:
