@@ -58,7 +58,7 @@ def serve(path, contents, monkeypatch):
     served = []
     monkeypatch.delenv("CPUOPS_API_KEY", raising=False)
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: socket.socket())
-    monkeypatch.setattr(command, "_text_app", lambda _: served.append("loaded"))
+    monkeypatch.setattr(command, "_text_app", lambda *_: served.append("loaded"))
     monkeypatch.setattr(serving, "serve", lambda *arguments: served.append(arguments[-1]))
 
     def serve(*arguments):

@@ -76,11 +76,6 @@ def test_memory_is_flat_over_500_requests(file):
     assert growth < 4 << 20  # 8 KiB a request; one token's keys and values take 1 KiB
 
 
-def test_a_folder_that_is_no_embedding_model(tmp_path, capsys):
-    assert main(["serve", str(tmp_path), "--port", "0"]) == 1
-    assert "neither a GGUF file nor a model of sentence-transformers" in capsys.readouterr().err
-
-
 def test_a_busy_port_is_one_line(file, capsys):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]

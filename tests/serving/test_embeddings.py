@@ -11,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
 from torch_cpuops.commands import serve
+from torch_cpuops.commands.source import Source
 
 from .served import listening, user
 
@@ -28,8 +29,9 @@ def server(tmp_path_factory):
     modules = [Transformer(folder, max_seq_length=16), Pooling(64), Normalize()]
     dense = SentenceTransformer(modules=modules, device="cpu")
     dense.save(folder, create_model_card=False)
-    args = argparse.Namespace(model=folder, activations="int8", parallel=1, queue=1)
-    with listening(serve._embedding_app(args)) as server:
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args([folder, "--parallel", "1", "--queue", "1"])
+    with listening(serve._embedding_app(Source(args), args)) as server:
         server.name, server.dense = folder, dense
         yield server
 

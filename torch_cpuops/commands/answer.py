@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from ..gguf import ModelFile
 from ..runtime import Sampling
 from ..text import Prompt, reasoning_marks, text_stream
 from . import flags
+from .source import Source
 from .terminal import show
 
 
 class AnswerPrinter:
-    def __init__(self, file: ModelFile, tokenizer: Any, args: argparse.Namespace) -> None:
+    def __init__(self, source: Source, tokenizer: Any, args: argparse.Namespace) -> None:
         """Loads the model."""
-        self._model, self._engine = flags.load(file, args)
-        self._tokenizer, self._context = tokenizer, file.context_length
-        self._sampling, self._longest = Sampling(**flags.sampling(file, args)), args.max_new_tokens
+        self._model, self._engine = flags.load(source, args)
+        self._tokenizer, self._context = tokenizer, source.text.context_length
+        self._sampling = Sampling(**flags.sampling(source, args))
+        self._longest = args.max_new_tokens
         self._generator = torch.Generator()
         self._generator.manual_seed(self._generator.seed() if args.seed is None else args.seed)
 

@@ -1,4 +1,4 @@
-"""Chat with a GGUF model in the terminal."""
+"""Chat with a model in the terminal."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ from ..text import Message, as_message, check_size, from_messages, reasoning_mar
 from . import flags, lines
 from . import prompt as prompts
 from .answer import AnswerPrinter
+from .source import Source
 
 _CLEAR = "/clear"
 
@@ -20,14 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if sys.stdin is None:
         raise ValueError("standard input is closed, so there is nothing to answer")
-    file = flags.open_file(args)
-    tokenizer, context = file.tokenizer(), file.context_length
+    flags.apply(args)
+    source = Source(args)
+    tokenizer, context = source.text.tokenizer(), source.text.context_length
     if not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template: use `generate` to continue a text")
     options, history = prompts.template_options(args, tokenizer), prompts.first_messages(args)
     # A bad template or system message would refuse every turn, so it is found before the load.
     from_messages([*history, {"role": "user", "content": "?"}], options, tokenizer, context)
-    printer = AnswerPrinter(file, tokenizer, args)
+    printer = AnswerPrinter(source, tokenizer, args)
 
     def take_turn(text: str) -> list[Message]:
         """What the turn adds to the history."""

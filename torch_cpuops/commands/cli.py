@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .._core.text import one_line
-from . import bench, chat, generate, info, inspect, serve
+from . import bench, chat, convert, generate, info, inspect, serve
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +27,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="torch-cpuops", description="Fast CPU kernels for PyTorch.")
     subcommands = parser.add_subparsers(dest="command", required=True)
-    for module in (bench, chat, generate, info, inspect, serve):
+    for module in (bench, chat, convert, generate, info, inspect, serve):
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").partition("\n")[0]
         subcommand = subcommands.add_parser(name, help=summary, description=summary)

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from ..gguf import ModelFile, available_bytes
+from ..gguf import available_bytes
 from ..runtime import Engine, Sampling
 from ..transformers import PrefixCache, engine_on
+from . import source as sources
+from .source import Source
 from .threads import set_threads
 
 RANGES = {
@@ -22,7 +24,7 @@ RANGES = {
     "queue": (0, 1 << 20),
     "port": (0, 65535),
 }
-# Each one's default where the file has none, and its meaning.
+# Each one's default where the model has none, and its meaning.
 _SAMPLING = {
     "temperature": (0.7, "0 is greedy"),
     "top_k": (20, "sample among this many tokens; 0 is all"),
@@ -34,9 +36,7 @@ _SAMPLING = {
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> None:
-    parser.add_argument(
-        "model", help="a GGUF file, or repo[@revision]:file on the Hugging Face Hub"
-    )
+    sources.add_arguments(parser, sources.FORMATS, default="R8 for a dense folder")
     parser.add_argument(
         "-n",
         "--max-new-tokens",
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
         help="the longest answer (1024)",
     )
     for name, (default, meaning) in _SAMPLING.items():
-        source = f"the file's, or {default}" if name != "presence_penalty" else default
+        source = f"the model's, or {default}" if name != "presence_penalty" else default
         parser.add_argument(
             _flag(name), type=type(default), metavar="N", help=f"{meaning} ({source})"
         )
@@ -79,12 +79,6 @@ def add_arguments(parser: argparse.ArgumentParser, *, keeps_prefixes: bool) -> N
         action="store_false",
         help="guess no tokens from the text so far; the answer is the same",
     )
-    parser.add_argument(
-        "--no-memory-check",
-        dest="check_memory",
-        action="store_false",
-        help="load a model that needs more memory than is available",
-    )
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
@@ -115,14 +109,8 @@ def apply(args: argparse.Namespace) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
-def open_file(args: argparse.Namespace) -> ModelFile:
-    """Applies the flags, and checks the file's headers. It reads no weights."""
-    apply(args)
-    return ModelFile(args.model)
-
-
-def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, Engine]:
-    model = file.load(activations=args.activations, progress=True, check_memory=args.check_memory)
+def load(source: Source, args: argparse.Namespace) -> tuple[Any, Engine]:
+    model = source.load(args.activations)
     dtype = getattr(torch, args.cache_dtype)
     options = {"drafts": args.drafts}
     if "parallel" in args:
@@ -131,8 +119,8 @@ def load(file: ModelFile, args: argparse.Namespace) -> tuple[Any, Engine]:
     return model, engine_on(PrefixCache(model, args.prefix_cache << 20, dtype=dtype), **options)
 
 
-def sampling(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
-    """Each field of `Sampling`, from its flag, or else the file, or else the default."""
+def sampling(source: Source, args: argparse.Namespace) -> dict[str, Any]:
+    """Each field of `Sampling`, from its flag, or else the model's, or else the default."""
     defaults = {name: default for name, (default, _) in _SAMPLING.items()}
     given = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
-    return defaults | file.sampling | given
+    return defaults | source.text.sampling | given

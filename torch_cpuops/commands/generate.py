@@ -1,4 +1,4 @@
-"""Stream a GGUF model's answer to a prompt."""
+"""Stream a model's answer to a prompt."""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ from ..text import MOST_CHARACTERS, Prompt, TemplateError, check_size, from_mess
 from . import flags, lines
 from . import prompt as prompts
 from .answer import AnswerPrinter
+from .source import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    file = flags.open_file(args)
-    tokenizer = file.tokenizer()
+    flags.apply(args)
+    source = Source(args)
+    tokenizer = source.text.tokenizer()
     text = _from_standard_input() if args.prompt == "-" else args.prompt
-    prompt = _encode(text, tokenizer, file.context_length, args)
-    printer = AnswerPrinter(file, tokenizer, args)
+    prompt = _encode(text, tokenizer, source.text.context_length, args)
+    printer = AnswerPrinter(source, tokenizer, args)
     with interrupts.raising():
         printer.answer(prompt)
 
@@ -50,7 +52,7 @@ def _encode(text: str, tokenizer: Any, context: int, args: argparse.Namespace) -
         except TemplateError as error:
             raise ValueError(f"{error} (--raw skips it)") from None
     if args.system is not None or args.no_thinking or args.template_option:
-        reason = "--raw turns it off" if args.raw else "this file has none"
+        reason = "--raw turns it off" if args.raw else "this model has none"
         names = "--system, --no-thinking and --template-option"
         raise ValueError(f"{names} need a chat template, and {reason}")
     return from_text(text, tokenizer, context)

@@ -1,4 +1,4 @@
-"""Serve a GGUF model, or a sentence-transformers one, through OpenAI's API."""
+"""Serve a language model, or an embedding one, through OpenAI's API."""
 
 import argparse
 import ipaddress
@@ -13,10 +13,9 @@ from typing import Any, TypeVar
 import torch
 
 from .._core.text import one_line, quoted
-from ..gguf import ModelFile
-from ..models import quantize
 from . import flags
 from . import prompt as prompts
+from .source import Source
 
 _Loaded = TypeVar("_Loaded")
 
@@ -63,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
     keys = _keys(args)
     flags.apply(args)
     with _listen(args.host, args.port, bool(keys)) as listener:
-        app = _embedding_app(args) if _is_folder_or_repository(args.model) else _text_app(args)
+        source = Source(args)
+        app = _embedding_app(source, args) if source.embeds else _text_app(source, args)
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         line = f"serving {args.model} at {address} on {torch.get_num_threads()} threads"
@@ -71,46 +71,24 @@ def run(args: argparse.Namespace) -> None:
         serve(app, listener, [args.host, *args.allow_host], keys)
 
 
-def _text_app(args: argparse.Namespace) -> Any:
+def _text_app(source: Source, args: argparse.Namespace) -> Any:
     from ..serving import Prompter, TextModel, text_app
 
-    file = ModelFile(args.model)
-    tokenizer = file.tokenizer()
-    prompter = Prompter(tokenizer, file.context_length, prompts.template_options(args, tokenizer))
-    model, engine = _on_own_thread(lambda: flags.load(file, args))
-    settings = flags.sampling(file, args), args.max_new_tokens, args.seed
+    tokenizer, context = source.text.tokenizer(), source.text.context_length
+    prompter = Prompter(tokenizer, context, prompts.template_options(args, tokenizer))
+    model, engine = _on_own_thread(lambda: flags.load(source, args))
+    settings = flags.sampling(source, args), args.max_new_tokens, args.seed
     served = TextModel(
         args.model, prompter, engine, model.generation_config.eos_token_id, *settings
     )
     return text_app(served, args.parallel + args.queue)
 
 
-def _is_folder_or_repository(model: str) -> bool:
-    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)", model, re.IGNORECASE)
-    return os.path.isdir(model) or bool(is_name and not os.path.exists(model))
-
-
-def _embedding_app(args: argparse.Namespace) -> Any:
-    from transformers.utils import cached_file
-
+def _embedding_app(source: Source, args: argparse.Namespace) -> Any:
     from ..serving import Embedder, embedding_app
 
-    try:
-        cached_file(args.model, "modules.json")
-    except OSError as error:
-        kinds = "neither a GGUF file nor a model of sentence-transformers"
-        raise OSError(f"{quoted(args.model)} is {kinds}: {error}") from None
-    try:
-        from sentence_transformers import SentenceTransformer
-    except ImportError as error:
-        raise ImportError(f"install sentence-transformers to serve embeddings ({error})") from error
-
-    def load() -> Any:
-        model = SentenceTransformer(args.model, device="cpu")
-        quantize(model, activations=args.activations)
-        return model
-
-    return embedding_app(Embedder(args.model, _on_own_thread(load)), args.parallel + args.queue)
+    model = _on_own_thread(lambda: source.load(args.activations))
+    return embedding_app(Embedder(args.model, model), args.parallel + args.queue)
 
 
 def _on_own_thread(load: Callable[[], _Loaded]) -> _Loaded:

@@ -1,7 +1,9 @@
 """Opens GGUF files as transformers models, and writes them. Only a call needs transformers."""
 
+from .hub import download_failure as download_failure
 from .listing import list_file as list_file
 from .memory import available_bytes as available_bytes
+from .memory import check_available as check_available
 from .model import ModelFile as ModelFile
 from .model import load_gguf
 from .retrieval import embed, rank

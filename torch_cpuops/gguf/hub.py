@@ -29,12 +29,16 @@ def resolve(model: FilePath) -> FilePath:
         parts: dict[str, Any] = {name: part for name, part in match.groupdict().items() if part}
         return hf_hub_download(**parts)
     except Exception as error:  # The client's network errors share no narrower base.
-        raise OSError(f"could not download {quoted(match[0])}: {_reason(error)}") from error
+        reason = download_failure(error)
+        raise OSError(f"could not download {quoted(match[0])}: {reason}") from error
 
 
-def _reason(error: Exception) -> str:
+def download_failure(error: Exception) -> str:
+    from huggingface_hub import is_offline_mode
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+    if is_offline_mode():
+        return "it is not in the cache, and HF_HUB_OFFLINE is set"
     if isinstance(error, GatedRepoError):
         return (
             "the repository is gated: log in with `hf auth login`, and accept its terms on its page"

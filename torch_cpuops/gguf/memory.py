@@ -21,9 +21,12 @@ def check_fits(
     tensors: dict[str, StoredTensor], packed_names: set[str], dtype: torch.dtype
 ) -> None:
     """`tensors` is by parameter name."""
-    needed = sum(
-        _held_bytes(tensor, name in packed_names, dtype) for name, tensor in tensors.items()
+    check_available(
+        sum(_held_bytes(tensor, name in packed_names, dtype) for name, tensor in tensors.items())
     )
+
+
+def check_available(needed: float) -> None:
     if needed > (available := available_bytes()):
         raise ValueError(
             f"the model needs {needed / 1e6:,.1f} MB of memory, and {available / 1e6:,.1f} MB is "

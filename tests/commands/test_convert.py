@@ -1,0 +1,91 @@
+"""What `convert` writes, and what it leaves alone."""
+
+import pytest
+import torch
+import transformers
+
+import torch_cpuops as cpuops
+from tests.support import assert_same_bits
+from torch_cpuops.commands.cli import main
+
+from .folders import error_of, logits, opened, save_adapter, save_model
+
+
+def convert(*arguments):
+    assert main(["convert", *map(str, arguments)]) == 0
+    return arguments[1]
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_near(model, expected, tolerance=1e-4):
+    torch.testing.assert_close(logits(model), logits(expected), rtol=0, atol=tolerance)
+
+
+def test_a_folder_to_a_file_and_back(folder, tmp_path, byte_tokenizer):
+    expected = opened(folder, "Q4_0").state_dict()
+    packed = convert(folder, tmp_path / "packed", "--format", "Q4_0")
+    assert_same_bits(opened(packed).state_dict(), expected)
+    file = convert(folder, tmp_path / "a.gguf", "--format", "Q4_0")
+    assert_same_bits(opened(convert(file, tmp_path / "back")).state_dict(), expected)
+    assert_same_bits(cpuops.load_gguf(convert(packed, tmp_path / "b.gguf")).state_dict(), expected)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
+    assert tokenizer.chat_template == byte_tokenizer.chat_template
+    assert tokenizer.encode("hello<|im_end|>") == byte_tokenizer.encode("hello<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("targets", "settings"),
+    [
+        (["v_proj"], {"use_dora": True}),
+        (["lm_head"], {}),
+        (["embed_tokens"], {"ensure_weight_tying": True}),
+        (["v_proj"], {"modules_to_save": ["norm"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_is_merged(targets, settings, tmp_path, byte_tokenizer):
+    folder = save_model(tmp_path / "model", byte_tokenizer, tie_word_embeddings=True)
+    adapter = save_adapter(folder, targets, **settings)
+    tuned = opened(folder, adapter=adapter)
+    assert (logits(tuned) - logits(opened(folder))).abs().max() > 0.01
+    assert_near(opened(convert(folder, tmp_path / "out", "--adapter", adapter)), tuned)
+    file = convert(folder, tmp_path / "a.gguf", "--adapter", adapter)
+    assert_near(cpuops.load_gguf(file), tuned)
+
+
+def test_a_folder_is_replaced_whole_or_not_at_all(folder, tmp_path, capsys, monkeypatch):
+    def fail(tokenizer, directory, **_):
+        assert (directory / "model.safetensors").exists() and old.keys() < {*out.iterdir()}
+        raise OSError("No space left on device")
+
+    out = convert(folder, tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    old = {path: path.read_bytes() for path in out.iterdir()}
+    with monkeypatch.context() as patched:
+        patched.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", fail)
+        assert "No space" in error_of(capsys, "convert", folder, out, "--format", "Q8_0")
+    assert {path: path.read_bytes() for path in out.iterdir()} == old
+
+    (folder / "chat_template.jinja").unlink()
+    convert(folder, out, "--format", "Q8_0")
+    assert opened(out).lm_head.format == "Q8_0" and (out / "notes.txt").read_text() == "mine"
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template is None
+
+
+def test_wrong_destinations(folder, tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "folder.gguf").mkdir()
+    before = files_in(folder)
+    for arguments, message in (
+        ([folder], "the model itself"),
+        ([tmp_path], "holds other files"),
+        ([tmp_path / "notes.txt"], "does not end in .gguf"),
+        ([tmp_path / "folder.gguf"], "it is a folder"),
+        ([tmp_path / "absent/a.gguf"], "no folder for it"),
+        ([tmp_path / "out", "--format", "F16"], "only for a GGUF file"),
+    ):
+        assert message in error_of(capsys, "convert", folder, *arguments)
+    assert files_in(folder) == before and len([*tmp_path.iterdir()]) == 3
