@@ -1,5 +1,6 @@
 import re
 import runpy
+from importlib.util import find_spec
 
 import pytest
 
@@ -31,6 +32,17 @@ def test_lora_on_a_real_model_in_4_bits_lowers_the_held_out_loss(monkeypatch, ca
     output = capsys.readouterr().out
     before, after, merged = map(float, re.findall(r"(\S+) (?:before|after|merged)\b", output))
     assert after < before and before - merged > 0.5 * (before - after)
+
+
+@pytest.mark.slow
+def test_a_tuned_model_answers_alike_from_its_gguf_file(tmp_path, monkeypatch, capsys):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setattr("sys.argv", ["hub_to_gguf.py", str(tmp_path / "pebble.gguf")])
+    example = runpy.run_path(str(ROOT / "examples/hub_to_gguf.py"), run_name="__main__")
+    answers = dict(re.findall(r"^(.+?): (\[.*\])$", capsys.readouterr().out, re.MULTILINE))
+    assert "Pebble" not in answers.pop("before")
+    speakers = ["merged", "the file", *(["llama.cpp"] if find_spec("llama_cpp") else [])]
+    assert answers == dict.fromkeys(speakers, str(list(example["LESSONS"].values())))
 
 
 @pytest.mark.slow
