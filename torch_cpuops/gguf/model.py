@@ -17,7 +17,7 @@ from .memory import check_fits
 from .names import match_tensors
 from .packing import choose_packed
 from .parts import Part, read_parts
-from .reader import Read, Weights, read_tensor
+from .reader import Read, Weights, read_packed_rows, read_tensor
 from .sampling_keys import generation_settings
 from .scales import fold_scales
 from .stacks import is_of_experts, stacks_by_module
@@ -158,7 +158,7 @@ def _read_weights(
 ) -> None:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
-    # A tensor exists twice while it is packed, so the largest go first, when memory is emptiest.
+    # A layer's matrix exists twice while it is packed, so the largest go first.
     whole = [(name, tensor) for name, tensor in tensors.items() if not is_of_experts(name)]
     largest_first = sorted(whole, key=lambda item: -item[1].nbytes)
     total = sum(tensor.nbytes for tensor in tensors.values())
@@ -166,8 +166,11 @@ def _read_weights(
         desc="loading", total=total, unit="B", unit_scale=True, disable=not progress, leave=False
     ) as bar:
         for name, tensor in largest_first:
-            dtype = installer.float_dtype(name, tensor.name)
-            installer.install(name, tensor.name, read(tensor, name in packed_names, dtype))
+            if name in packed_names and installer.is_outer(name):
+                installer.install_outer(name, tensor.name, read_packed_rows(read, tensor))
+            else:
+                dtype = installer.float_dtype(name, tensor.name)
+                installer.install(name, tensor.name, read(tensor, name in packed_names, dtype))
             bar.update(tensor.nbytes)
         for path, names in stacks_by_module(tensors).items():
             own = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{path}.")}

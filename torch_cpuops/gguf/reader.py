@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from io import BufferedIOBase
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core.text import quoted
-from ..packed import dequantize, describe, is_finite, quantize
+from ..packed import PackedMatrix, dequantize, describe, is_finite, pack_rows, quantize
 from .layout import StoredTensor
 from .tensor_types import TensorType
 
@@ -78,6 +79,20 @@ def read_tensor(
     except ValueError as error:
         raise ValueError(f"tensor {quoted(tensor.name)}: {error}") from None
     return Weights(result.view(*tensor.shape[:-1], -1), format)
+
+
+def read_packed_rows(read: Read, tensor: StoredTensor) -> PackedMatrix:
+    """For an embedding or a head, which may be most of its file."""
+    (outputs, inputs), format = tensor.shape, readable_type(tensor).format
+    row_bytes = tensor.nbytes // outputs
+    assert format is not None
+
+    def blocks_of(rows: slice) -> Tensor:
+        start, count = tensor.start + rows.start * row_bytes, rows.stop - rows.start
+        part = replace(tensor, shape=(count, inputs), start=start, nbytes=count * row_bytes)
+        return read(part, True, torch.float32).data
+
+    return pack_rows(blocks_of, outputs, inputs, format)
 
 
 def _empty(count: int, format: str | None, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from ..packed import (
     EmbeddingKind,
     PackedEmbedding,
     PackedLinear,
+    PackedMatrix,
     Rotation,
     describe,
     hadamard,
@@ -71,14 +72,25 @@ class WeightInstaller:
             weights, tiling = self._restore_columns(weights, shape[-1], heads(config), rotation)
 
         if weights.format:
-            module = self._packed_layer(module, weights.data, weights.format, rotation)
+            module = self._packed_layer(module, pack(weights.data, weights.format), rotation)
         elif not isinstance(getattr(module, attribute), nn.Parameter):
             setattr(module, attribute, weights.data.to(self._dtype))
         else:
             setattr(module, attribute, self._dense_parameter(weights.data.view(shape), rotation))
         put_layer(self._model, path, tiled_linear(tiling, module) if tiling else module)
-        if role == EMBEDDING and config.tie_word_embeddings:
-            self._tie_head(module)
+        self._tie_head(role, module)
+
+    def install_outer(self, parameter_name: str, tensor_name: str, matrix: PackedMatrix) -> None:
+        """An embedding or a head, which is packed as it stands."""
+        path = parameter_name.removesuffix(".weight")
+        is_rotated = tensor_name in self._hadamard.names
+        rotation = self._rotations[matrix.in_features] if is_rotated else None
+        layer = self._packed_layer(self._model.get_submodule(path), matrix, rotation)
+        put_layer(self._model, path, layer)
+        self._tie_head(tensor_name, layer)
+
+    def is_outer(self, parameter_name: str) -> bool:
+        return parameter_name in self._architecture.outer_names
 
     def install_experts(
         self, path: str, read: Read, tensors: dict[str, StoredTensor], is_packed: bool
@@ -115,10 +127,9 @@ class WeightInstaller:
         return weights.reordered(1, grouped_order(*heads)), None
 
     def _packed_layer(
-        self, dense: nn.Module, blocks: Tensor, format: str, rotation: Rotation | None
+        self, dense: nn.Module, matrix: PackedMatrix, rotation: Rotation | None
     ) -> nn.Module:
-        linear, embedding = _layer_classes(format)
-        matrix = pack(blocks, format)
+        linear, embedding = _layer_classes(matrix.format)
         if isinstance(dense, nn.Embedding):
             table = embedding.from_matrix(matrix, self._dtype, rotation=rotation)
             if type(dense) is nn.Embedding:
@@ -135,8 +146,10 @@ class WeightInstaller:
             values = hadamard(values, rotation.block_size) * rotation.signs
         return nn.Parameter(values.to(self._dtype))
 
-    def _tie_head(self, embedding: nn.Module) -> None:
+    def _tie_head(self, role: str, embedding: nn.Module) -> None:
         model = self._model
+        if role != EMBEDDING or not model.config.tie_word_embeddings:
+            return
         if isinstance(embedding, PackedEmbedding):
             linear, _ = _layer_classes(embedding.format)
             model.lm_head = linear.from_matrix(embedding.matrix, activations=self._activations)

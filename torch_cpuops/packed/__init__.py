@@ -71,6 +71,7 @@ from .matrix import blocks_shape as blocks_shape
 from .matrix import check_blocks as check_blocks
 from .matrix import check_header as check_header
 from .matrix import factors_of as factors_of
+from .matrix import pack_rows as pack_rows
 from .matrix import row_slices as row_slices
 from .matrix import split_rows as split_rows
 from .mixtures import FILE_TYPES as FILE_TYPES

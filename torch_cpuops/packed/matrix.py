@@ -1,6 +1,7 @@
 """A matrix in the kernels' layout, which csrc/kernels/linear/linear.h describes."""
 
-from collections.abc import Iterable, Iterator
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from .formats import R8, TERNARY, bit_fields, describe
 from .r8 import SCALE_BYTES
 
 _HEADER_BYTES = 64
+_OUTPUTS, _HINT = slice(8, 16), 24  # in the header
 _TILE = 16
 _STRIP = 64
 _GROUP = 32
@@ -69,6 +71,31 @@ def pack_stack(experts: Iterable[Tensor], count: int, format: str) -> PackedMatr
             raise ValueError(f"expert {number} has shape {shape}, but expert 0 has {expected}")
         row.copy_(matrix.data)
     return stack
+
+
+def pack_rows(
+    blocks_of: Callable[[slice], Tensor], outputs: int, inputs: int, format: str
+) -> PackedMatrix:
+    """As `pack` on a CPU, but asks for a slice of rows at a time, so none exists twice."""
+    check_stackable(format)
+    data = ops._empty_bytes([_packed_bytes(format, outputs, inputs)])
+    code_bytes = inputs * sum(describe(format).planes) // 8  # of a row
+
+    def sections(matrix: PackedMatrix) -> list[Tensor]:
+        """The codes and the scales. Each has whole tiles in the order of their rows."""
+        body, count = matrix.data[_HEADER_BYTES:], _padded(matrix.out_features)
+        return [each.view(count, -1) for each in body.tensor_split([count * code_bytes])]
+
+    result, is_ternary = PackedMatrix(data, format, outputs), True
+    for rows in row_slices(outputs, inputs, 8 * _SLICE_WEIGHTS):
+        part = pack(blocks_of(rows), format)
+        is_ternary &= bool(part.data[_HINT])
+        for whole, own in zip(sections(result), sections(part), strict=True):
+            place = whole[rows.start :][: len(own)].view(own.shape)
+            ctypes.memmove(place.data_ptr(), own.data_ptr(), own.numel())  # safe after a fork
+    data[:_HEADER_BYTES] = part.data[:_HEADER_BYTES]
+    data[_OUTPUTS].view(torch.int64)[0], data[_HINT] = outputs, is_ternary
+    return result
 
 
 def check_stackable(format: str) -> None:
