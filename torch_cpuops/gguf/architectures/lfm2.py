@@ -42,7 +42,7 @@ ARCHITECTURE = Architecture(
         Row((), _read_layer_types),
         LISTED_KV_HEADS._replace(write=_write_kv_heads),
         *(HEAD_SIZE, ROPE, WHOLE_ROTARY),
-        number(*RMS_NORM.names, field="norm_eps"),
+        number(RMS_NORM.names[0], "norm_eps"),
         DENSE_MLP._replace(write=_write_width),
         fixed(block_auto_adjust_ff_dim=False),
         integer("shortconv.l_cache", "conv_L_cache", MAX_HEAD_SIZE, low=2),
