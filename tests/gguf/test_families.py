@@ -14,10 +14,11 @@ import torch
 import transformers
 
 from torch_cpuops import PackedEmbedding, PackedExperts, load_gguf, load_gguf_tokenizer, save_gguf
+from torch_cpuops.commands.cli import main
 from torch_cpuops.transformers import describe_plan
 
 from .comparing import logits_of, relative_error
-from .families import FAMILIES, LAST, WINDOW, original, tiny_model
+from .families import FAMILIES, LAST, ORIGINAL_CONTEXT, WINDOW, original, tiny_model
 from .family_variants import VARIANTS, changed
 from .record_families import digests, llama_cpp_logits, read_back
 from .record_llama_cpp import RECORDINGS
@@ -122,6 +123,17 @@ def test_keys_that_llama_cpp_ignores_give_the_original(path, name, settings):
     logits = logits_of(load_gguf(save(model, path)))
     assert relative_error(logits, logits_of(model)) < 1e-5
     assert relative_error(logits, logits_of(original(name))) > 1e-4
+
+
+@torch.no_grad()
+def test_an_answer_goes_on_past_phi3s_original_context(path, capsys):
+    model, text = original("phi3, LongRoPE"), "hello there"
+    tokens = prompt = tokenizer()(text, return_tensors="pt")["input_ids"]
+    for _ in range(8):
+        tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], dim=1)
+    assert prompt.size(1) < ORIGINAL_CONTEXT < tokens.size(1) - 4
+    main(["generate", str(save(model, path)), "-p", text, "--raw", "--temperature=0", "-n8"])
+    assert capsys.readouterr().out == tokenizer().decode(tokens[0, prompt.size(1) :]) + "\n"
 
 
 def quantized(contents):

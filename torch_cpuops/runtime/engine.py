@@ -91,6 +91,10 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Returns the requests that have ended. An interruption cancels those that it ran."""
+        for job in self._roster.running[::-1]:
+            # From here on, earlier tokens have other rotary angles too, so their keys are stale.
+            if 0 < job.turn.computed <= self._plan.repeatable_length < job.length:
+                self._roster.set_aside(job)
         self._roster.update()
         jobs, started = list(self._roster.running), time.perf_counter()
         self._steps += 1
