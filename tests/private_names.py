@@ -377,8 +377,8 @@ def a_quantizers_steps():
     """`HfQuantizer` asks its subclasses to define this."""
     from transformers.quantizers import HfQuantizer
 
-    for step, when in (("preprocess_model", "before"), ("postprocess_model", "after")):
-        assert f"self._process_model_{when}_weight_loading(model" in source_of(HfQuantizer, step)
+    source = source_of(HfQuantizer, "preprocess_model")
+    assert "self._process_model_before_weight_loading(model" in source
 
 
 @uses("_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_logits_processor")

@@ -48,13 +48,13 @@ def _measure(*case: Any) -> tuple[int, int, int]:
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--formats", nargs="+", default=["R8", "Q4_K_M"])
+    parser.add_argument("--formats", nargs="+", default=["R8", "Q4_K_M", "Q4_0"])
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args(arguments)
     print("| format | packed | model, MB | loading adds, MB | the whole process, MB |")
     print("|---|---|--:|--:|--:|")
-    for format in args.formats:
-        for way, as_read in (("as it is read", True), ("afterwards", False)):
-            before, peak, packed = _measure(args.model, format, args.dtype, as_read)
-            sizes = (f"{size / 1e6:,.0f} ({size / packed:.2f}×)" for size in (peak - before, peak))
-            print(f"| {format} | {way} | {packed / 1e6:,.0f} | {' | '.join(sizes)} |", flush=True)
+    for format, as_read in (*((each, True) for each in args.formats), (args.formats[-1], False)):
+        before, peak, packed = _measure(args.model, format, args.dtype, as_read)
+        way = "as it is read" if as_read else "by `quantize`, afterwards"
+        sizes = (f"{size / 1e6:,.0f} ({size / packed:.2f}×)" for size in (peak - before, peak))
+        print(f"| {format} | {way} | {packed / 1e6:,.0f} | {' | '.join(sizes)} |", flush=True)
