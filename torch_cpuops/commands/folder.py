@@ -87,6 +87,6 @@ class Folder:
             return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
         except Exception as error:  # The client's network errors share no narrower base.
             raise OSError(
-                f"{quoted(self.name)} is no file or folder here, and could not be downloaded from "
-                f"the Hub: {download_failure(error)}"
+                f"{quoted(self.name)} is no file or folder here, and could not be downloaded: "
+                f"{download_failure(error)}"
             ) from error

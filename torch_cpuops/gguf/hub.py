@@ -33,7 +33,7 @@ def resolve(model: FilePath) -> FilePath:
         raise OSError(f"could not download {quoted(match[0])}: {reason}") from error
 
 
-def download_failure(error: Exception) -> str:
+def download_failure(error: BaseException) -> str:
     from huggingface_hub import is_offline_mode
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
@@ -45,4 +45,8 @@ def download_failure(error: Exception) -> str:
         )
     if isinstance(error, RepositoryNotFoundError):
         return "no such repository; if it is private, log in with `hf auth login`"
+    error = error.__cause__ or error  # without its advice on the cache
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        advice = ": check the name and the revision" if status in (403, 404) else ""
+        return f"the Hub answered {status}{advice}"
     return one_line(" ".join(str(error).split()), limit=400)

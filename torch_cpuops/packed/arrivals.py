@@ -50,7 +50,7 @@ class Arrivals:
         self._awaited[name].expected.add(name)
 
     def receive(self, name: str, value: Tensor) -> dict[str, Tensor]:
-        """Returns what the model should hold in place of this weight and earlier ones, if any."""
+        """Returns the parameters that now stand for this weight and for earlier ones, if any."""
         group = self._awaited.pop(name, None)
         if group is None or value.shape != self._model.get_parameter(name).shape:
             return {}
@@ -62,12 +62,11 @@ class Arrivals:
         group.arrived = {}
         if not all(torch.equal(first, other) for first, *others in copies for other in others):
             return {}
-        _hold(group, [first for first, *_ in copies])
-        if not self._pack(group.jobs):
-            return {}
-        rank = max(first.dim() for first, *_ in copies)  # Experts' biases have less, and stay.
-        _hold(group, [_hollow(first) if first.dim() == rank else first for first, *_ in copies])
-        return_freed_memory()
+        _hold(group, weights := [first for first, *_ in copies])
+        if self._pack(group.jobs):
+            rank = max(each.dim() for each in weights)  # Experts' biases have less, and stay.
+            _hold(group, [_hollow(each) if each.dim() == rank else each for each in weights])
+            return_freed_memory()
         return {each: self._model.get_parameter(each) for each in arrived}
 
     def swap(self) -> None:

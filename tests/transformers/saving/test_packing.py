@@ -130,6 +130,12 @@ def test_one_of_a_tied_pair_is_skipped(tmp_path):
     assert type(model.lm_head) is torch.nn.Linear and model.model.embed_tokens.format == "Q8_0"
 
 
+@pytest.mark.parametrize("packing", [{}, {"skip": "*.experts"}])
+def test_experts_that_are_left_keep_their_weights(packing, tmp_path):
+    model, _ = both_ways(saved(tmp_path, "mixtral"), packing=packing)  # 32 does not divide 48
+    assert type(model.model.layers[0].mlp.experts.down_proj) is torch.nn.Parameter
+
+
 def test_encoders_and_new_heads(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=96, num_hidden_layers=1, **sizes)
