@@ -1,6 +1,7 @@
 """Builds one library from the torch-facing layer and the kernels of every instruction set."""
 
 import importlib.util
+import os
 import platform
 import sys
 import zipfile
@@ -23,6 +24,7 @@ kernel_flags = importlib.import_module("_core.kernel_flags")
 toolchain = importlib.import_module("_core.toolchain")
 if complaint := toolchain.complaint_about_torch():
     sys.exit(complaint)
+os.environ |= kernel_flags.setuptools_environment()
 
 CSRC = Path("csrc")
 OBJECTS = Path(f"build/objects-{toolchain.torch_identity().split()[0]}")

@@ -4,10 +4,14 @@ They load this file by its path, so it imports nothing from the package.
 """
 
 import json
+import platform
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-COMMON = ["-std=c++20", "-fPIC", "-g0", "-DNDEBUG", "-fvisibility=hidden", "-Wall"]
+# Apple's compiler builds for either processor, and its default need not be this process's.
+PROCESSOR = ["-arch", platform.machine()] if sys.platform == "darwin" else []
+COMMON = [*PROCESSOR, "-std=c++20", "-fPIC", "-g0", "-DNDEBUG", "-fvisibility=hidden", "-Wall"]
 # Only the kernels' explicit fma() may fuse, or a loop's body and its tail could round differently.
 KERNELS = [*COMMON, "-O3", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-Wextra"]
 
@@ -15,6 +19,13 @@ KERNELS = [*COMMON, "-O3", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno",
 class Target(NamedTuple):
     flags: list[str]  # after KERNELS
     sources: list[Path]
+
+
+def setuptools_environment() -> dict[str, str]:
+    """Keeps a universal2 Python from building for both processors, and from naming a wheel so."""
+    if not PROCESSOR:
+        return {}
+    return {"ARCHFLAGS": " ".join(PROCESSOR), "_PYTHON_HOST_PLATFORM": f"macosx-11.0-{PROCESSOR[1]}"}
 
 
 def targets(csrc: Path, machine: str) -> dict[str, Target]:

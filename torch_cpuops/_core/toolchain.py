@@ -88,7 +88,7 @@ class Compiler:
         libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-lshm", "-pthread"]
         # Apple's linker refuses undefined symbols unasked, and does not know this option.
         strict = [] if sys.platform == "darwin" else ["-Wl,--no-undefined"]
-        flags = [*libraries, *strict, *_from_environment("LDFLAGS")]
+        flags = [*kernel_flags.PROCESSOR, *libraries, *strict, *_from_environment("LDFLAGS")]
         return [*self._command, "-shared", *map(str, objects), *flags, "-o", str(output)]
 
 
