@@ -24,7 +24,12 @@ kernel_flags = importlib.import_module("_core.kernel_flags")
 toolchain = importlib.import_module("_core.toolchain")
 if complaint := toolchain.complaint_about_torch():
     sys.exit(complaint)
-os.environ |= kernel_flags.setuptools_environment()
+
+wheel = {"py_limited_api": "cp310"}
+if kernel_flags.PROCESSOR:
+    # A universal2 Python would build for both processors, and name the wheel so. torch has one.
+    os.environ["ARCHFLAGS"] = " ".join(kernel_flags.PROCESSOR)
+    wheel["plat_name"] = f"macosx_11_0_{platform.machine()}"
 
 CSRC = Path("csrc")
 OBJECTS = Path(f"build/objects-{toolchain.torch_identity().split()[0]}")
@@ -97,5 +102,5 @@ setup(
         )
     ],
     cmdclass={"build_ext": BuildLibrary.with_options(no_python_abi_suffix=True)},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": wheel},
 )

@@ -1,18 +1,19 @@
-"""What the build would tell the compiler and setuptools on a Mac. No Mac has run it."""
+"""What setup.py would tell the compiler and setuptools on a Mac. No Mac has run it."""
 
 import _osx_support
+import os
 import platform
 import runpy
 import sys
-import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch.utils.cpp_extension  # noqa: F401 (before the system changes)
 
 from tests.support import ROOT
-from torch_cpuops._core import kernel_flags, toolchain
 
-UNIVERSAL = ["clang", "-bundle", "-arch", "arm64", "-arch", "x86_64", "-g"]  # python.org's
+UNIVERSAL = "-O3 -arch arm64 -arch x86_64 -g"  # as in python.org's Python
 
 
 def processors(command):
@@ -21,16 +22,26 @@ def processors(command):
 
 @pytest.mark.parametrize(("machine", "isa"), [("arm64", "neon"), ("x86_64", "avx2")])
 def test_all_is_built_for_the_processor_that_runs_python(monkeypatch, machine, isa):
-    with monkeypatch.context() as mac:
-        mac.setattr(sys, "platform", "darwin")
-        mac.setattr(platform, "machine", lambda: machine)
-        flags = runpy.run_path(kernel_flags.__file__)
-    assert processors(flags["KERNELS"]) == processors(flags["COMMON"]) == {machine}
-    assert flags["targets"](ROOT / "csrc", machine).keys() & {"neon", "avx2"} == {isa}
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(_osx_support, "_SYSTEM_VERSION_TUPLE", (14, 0))
+    with (
+        mock.patch("sys.platform", "darwin"),
+        mock.patch("setuptools.setup") as setup,
+        mock.patch.dict(sys.modules),
+        mock.patch.dict(os.environ, ARCHFLAGS="-arch arm64 -arch x86_64"),
+    ):
+        script = runpy.run_path("setup.py")
+        with mock.patch.object(script["build_steps"], "build") as build:
+            script["compile_without_torch"]()
+        pythons = _osx_support.customize_config_vars({"CFLAGS": UNIVERSAL, "LDSHARED": UNIVERSAL})
+        rebuilder = script["toolchain"].Compiler()
 
-    monkeypatch.setattr(kernel_flags, "PROCESSOR", flags["PROCESSOR"])
-    assert processors(toolchain.Compiler().link([], Path("a.so"))) == {machine}
-    for name, value in kernel_flags.setuptools_environment().items():
-        monkeypatch.setenv(name, value)
-    assert processors(_osx_support.compiler_fixup(UNIVERSAL, [])) == {machine}
-    assert sysconfig.get_platform() == f"macosx-11.0-{machine}"
+    steps, settings = build.call_args.args[0], setup.call_args.kwargs
+    commands = [step.command for step in steps]
+    commands += [pythons["CFLAGS"].split(), pythons["LDSHARED"].split()]
+    commands += [settings["ext_modules"][0].extra_compile_args]
+    commands += [rebuilder.compile(Path("a.cpp"), Path("a.o")), rebuilder.link([], Path("a.so"))]
+    assert all(processors(command) == {machine} for command in commands)
+    assert {part for step in steps for part in step.output.parts} & {"neon", "avx2"} == {isa}
+    assert settings["options"]["bdist_wheel"]["plat_name"].endswith(machine)

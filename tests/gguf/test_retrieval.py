@@ -83,7 +83,9 @@ def test_a_document_has_its_own_token_type(path):
     assert not torch.allclose(found, model(inputs.input_ids, inputs.attention_mask).logits[:, 0])
 
 
-@pytest.mark.parametrize(("name", "mark"), [("bert ranker", "[SEP]"), ("qwen3 ranker", "<|im_end|>")])
+@pytest.mark.parametrize(
+    ("name", "mark"), [("bert ranker", "[SEP]"), ("qwen3 ranker", "<|im_end|>")]
+)
 def test_a_document_stays_text(name, mark):
     (model, tokenizer), seen = original(name), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0][0]))

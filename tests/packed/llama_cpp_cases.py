@@ -21,7 +21,7 @@ MODELS = {
 
 def shapes_of(layers, hidden=256, experts=0, is_tied=False, is_fused=False):
     """Two rows stand for any number."""
-    shapes = dict.fromkeys(["token_embd", "output"][:1 if is_tied else 2], (2, hidden))
+    shapes = dict.fromkeys(["token_embd", "output"][: 1 if is_tied else 2], (2, hidden))
     stack, end = ((experts,), "_exps") if experts else ((), "")
     for layer in range(layers):
         for part in ["qkv", "output"] if is_fused else ["q", "k", "v", "output"]:

@@ -21,13 +21,6 @@ class Target(NamedTuple):
     sources: list[Path]
 
 
-def setuptools_environment() -> dict[str, str]:
-    """Keeps a universal2 Python from building for both processors, and from naming a wheel so."""
-    if not PROCESSOR:
-        return {}
-    return {"ARCHFLAGS": " ".join(PROCESSOR), "_PYTHON_HOST_PLATFORM": f"macosx-11.0-{PROCESSOR[1]}"}
-
-
 def targets(csrc: Path, machine: str) -> dict[str, Target]:
     """The instruction sets that a library for this kind of machine holds."""
     machine = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine.lower(), machine.lower())

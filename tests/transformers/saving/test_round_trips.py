@@ -244,13 +244,12 @@ def test_lora_on_a_loaded_model(tmp_path):
     ],
 )
 def test_the_tokenizer(name, pre, tmp_path):
-    metadata = pair_metadata(pre) | {"tokenizer.chat_template": CHAT_TEMPLATE}
+    keys = {"general.architecture": name, "tokenizer.chat_template": CHAT_TEMPLATE}
+    metadata = pair_metadata(pre) | keys
     tokenizer = cpuops.load_gguf_tokenizer(Contents(metadata).write(tmp_path / "model.gguf"))
     pair(name)[0].config.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    # Beside a qwen2 config, AutoTokenizer takes Qwen2's class whatever was saved.
-    is_overruled = name == "qwen2" and pre != "qwen2"
-    again = (type(tokenizer) if is_overruled else AutoTokenizer).from_pretrained(tmp_path)
+    again = AutoTokenizer.from_pretrained(tmp_path)
     texts = [*MORE_TEXTS, "<|im_start|>e\u0301<|eot_id|>"]
     ids = tokenizer(texts).input_ids
     assert again(texts).input_ids == ids
