@@ -10,7 +10,8 @@ import transformers
 import torch_cpuops as cpuops
 from tests.models.pretrained import download
 from torch_cpuops import load_gguf, load_gguf_tokenizer, save_gguf
-from torch_cpuops.gguf import embed, rank
+from torch_cpuops.commands.cli import main
+from torch_cpuops.transformers import embed, rank
 
 from .comparing import relative_error
 from .families import tiny_model
@@ -139,6 +140,17 @@ def test_files_that_are_refused(name, key, value, path):
     (contents := contents_of(path)).metadata[key] = value
     with pytest.raises(ValueError, match=f"key '{key}'"):
         load_gguf(contents.write(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen3, last", "embedding"), ("bert ranker", "reranker")]
+)
+def test_the_commands_convert_them_and_generate_nothing(name, kind, path, capsys):
+    save_gguf(*original(name), path)
+    assert main(["generate", str(path), "-p", "a"]) and kind in capsys.readouterr().err
+    assert not main(["convert", str(path), str(out := path.with_stem("out")), "--format", "F16"])
+    expected = torch.tensor(RECORDED[name]["results"])
+    assert relative_error(results(name, *opened(out)), expected) < 2e-3
 
 
 def test_sentence_transformers_modules(path, tmp_path):

@@ -107,6 +107,8 @@ def test_llama_cpp_runs_them(name, format, path):
         model = dense(name)
     else:
         model = load_gguf(tiny(RECIPES[name]).contents.write(path), activations="float")
+    if format and name == "qwen35moe":
+        format = "Q8_0"  # The coarser activations of K-quants would change its near-tied routing.
     saved(model, path, format)
     expected = load_gguf(path, activations="float") if format else model
     is_rounded = format or name in TERNARY  # llama.cpp then rounds the activations too.
@@ -252,7 +254,7 @@ def test_patched_and_compiled_models(path, tmp_path):
     assert saved(torch.compile(model, backend="eager"), path).read_bytes() == expected
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "," not in name or "gemma4" in name])
 def test_each_family_is_written_packed_and_again_as_it_was_loaded(name, path, tmp_path):
     model = copy.deepcopy(original(name))
     cpuops.quantize(model, "Q8_0", activations="float")

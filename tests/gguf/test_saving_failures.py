@@ -102,6 +102,20 @@ def test_a_refusal_names_the_cause_and_writes_nothing(cause, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_model_with_vision_is_refused_and_its_text_model_is_not(path):
+    vision = SIZES | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    own = tiny("gemma3_text", query_pre_attn_scalar=32).config.to_dict()
+    config = transformers.Gemma3Config(text_config=own, vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    with pytest.raises(ValueError, match="drop all of this Gemma3ForConditionalGeneration"):
+        save_gguf(model, tiny_tokenizer(), path)
+    with torch.device("meta"):
+        text = transformers.AutoModelForCausalLM.from_config(model.config.get_text_config())
+    text.model, text.lm_head = model.get_decoder(), model.lm_head
+    save_gguf(text, tiny_tokenizer(), path)
+    torch.testing.assert_close(logits_of(load_gguf(path)), logits_of(model))
+
+
 def test_bad_arguments(path):
     with pytest.raises(ValueError, match=r"Q4_K_M.*Q3_K_M"):
         save_gguf(tiny(), tiny_tokenizer(), path, "Q3_K_M")

@@ -10,6 +10,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
+from torch_cpuops import save_gguf
 from torch_cpuops.commands import serve
 from torch_cpuops.commands.source import Source
 
@@ -70,3 +71,19 @@ def test_a_bad_input(server, texts, fields, message):
 def test_it_generates_no_text(server):
     with pytest.raises(openai.BadRequestError, match="generates no text"):
         server.client.chat.completions.create(model=server.name, messages=user("hi"))
+
+
+def test_a_gguf_file(server, tmp_path):
+    path, texts = str(tmp_path / "model.gguf"), ["a b", "c d e f g h", "h"]
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args([path])
+    save_gguf(server.dense, server.dense.tokenizer, path, "Q8_0")
+    with listening(serve._embedding_app(Source(args), args)) as other:
+        other.name = path
+        found, tokens = embed(other, texts)
+        with pytest.raises(openai.BadRequestError, match=r"longer than the model.*s 512 tokens"):
+            embed(other, "a " * 511)
+    assert tokens == 15 and 0 < np.abs(found - server.dense.encode(texts)).max() < 0.005
+    save_gguf(server.dense[0].model, server.dense.tokenizer, path)
+    with pytest.raises(ValueError, match="has no `pooling_type`"):
+        serve._embedding_app(Source(args), args)

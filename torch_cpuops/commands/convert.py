@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> None:
     set_threads(None)
     source = Source(args)
     if is_file:
-        tokenizer = None if source.embeds else source.text.tokenizer()
+        stored = source.file or (None if source.embeds else source.text)
+        tokenizer = stored and stored.tokenizer()
         model = source.load_as_stored()
         save_gguf(model, tokenizer or model.tokenizer, out, args.format, progress=True)
     else:

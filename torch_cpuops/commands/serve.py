@@ -8,11 +8,13 @@ import socket
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from .._core.text import one_line, quoted
+from ..transformers import embed
 from . import flags
 from . import prompt as prompts
 from .source import Source
@@ -87,8 +89,15 @@ def _text_app(source: Source, args: argparse.Namespace) -> Any:
 def _embedding_app(source: Source, args: argparse.Namespace) -> Any:
     from ..serving import Embedder, embedding_app
 
+    if (file := source.file) and file.pooling_mode is None:
+        raise ValueError(f"{source.name} has no `pooling_type`, so it gives no vector for a text")
     model = _on_own_thread(lambda: source.load(args.activations))
-    return embedding_app(Embedder(args.model, model), args.parallel + args.queue)
+    if file is None:
+        embedder = Embedder.of_sentence_transformer(args.model, model)
+    else:
+        encode = partial(embed, model, tokenizer := file.tokenizer())
+        embedder = Embedder(args.model, encode, tokenizer, file.context_length)
+    return embedding_app(embedder, args.parallel + args.queue)
 
 
 def _on_own_thread(load: Callable[[], _Loaded]) -> _Loaded:

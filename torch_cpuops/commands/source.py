@@ -53,7 +53,9 @@ class Source:
     def __init__(self, args: argparse.Namespace) -> None:
         self.name, self._format, self._check_memory = args.model, args.format, args.check_memory
         self._stored = _open(args.model)
-        self.embeds = isinstance(self._stored, SentenceModel)
+        self.file = self._stored if isinstance(self._stored, ModelFile) else None
+        self._task = self.file.task if self.file else None
+        self.embeds = isinstance(self._stored, SentenceModel) or self._task == "embedding"
         if self.embeds and args.adapter is not None:
             raise ValueError(f"{self.name} is an embedding model, which takes no --adapter")
         self._adapter = None if args.adapter is None else Adapter(args.adapter)
@@ -61,14 +63,16 @@ class Source:
     @property
     def text(self) -> ModelFile | LanguageModel:
         """It has the tokenizer, the context's length and the recommended sampling."""
-        if isinstance(self._stored, SentenceModel):
+        if isinstance(self._stored, SentenceModel) or self.embeds:
             raise ValueError(f"{self.name} is an embedding model, which writes no text")
+        if self._task == "ranking":
+            raise ValueError(f"{self.name} is a reranker, which only load_gguf and convert open")
         return self._stored
 
     def load(self, activations: str) -> Any:
         """To be run: in float32, with a dense folder packed, and the adapter beside the weights."""
         stored, adapter = self._stored, self._adapter
-        is_dense = self.embeds or (isinstance(stored, LanguageModel) and not stored.is_packed)
+        is_dense = not (self.file or (isinstance(stored, LanguageModel) and stored.is_packed))
         format = self._format or (R8 if is_dense else DENSE)
         if adapter and adapter.needs_dense:
             return self._packed(self._merged(), format, activations)

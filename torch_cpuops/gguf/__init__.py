@@ -6,9 +6,8 @@ from .memory import available_bytes as available_bytes
 from .memory import check_available as check_available
 from .model import ModelFile as ModelFile
 from .model import load_gguf
-from .retrieval import embed, rank
 from .saving import check_file_format as check_file_format
 from .saving import save_gguf
 from .vocabulary import load_gguf_tokenizer
 
-__all__ = ["embed", "load_gguf", "load_gguf_tokenizer", "rank", "save_gguf"]
+__all__ = ["load_gguf", "load_gguf_tokenizer", "save_gguf"]

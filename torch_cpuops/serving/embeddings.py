@@ -1,8 +1,10 @@
-"""`/v1/embeddings`, for a model of sentence-transformers."""
+"""`/v1/embeddings`, for any model that turns texts into vectors."""
 
 import asyncio
 import base64
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -23,9 +25,25 @@ class EmbeddingFields(Fields):
 class Embedder:
     """A batch never mixes requests, so that none changes another's last bits."""
 
-    def __init__(self, name: str, model: Any) -> None:
-        self.name, self._model = name, model
+    def __init__(
+        self,
+        name: str,
+        encode: Callable[[list[str]], Tensor],
+        tokenizer: Any,
+        most_tokens: int,
+        prompt: str = "",
+    ) -> None:
+        """`encode` puts `prompt` before each text."""
+        self.name, self._encode, self._tokenizer = name, encode, tokenizer
+        self._most_tokens, self._prompt = most_tokens, prompt
         self._thread = ThreadPoolExecutor(1)  # for the model and its tokenizer
+
+    @classmethod
+    def of_sentence_transformer(cls, name: str, model: Any) -> "Embedder":
+        options = {"batch_size": _BATCH, "convert_to_tensor": True, "show_progress_bar": False}
+        prompt = model.prompts.get(model.default_prompt_name) or ""
+        encode = partial(model.encode, **options)
+        return cls(name, encode, model.tokenizer, model.max_seq_length, prompt)
 
     async def embed(self, fields: EmbeddingFields) -> dict[str, Any]:
         texts, run = fields.input, asyncio.get_running_loop().run_in_executor
@@ -44,22 +62,20 @@ class Embedder:
         return {"object": "list", "data": data, "model": self.name, "usage": usage}
 
     def _lengths(self, texts: list[str]) -> list[int]:
-        """The library would cut a long text short without a word."""
-        model, lengths = self._model, []
-        prompt, most = model.prompts.get(model.default_prompt_name) or "", model.max_seq_length
+        """sentence-transformers would cut a long text short without a word."""
+        most, lengths = self._most_tokens, []
         for index, text in enumerate(texts):
             if not text or not _is_utf8(text):
                 raise ValueError(f"`input.{index}` is {'not valid UTF-8' if text else 'empty'}")
             # Tokenizing takes some 300 bytes for each character.
             is_huge = len(text) > 100 * most
-            if is_huge or (length := len(model.tokenizer.encode(prompt + text))) > most:
+            if is_huge or (length := len(self._tokenizer.encode(self._prompt + text))) > most:
                 raise ValueError(f"`input.{index}` is longer than the model's {most} tokens")
             lengths.append(length)
         return lengths
 
     def _vectors(self, texts: list[str], fields: EmbeddingFields) -> list[Any]:
-        options = {"batch_size": _BATCH, "convert_to_tensor": True, "show_progress_bar": False}
-        vectors = _shortened(self._model.encode(texts, **options).float(), fields.dimensions)
+        vectors = _shortened(self._encode(texts).float(), fields.dimensions)
         if fields.encoding_format == "float":
             return vectors.tolist()
         return [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in vectors.numpy()]

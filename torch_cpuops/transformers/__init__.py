@@ -9,6 +9,7 @@ from .generation.generate import describe_plan
 from .generation.prefix_cache import PrefixCache
 from .layers import quantizing_experts  # noqa: F401
 from .registration import register
+from .retrieval import embed, rank
 
 if TYPE_CHECKING:
     from .saving.quantizer import CpuOpsConfig
@@ -20,10 +21,12 @@ __all__ = [
     "Report",
     "dequantize",
     "describe_plan",
+    "embed",
     "fuse",
     "growing_cache",
     "patch",
     "quantize",
+    "rank",
     "register",
     "unpatch",
 ]

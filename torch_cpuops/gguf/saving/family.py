@@ -30,12 +30,15 @@ _UNDECLARED_FIELDS = {"is_causal": True, "sliding_window": None, "attention_chun
 def find_architecture(model: Any) -> Architecture:
     config = model.config
     tables = [table for table in ARCHITECTURES if table.model_type == config.model_type]
+    if not tables and config.get_text_config() is not config:
+        raise ValueError(
+            f"the file would drop all of this {type(model).__name__} but its text model. To write "
+            "that alone, put its decoder and its head into a causal LM, as docs/gguf.md shows"
+        )
     if not tables:
         known = ", ".join(dict.fromkeys(table.model_type for table in ARCHITECTURES))
-        is_multimodal = config.get_text_config() is not config
-        hint = "; GGUF would drop all but its text model" if is_multimodal else ""
         raise ValueError(
-            f"the model's type is {quoted(config.model_type)}{hint}; expected one of {known}"
+            f"the model's type is {quoted(config.model_type)}; expected one of {known}"
         )
     classes = [type(meta_model(table, copy.deepcopy(config))) for table in tables]
     for table, kind in zip(tables, classes, strict=True):

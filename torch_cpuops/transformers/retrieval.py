@@ -1,4 +1,4 @@
-"""Runs an embedding model or a reranker on texts, with the pooling that its file names."""
+"""Runs an embedding model or a reranker on texts, with the pooling that its config names."""
 
 import re
 from collections.abc import Callable, Sequence
