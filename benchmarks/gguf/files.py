@@ -58,12 +58,13 @@ def _write(path: Path, model: str, kind: str) -> None:
     elif kind in QUANTIZED:
         _quantize(file_of(path.parent, model, "source"), path, kind)
     elif model in REAL:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
         if kind != "source":
             raise ValueError(f"{model} is not ternary: its types are {', '.join(QUANTIZED)}")
         dense = AutoModelForCausalLM.from_pretrained(REAL[model])
-        save_gguf(dense, AutoTokenizer.from_pretrained(REAL[model]), path, "F16")
+        # AutoTokenizer would leave out the step of tokenizer.json that parts digits.
+        save_gguf(dense, PreTrainedTokenizerFast.from_pretrained(REAL[model]), path, "F16")
     elif kind == "source":  # Qwen3.5 itself has Bonsai-2's shape without its rotation.
         write_model(path, dataclasses.replace(SHAPES[model], rotation_block=None), "TQ2_0")
     else:

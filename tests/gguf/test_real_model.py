@@ -5,7 +5,7 @@ import pytest
 import torch
 from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HfHubHTTPError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.models.pretrained import download
 from torch_cpuops.gguf import load_gguf, load_gguf_tokenizer, save_gguf
@@ -41,7 +41,7 @@ def test_only_a_hub_out_of_reach_skips(monkeypatch, tmp_path, error, skips):
 def test_smollm2(path):
     folder = download(NAME)
     dense = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    save_gguf(dense, original := AutoTokenizer.from_pretrained(folder), path, "Q8_0")
+    save_gguf(dense, original := PreTrainedTokenizerFast.from_pretrained(folder), path, "Q8_0")
 
     tokenizer = load_gguf_tokenizer(path)
     stored = original.backend_tokenizer.from_file(f"{folder}/tokenizer.json")

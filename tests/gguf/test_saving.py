@@ -107,8 +107,9 @@ def test_llama_cpp_runs_them(name, format, path):
         model = dense(name)
     else:
         model = load_gguf(tiny(RECIPES[name]).contents.write(path), activations="float")
-    if format and name == "qwen35moe":
-        format = "Q8_0"  # The coarser activations of K-quants would change its near-tied routing.
+    if format and name.endswith("moe"):
+        # With every expert active, rounded activations cannot change the routing.
+        model.config.num_experts_per_tok = model.config.num_experts
     saved(model, path, format)
     expected = load_gguf(path, activations="float") if format else model
     is_rounded = format or name in TERNARY  # llama.cpp then rounds the activations too.

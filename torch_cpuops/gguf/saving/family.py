@@ -67,7 +67,8 @@ def check_same_config(architecture: Architecture, own: Any, stock: Any, keyed: s
 def check_same_code(layers: list[Layer], stock: nn.Module) -> None:
     modules = dict(stock.named_modules(remove_duplicate=False))
     for path, module, *_ in layers:
-        own, expected = type(module), type(modules.get(path))
+        own: Any = type(module)
+        expected = type(modules.get(path))
         if isinstance(module, PackedExperts):
             continue
         if (kind := kind_of_packed(module)) is not None:

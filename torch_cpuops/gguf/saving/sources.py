@@ -86,7 +86,7 @@ def _tensors(module: nn.Module, path: str, architecture: Architecture) -> dict[s
         if not tensor.is_floating_point():
             raise ValueError(f"{quoted(name)} is of {tensor.dtype}; expected floats")
     if isinstance(module, PackedExperts):
-        return {re.sub("_weight$", "_proj", name): tensor for name, tensor in own.items()}
+        return {re.sub("weight$", "proj", name): tensor for name, tensor in own.items()}
     return dict(each for item in own.items() for each in stored_views(*item, architecture))
 
 
