@@ -1,11 +1,14 @@
 """What `convert` writes, and what it leaves alone."""
 
+import os
+import signal
+
 import pytest
 import torch
 import transformers
 
 import torch_cpuops as cpuops
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, run_python
 from torch_cpuops.commands.cli import main
 
 from .folders import error_of, logits, opened, save_adapter, save_model
@@ -69,10 +72,35 @@ def test_a_folder_is_replaced_whole_or_not_at_all(folder, tmp_path, capsys, monk
         assert "No space" in error_of(capsys, "convert", folder, out, "--format", "Q8_0")
     assert {path: path.read_bytes() for path in out.iterdir()} == old
 
+    def interrupt_the_last_move(source, target):
+        if target == out / "model.safetensors" and source.parent.name == out.name:
+            raise KeyboardInterrupt
+        return os.replace(source, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(type(out), "replace", interrupt_the_last_move)
+        assert main(["convert", str(folder), str(out), "--format", "Q8_0"]) == 130
+    assert {path: path.read_bytes() for path in out.iterdir()} == old
+
     (folder / "chat_template.jinja").unlink()
     convert(folder, out, "--format", "Q8_0")
     assert opened(out).lm_head.format == "Q8_0" and (out / "notes.txt").read_text() == "mine"
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template is None
+
+
+@pytest.mark.slow
+def test_a_killed_write_leaves_the_old_folder(folder, tmp_path):
+    script = """
+import os, sys, transformers
+from torch_cpuops.commands.cli import main
+transformers.PreTrainedTokenizerBase.save_pretrained = lambda *_, **__: os.kill(os.getpid(), 9)
+main(["convert", *sys.argv[1:], "--format", "Q8_0"])
+"""
+    out = convert(folder, tmp_path / "out")
+    old = files_in(out)
+    assert run_python("-c", script, str(folder), str(out)).returncode == -signal.SIGKILL
+    assert {name: (out / name).read_bytes() for name in old} == old
+    assert files_in(convert(folder, out)) == old  # and what the killed one left is gone
 
 
 def test_wrong_destinations(folder, tmp_path, capsys):

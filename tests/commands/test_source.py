@@ -15,14 +15,15 @@ from safetensors.torch import load_file, save_file
 
 from tests.gguf.vocabulary import TOKENS
 from tests.models.pretrained import download
+from tests.serving.served import listening
 from tests.support import ROOT
-from torch_cpuops.commands import generate
+from torch_cpuops.commands import generate, serve
 from torch_cpuops.commands.cli import main
 from torch_cpuops.commands.source import Source
 from torch_cpuops.gguf import memory
 from torch_cpuops.transformers import describe_plan
 
-from .folders import edit, error_of, logits, opened, save_adapter
+from .folders import PROMPT, edit, error_of, logits, opened, save_adapter
 
 
 def source(model, *flags):
@@ -208,6 +209,19 @@ def test_adapters(folder, failure):
     save_adapter(folder, modules_to_save=["lm_head"])
     opened(folder, adapter=adapter).merge_and_unload().save_pretrained(folder.parent / "merged")
     assert_loads_as(opened(folder.parent / "merged", "Q4_0"), folder, *flags)
+
+
+def test_a_served_folder_answers_with_its_adapter(folder):
+    adapter = save_adapter(folder)
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args([str(folder), "--format", "Q4_0", "--adapter", str(adapter)])
+    with listening(serve._text_app(Source(args), args)) as server:
+        reply = server.client.completions.create(
+            model=str(folder), prompt=PROMPT[0].tolist(), max_tokens=1, echo=True, logprobs=0
+        )
+    chances = logits(opened(folder, "Q4_0", adapter))[0, :-1].log_softmax(-1)
+    expected = chances.gather(1, PROMPT[0, 1:, None]).flatten().tolist()
+    assert reply.choices[0].logprobs.token_logprobs[1:5] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ class Folder:
         return value
 
     def fetch(self, files: Sequence[str]) -> None:
-        """Those of them that the repository has."""
+        """The repository's files that have these names, or match them as patterns."""
         if self._repository and not all(map(self.has, files)):
             self._download(files, revision=self.path.name)  # a snapshot is named after its commit
 

@@ -155,10 +155,8 @@ class SentenceModel:
             ) from error
 
         folder = self.folder
-        with folder.reading(f"its {_MODULES} is damaged"):
-            paths = [module["path"] for module in folder.json(_MODULES, list)]
-        weights = [f"{path}/{_WEIGHTS}" for path in paths if path]
-        folder.fetch([*weights, *_weight_files(folder)])
+        of_modules = (f"*/{each}" for each in ("model*.safetensors*", *TOKENIZER_FILES))
+        folder.fetch([*_weight_files(folder), *of_modules])
         pickles = [*folder.path.glob("**/pytorch_model*.bin")]
         if bare := [each for each in pickles if not any(each.parent.glob("model*.safetensors"))]:
             folder.fetch_weights([str(bare[0].with_name(_WEIGHTS).relative_to(folder.path))])

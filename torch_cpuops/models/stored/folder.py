@@ -1,11 +1,12 @@
 """Writes a model beside an earlier one in its folder, which a failed save thus leaves whole."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 _STAGING = ".saving-"
@@ -40,15 +41,24 @@ def is_free_for_a_model(folder: Path) -> bool:
 def _put_in_place(
     staged: Path, folder: Path, variant: str | None, companions: Sequence[str]
 ) -> None:
-    """At any moment the folder opens as the old model, as the new one, or not at all."""
+    """At any moment the folder opens as the old model, as the new one, or not at all.
+
+    The old files are only moved aside, so that an error or an interrupt can put them back.
+    """
     dot = f".{variant}" if variant else ""
     entries = [f"model{dot}.safetensors", f"model.safetensors.index{dot}.json"]
     shard = re.compile(rf"model{re.escape(dot)}-\d+-of-\d+\.safetensors")
-    for name in (*entries, *(path.name for path in folder.iterdir() if shard.fullmatch(path.name))):
-        (folder / name).unlink(missing_ok=True)
-    for path in [path for pattern in companions for path in folder.glob(pattern)]:
-        path.unlink(missing_ok=True)
-    for path in sorted(staged.iterdir(), key=lambda path: path.name in entries):
-        path.replace(folder / path.name)
+    new = sorted(staged.iterdir(), key=lambda path: path.name in entries)
+    old = [folder / name for name in entries]
+    old += [path for path in folder.iterdir() if shard.fullmatch(path.name)]
+    old += [path for pattern in companions for path in folder.glob(pattern)]
+    old += [folder / path.name for path in new]
+    aside = Path(tempfile.mkdtemp(dir=staged.parent))
+    moves = [(path, aside / path.name) for path in dict.fromkeys(old) if os.path.lexists(path)]
+    with ExitStack() as undo:
+        for source, target in (*moves, *((path, folder / path.name) for path in new)):
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
     for abandoned in folder.glob(f"{_STAGING}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
