@@ -104,13 +104,14 @@ class LanguageModel:
         if format:  # A None would hide what a packed folder's config says.
             options["quantization_config"] = CpuOpsConfig(format, activations=activations)
         with self.folder.reading("its weights cannot be loaded"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.folder.path,
                 dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **options,
             )
+        model, report = loaded
         # transformers leaves both kinds random.
         if missing := report["missing_keys"]:
             raise self.folder.error(f"its weights lack {listed(missing)}")

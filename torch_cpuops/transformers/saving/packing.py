@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
 from ...models import check_each_matches, quantize
@@ -33,7 +32,7 @@ class Packing(ConversionOps):
         self._arrivals.expect(name)
         return True
 
-    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
         tensors = {name: x[0] if isinstance(x, list) else x for name, x in input_dict.items()}
         for name, tensor in list(tensors.items()):
             tensors |= self._arrivals.receive(name, tensor)
