@@ -8,6 +8,7 @@ BENCHMARKS = {
     "ops": ("every_op.tables", "the ops beside their peers and the machine's limits"),
     "torch-layers": ("packed.torch_layers", "packed recurrent and transformer layers"),
     "quantize": ("models.quantized", "R8's product and error, beside quantize_dynamic"),
+    "quantizers": ("packed.quantizers", "the error and time of rounding, beside llama.cpp's"),
     "encoders": ("graph.encoders.tables", "compiled encoders, beside other engines and Inductor"),
     "patch": ("models.patched", "patched models beside stock ones"),
     "training": ("models.training_step", "a training step, patched and stock"),

@@ -25,13 +25,13 @@ void pack_r8(const uint8_t* blocks, int64_t stride, int64_t outputs, const Weigh
   for_each_output(weights, padded_outputs(outputs), [&](int64_t n) {
     const int64_t count = n < outputs ? inputs : 0;
     const uint8_t* const row = n < outputs ? blocks + n * stride : nullptr;
-    int64_t sum = 0;
-    for (int64_t k = 0; k < round_up(inputs, kGroup); k += 4) {
-      int8_t step[4] = {};
-      for (int64_t i = 0; i < std::min<int64_t>(4, count - k); ++i)
-        sum += step[i] = row[kR8ScaleBytes + k + i];
-      std::memcpy(weights.codes_of(n) + k * kTile, step, 4);
-    }
+    const auto* const codes = reinterpret_cast<const int8_t*>(row ? row + kR8ScaleBytes : row);
+    uint8_t* const steps = weights.codes_of(n);
+    int64_t sum = 0, k = 0;
+    for (int64_t i = 0; i < count; ++i) sum += codes[i];
+    for (; k + 4 <= count; k += 4) std::memcpy(steps + k * kTile, codes + k, 4);
+    for (; k < round_up(inputs, kGroup); ++k)
+      steps[k / 4 * kLineBytes + k % 4] = k < count ? codes[k] : 0;
     const float zero = 0, total = sum;
     std::memcpy(weights.r8_scale_of(n), row ? static_cast<const void*>(row) : &zero, sizeof zero);
     std::memcpy(weights.r8_scale_of(n) + kTile * sizeof total, &total, sizeof total);

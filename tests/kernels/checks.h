@@ -16,6 +16,7 @@ void check_attention(const Isa& isa);
 void check_products(const Isa& isa);
 void check_linear(const Isa& isa);
 void check_r8(const Isa& isa);
+void check_quantize(const Isa& isa);
 void check_plans(const Isa& isa);
 void check_program(const Isa& isa);
 

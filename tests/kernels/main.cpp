@@ -42,9 +42,9 @@ Options parse(int count, char** arguments) {
 
 bool passes(const Isa& isa, bool flush) {
   tally = {};
-  for (auto check :
-       {check_tile, check_activation, check_delta_rule, check_conv, check_norm, check_attention,
-        check_products, check_linear, check_r8, check_plans, check_program, check_recurrent}) {
+  for (auto check : {check_tile, check_activation, check_delta_rule, check_conv, check_norm,
+                     check_attention, check_products, check_linear, check_r8, check_quantize,
+                     check_plans, check_program, check_recurrent}) {
     std::optional<FlushSubnormals> flushing;
     if (flush && check == check_delta_rule) flushing.emplace();
     reseed();

@@ -114,6 +114,11 @@ int64_t row_bytes(const linear::Format& format, int64_t inputs) {
 
 }  // namespace
 
+double weight_in(const char* format, const uint8_t* block, int i) {
+  const auto [product, minimum] = kReferences.at(format).weight(block, i);
+  return product + minimum;
+}
+
 Packed::Packed(const Isa& isa, int index, int64_t outputs, int64_t inputs, const Elements& bytes)
     : name(isa.formats.rows[index].name),
       outputs(outputs),

@@ -7,6 +7,9 @@
 
 namespace cpuops::test {
 
+// Weight `i` of one of GGUF's blocks.
+double weight_in(const char* format, const uint8_t* block, int i);
+
 class Packed {
  public:
   // `bytes` gives every byte of the blocks but their fp16 or exponent scales, which are random.

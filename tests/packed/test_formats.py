@@ -52,42 +52,9 @@ def test_dequantize_rounds_once_across_its_slices(format, dtype):
     assert_same_bits(packed.dequantize(blocks, format, dtype), expected)
 
 
-@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
-def test_quantize_gives_llama_cpps_bytes(format, dtype):
-    weight = torch.randn(4000, 608) * torch.logspace(-9, 3, 4000)[:, None]
-    weight[0] = 0
-    weight[1] = torch.arange(608) % 32 * 0.5  # ties, under scales of 1 or -2
-    weight[1, ::32] = 127 if format == "Q8_0" else 16
-    weight[2], weight[3] = -weight[1], torch.tensor([1.0, -1.0]).repeat(304)
-    weight[4] = weight[1].nextafter(torch.zeros(()))
-    weight = weight.to(dtype)
-    expected = gguf.quantize(weight.float().numpy(), gguf.GGMLQuantizationType[format])
-    assert torch.equal(packed.quantize(relaid(weight), format), torch.from_numpy(expected))
-
-
-@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
-def test_weights_too_small_for_a_scale_become_zero(format):
-    blocks = packed.quantize(torch.randn(3, 64) * 1e-40, format)
-    assert not packed.dequantize(blocks, format).any()
-
-
-@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
-@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e8])
-def test_quantize_refuses_what_no_scale_can_hold(format, bad):
-    weight = torch.ones(2, 64)
-    weight[1, 40] = bad
-    with pytest.raises(ValueError, match="weight must be finite"):
-        packed.quantize(weight, format)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (
-            lambda: packed.quantize(torch.ones(2, 256), "Q4_K"),
-            "one of 'R8', 'Q8_0', 'Q4_0', got 'Q4_K'",
-        ),
-        (lambda: packed.quantize(torch.ones(2, 48), "Q8_0"), "K a multiple of 32"),
         (lambda: packed.pack(random_blocks("Q8_0", 2, 32), "q8_0"), "got 'q8_0'"),
         (lambda: packed.pack(random_blocks("Q8_0", 2, 32), "Q4_K"), r"\[N, K / 256 \* 144\]"),
     ],

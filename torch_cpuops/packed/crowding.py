@@ -59,7 +59,7 @@ def _rounds_too_well(weight: Tensor, format: str) -> bool:
         control = (values + shakes).clamp(values.min(), values.max())
         own, usual = (_misses(x, format)[counts].nansum().item() for x in (values, control))
         deviation = 1.3 / max(int(counts.sum()), 1) ** 0.5
-        if own >= (0.95 - margin * deviation) * usual:
+        if own >= (0.98 - margin * deviation) * usual:
             return False
     # Weights that have not changed are equal, or else a whole step apart.
     gaps = values.unflatten(1, (-1, _LEAST_SPAN)).sort().values.diff()

@@ -139,8 +139,10 @@ CPUOPS_INLINE void encode(const Vec* x, Blocks<F>& out, VecI* codes) {
     widest = at_least(widest, spans[j].high - spans[j].low);
     lowest = at_most(lowest, spans[j].low);
   }
-  // The widest span and the lowest one also get room to try larger fields.
-  const Scale units = {unit_of(widest / (kTop * 62)), -unit_of(-lowest / 61)};
+  // The widest span and the lowest one get room to try larger fields. Minimums that are under an
+  // eighth of a step apart would waste the tries.
+  const Scale units = {unit_of(widest / (kTop * 62)),
+                       -unit_of(at_least(-lowest / 61, widest / (kTop * 8)))};
   const Scale inverses = {inverse_of(units.scale), inverse_of(units.minimum)};
   out.put_half(0, units.scale);
   out.put_half(1, -units.minimum);
@@ -200,13 +202,13 @@ constexpr Quantizer quantizer(double time, float limit = kPastHalves) {
 }
 
 constexpr Quantizer kQuantizers[] = {quantizer<Q8_0>(0.4, 127 * kPastHalves),
-                                     quantizer<Q6_K>(2),
-                                     quantizer<Q5_K>(3),
+                                     quantizer<Q6_K>(3),
+                                     quantizer<Q5_K>(6),
                                      quantizer<Q5_1>(1),
                                      quantizer<Q5_0>(1),
-                                     quantizer<Q4_K>(3),
+                                     quantizer<Q4_K>(6),
                                      quantizer<Q4_0>(0.4, 8 * kPastHalves),
-                                     quantizer<IQ4_NL>(6)};
+                                     quantizer<IQ4_NL>(8)};
 
 }  // namespace
 
