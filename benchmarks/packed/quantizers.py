@@ -55,10 +55,10 @@ def error(model: nn.Module, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def speed(model: nn.Module, args: argparse.Namespace) -> Iterator[Row]:
-    """On the largest matrix inside a layer."""
-    weight = max((w for name, w in _matrices(model).items() if ".0." in name), key=Tensor.numel)
+    """On the first weights of the largest matrix, as rows of 2048."""
+    weights = max(_matrices(model).values(), key=Tensor.numel).flatten()
+    rows = weights[: min(len(weights) // 2048, 4096) * 2048].view(-1, 2048)
     for format in args.formats:
-        rows = _in_blocks(weight, format)
         times = race({name: partial(side, rows, format) for name, side in SIDES.items()}, 5)
         yield {"format": format, **times, "speed-up": speedup(*times.values())}
 

@@ -9,7 +9,7 @@ import torch
 from tests.blocks import weights_of
 from tests.packed import llama_cpp_cases as cases
 from tests.pairwise import pairwise
-from tests.support import relaid
+from tests.support import jobs_of, relaid, threads
 from torch_cpuops import packed
 from torch_cpuops.packed.crowding import is_slightly_changed
 
@@ -56,6 +56,17 @@ def test_every_instruction_set_writes_the_same_bytes(reference, isa):
     weight, expected = reference
     for format, blocks in expected.items():
         assert torch.equal(packed.quantize(weight, format), blocks), format
+
+
+@pytest.mark.parametrize("format", ["R8", "Q5_0", "Q4_K"])
+def test_threads_share_the_rows_and_change_nothing(format):
+    weight = torch.randn(300, 512)
+    weight[:, 5] *= 100
+    with threads(1):
+        expected = packed.quantize(weight, format)
+    with threads(3):
+        assert torch.equal(packed.quantize(weight, format), expected)
+        assert {planned for _, planned, _ in jobs_of(lambda: packed.quantize(weight, format))} == {3}
 
 
 @pairwise(format=["R8", *PLAIN, *SEARCHED], kind=[torch.bfloat16, torch.float16, torch.float64])

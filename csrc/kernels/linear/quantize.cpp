@@ -43,7 +43,7 @@ struct Blocks {
   }
 
   CPUOPS_INLINE_MEMBER void store(int lane, uint8_t* to) const {
-    for (int byte = 0; byte < kBytes; byte += 4) {
+    _Pragma("GCC unroll 9") for (int byte = 0; byte < kBytes; byte += 4) {
       const uint32_t word = words[byte / 4][lane];
       std::memcpy(to + byte, &word, byte + 4 <= kBytes ? 4 : 2);
     }
@@ -83,7 +83,7 @@ CPUOPS_INLINE void encode_peak(const Vec* x, Blocks<F>& out, VecI* codes, Levels
 }
 
 CPUOPS_INLINE void encode(const Vec* x, Blocks<Q5_0>& out, VecI* codes) {
-  encode_peak(x, out, codes, EvenLevels{-16, 15}, {-16, -16.4f, -15.8f, -15.1f, -14.1f});
+  encode_peak(x, out, codes, EvenLevels{-16, 15}, {-16, -16.4f, -15.8f, -15.1f});
 }
 
 CPUOPS_INLINE void encode(const Vec* x, Blocks<IQ4_NL>& out, VecI* codes) {
@@ -93,8 +93,7 @@ CPUOPS_INLINE void encode(const Vec* x, Blocks<IQ4_NL>& out, VecI* codes) {
 
 CPUOPS_INLINE void encode(const Vec* x, Blocks<Q5_1>& out, VecI* codes) {
   // How many steps the extremes lie outside the levels, below and above.
-  static constexpr float kOverhangs[][2] = {
-      {0, 0}, {0.4f, -0.2f}, {-0.2f, 0.3f}, {0.2f, -0.1f}, {0.1f, 0.3f}};
+  static constexpr float kOverhangs[][2] = {{0, 0}, {0.4f, -0.2f}, {-0.2f, 0.3f}, {0.2f, -0.1f}};
   Search<EvenLevels> search = {{x, kGroup}, {0, 31}};
   const auto [low, high] = search.span.extremes();
   for (const auto& [below, above] : kOverhangs) {
