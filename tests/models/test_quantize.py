@@ -224,7 +224,7 @@ def test_any_module_and_what_is_left():
     assert isinstance(model["table"], PackedEmbedding)
     assert model["table"](torch.tensor([1])).dtype == torch.bfloat16
     left = {entry.name: entry.detail for entry in report.left}
-    reasons = {"narrow": "multiple of 32", "bounded": "max_norm", "huge": "fit fp16"}
+    reasons = {"narrow": "multiple of 32", "bounded": "max_norm", "huge": "for the fp16 scales"}
     for name, reason in (reasons | {"kept": "skipped"}).items():
         assert reason in left[name]
     assert "left          1  Embedding" in str(report)

@@ -66,7 +66,9 @@ def test_threads_share_the_rows_and_change_nothing(format):
         expected = packed.quantize(weight, format)
     with threads(3):
         assert torch.equal(packed.quantize(weight, format), expected)
-        assert {planned for _, planned, _ in jobs_of(lambda: packed.quantize(weight, format))} == {3}
+        assert {planned for _, planned, _ in jobs_of(lambda: packed.quantize(weight, format))} == {
+            3
+        }
 
 
 @pairwise(format=["R8", *PLAIN, *SEARCHED], kind=[torch.bfloat16, torch.float16, torch.float64])
