@@ -51,28 +51,39 @@ void Team::lead(FunctionRef<void()> program) {
 }
 
 void Team::follow(int64_t seat) {
-  for (State state = kIdle; state != kDismissed; take(seat)) {
+  for (State state = kIdle; state != kDismissed;) {
     wait_until([&] {
       state = seats_[seat].state.load(std::memory_order_acquire);
       return state == kOffered || state == kDismissed;
     });
+    take(seat);
+    for (int64_t other = shares_.load(std::memory_order_relaxed) - 1; other > 0; --other) {
+      if (other != seat && !take(other)) break;
+    }
   }
 }
 
-void Team::take(int64_t index) {
+bool Team::take(int64_t index) {
   Seat& seat = seats_[index];
   State offered = kOffered;
-  if (!seat.state.compare_exchange_strong(offered, kTaken, std::memory_order_acquire)) return;
+  // Loads overlap, where a row of failing exchanges would fetch each thread's line in turn.
+  if (seat.state.load(std::memory_order_relaxed) != kOffered ||
+      !seat.state.compare_exchange_strong(offered, kTaken, std::memory_order_acquire))
+    return false;
   try {
     (*seat.run)(index, index + 1);
   } catch (...) {
     seat.error = std::current_exception();
   }
   seat.state.store(kIdle, std::memory_order_release);
+  return true;
 }
 
 void Team::share(int64_t shares, FunctionRef<void(int64_t, int64_t)> run) {
   ++shared_jobs_;
+  // A store would take the line from every reader, and most jobs have as many shares as the last.
+  if (shares_.load(std::memory_order_relaxed) != shares)
+    shares_.store(shares, std::memory_order_relaxed);
   for (int64_t i = shares - 1; i >= 0; --i) {
     seats_[i].run = &run;
     seats_[i].state.store(kOffered, std::memory_order_release);

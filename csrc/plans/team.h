@@ -1,8 +1,9 @@
 // One parallel region for a whole program of jobs.
 //
 // The first thread to arrive leads: it runs the program, and offers each job's shares to the
-// others, which spin and then yield. It then runs any share that nobody has taken. So a job waits
-// for its work and never for a thread, and the leader alone could finish the program.
+// others, which spin and then yield. Whoever ends a share runs any that nobody has taken: the
+// leader from the first on, the others from the last. So a job waits for its work and never for a
+// thread, and with more threads than cores, those that have a core do it all.
 #pragma once
 
 #include <atomic>
@@ -41,10 +42,12 @@ class Team {
 
   void lead(FunctionRef<void()> program);
   void follow(int64_t seat);
-  void take(int64_t seat);
+  bool take(int64_t seat);  // unless somebody else has
 
   std::vector<Seat> seats_;
-  int64_t shared_jobs_ = 0;
+  std::atomic<int64_t> shares_ = 0;  // of the latest job
+  // The leader's own, away from what the others read.
+  alignas(128) int64_t shared_jobs_ = 0;
   std::exception_ptr error_;
 };
 
