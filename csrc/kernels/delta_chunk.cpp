@@ -208,7 +208,11 @@ void ChunkKeys::read(int64_t first_token, bool with_queries) {
   }
 
   if (group.per_channel) return;
-  if (tokens > 1) dot_triangle(*this, k, group.k, key_dots);
+  if (tokens == 1) {
+    if (has_queries) query_dots[0][0] = dot(q[0], k[0], floats);
+    return;
+  }
+  dot_triangle(*this, k, group.k, key_dots);
   if (has_queries) dot_triangle(*this, q, group.q, query_dots);
 }
 

@@ -6,48 +6,53 @@
 namespace cpuops::CPUOPS_ISA {
 namespace {
 
-// Rows of the state taken together in a decode step, so that it is read in memory order while the
-// running sums are loaded and stored just once for several rows.
-constexpr int kStepRows = 4;
+// A decode step goes through the state in bands of rows, which is nearly memory order, and through
+// a band in tiles whose sums, or updates, stay in registers.
+constexpr int64_t kBandRows = 16;
+constexpr int kRecallVectors = kRegisters / 4, kWriteVectors = 8;
 
-template <int Count>
-CPUOPS_INLINE void recall_rows(const Chunk& chunk, Rows state, int64_t first) {
-  // The hardware's prefetcher stops at each page, and a batch of states comes from memory.
-  constexpr int64_t kPageBytes = 4096;
-  Vec key[Count], query[Count];
+template <int Width>
+CPUOPS_INLINE void recall_tile(const Chunk& chunk, Rows state, int64_t first, int64_t last,
+                               int64_t column) {
+  // A model's states come from memory, and the hardware's prefetcher stops at each page. So the
+  // tiles of a band fetch the next one between them, in memory order.
+  const float* upcoming = state[first] + kBandRows * (state.stride + column);
+  float *const by_key = chunk.recalled[0] + column, *const by_query = chunk.recalled[1] + column;
+  Vec key_sums[Width], query_sums[Width];
   CPUOPS_UNROLL
-  for (int r = 0; r < Count; ++r) {
-    key[r] = splat(chunk.readers[0][first + r]);
-    query[r] = splat(chunk.readers[1][first + r]);
+  for (int v = 0; v < Width; ++v) {
+    key_sums[v] = first ? load(by_key + v * kLanes) : Vec{};
+    query_sums[v] = first ? load(by_query + v * kLanes) : Vec{};
   }
-  float *const by_key = chunk.recalled[0], *const by_query = chunk.recalled[1];
-  for (int64_t c = 0; c < chunk.value_floats; c += kLanes) {
-    Vec key_sum = load(by_key + c), query_sum = load(by_query + c);
+  for (int64_t r = first; r < last; ++r, upcoming += Width * kLanes) {
+    const Vec key = splat(chunk.readers[0][r]), query = splat(chunk.readers[1][r]);
     CPUOPS_UNROLL
-    for (int r = 0; r < Count; ++r) {
-      if (c % kLineFloats == 0) prefetch(state[first + r] + c, kPageBytes);
-      const Vec held = in_register(load(state[first + r] + c));
-      key_sum = fma(key[r], held, key_sum);
-      query_sum = fma(query[r], held, query_sum);
+    for (int v = 0; v < Width; ++v) {
+      if (v * kLanes % kLineFloats == 0) prefetch(upcoming, v * sizeof(Vec));
+      const Vec held = in_register(load(state[r] + column + v * kLanes));
+      key_sums[v] = fma(key, held, key_sums[v]);
+      query_sums[v] = fma(query, held, query_sums[v]);
     }
-    store(by_key + c, key_sum);
-    store(by_query + c, query_sum);
+  }
+  CPUOPS_UNROLL
+  for (int v = 0; v < Width; ++v) {
+    store(by_key + v * kLanes, key_sums[v]);
+    store(by_query + v * kLanes, query_sums[v]);
   }
 }
 
-template <int Count>
-CPUOPS_INLINE void write_rows(const Chunk& chunk, Rows from, Rows to, int64_t first) {
-  Vec key[Count], decay[Count];
+template <int Width>
+CPUOPS_INLINE void write_tile(const Chunk& chunk, Rows from, Rows to, int64_t first, int64_t last,
+                              int64_t column) {
+  Vec update[Width];
   CPUOPS_UNROLL
-  for (int r = 0; r < Count; ++r) {
-    key[r] = splat(chunk.writers[0][first + r]);
-    decay[r] = splat(chunk.total_decay[first + r]);
-  }
-  for (int64_t c = 0; c < chunk.value_floats; c += kLanes) {
-    const Vec update = load(chunk.update[0] + c);
+  for (int v = 0; v < Width; ++v) update[v] = load(chunk.update[0] + column + v * kLanes);
+  for (int64_t r = last - 1; r >= first; --r) {
+    const Vec key = splat(chunk.writers[0][r]), decay = splat(chunk.total_decay[r]);
     CPUOPS_UNROLL
-    for (int r = 0; r < Count; ++r) {
-      store(to[first + r] + c, fma(key[r], update, decay[r] * load(from[first + r] + c)));
+    for (int v = 0; v < Width; ++v) {
+      const int64_t at = column + v * kLanes;
+      store(to[r] + at, fma(key, update[v], decay * load(from[r] + at)));
     }
   }
 }
@@ -57,24 +62,32 @@ CPUOPS_INLINE void write_rows(const Chunk& chunk, Rows from, Rows to, int64_t fi
 // Returns false, with the state as it was, if the output is not finite. Inlined, its loops
 // would spill registers.
 __attribute__((noinline)) bool step(const Chunk& chunk, Rows from, Rows to) {
-  const int64_t rows = chunk.group.key_size, grouped_rows = rows / kStepRows * kStepRows;
-  std::memset(chunk.recalled.data, 0, 2 * chunk.recalled.stride * sizeof(float));
-  for (int64_t r = 0; r < grouped_rows; r += kStepRows) recall_rows<kStepRows>(chunk, from, r);
-  for (int64_t r = grouped_rows; r < rows; ++r) recall_rows<1>(chunk, from, r);
+  const int64_t rows = chunk.group.key_size, columns = chunk.value_floats;
+  for (int64_t first = 0; first < rows; first += kBandRows) {
+    const int64_t last = lesser(first + kBandRows, rows);
+    int64_t c = 0;
+    for (; c + kRecallVectors * kLanes <= columns; c += kRecallVectors * kLanes)
+      recall_tile<kRecallVectors>(chunk, from, first, last, c);
+    for (; c < columns; c += kLanes) recall_tile<1>(chunk, from, first, last, c);
+  }
 
   const Vec beta = splat(chunk.beta[0]), own_link = splat(chunk.query_links[0][0]);
   const Vec read = splat(chunk.read_factors[0]);
-  for (int64_t c = 0; c < chunk.value_floats; c += kLanes) {
+  for (int64_t c = 0; c < columns; c += kLanes) {
     const Vec update = beta * (load(chunk.residual[0] + c) - read * load(chunk.recalled[0] + c));
     store(chunk.update[0] + c, update);
     store(chunk.output[0] + c, fma(own_link, update, read * load(chunk.recalled[1] + c)));
   }
-  if (!is_finite(chunk.output, 1, chunk.value_floats)) return false;
+  if (!is_finite(chunk.output, 1, columns)) return false;
   if (!to.data) return true;
   // From the end, since a state is larger than L1 and its last rows are still there.
-  for (int64_t r = grouped_rows; r < rows; ++r) write_rows<1>(chunk, from, to, r);
-  for (int64_t r = grouped_rows - kStepRows; r >= 0; r -= kStepRows)
-    write_rows<kStepRows>(chunk, from, to, r);
+  for (int64_t last = rows; last > 0; last -= kBandRows) {
+    const int64_t first = last - lesser(last, kBandRows);
+    int64_t c = 0;
+    for (; c + kWriteVectors * kLanes <= columns; c += kWriteVectors * kLanes)
+      write_tile<kWriteVectors>(chunk, from, to, first, last, c);
+    for (; c < columns; c += kLanes) write_tile<1>(chunk, from, to, first, last, c);
+  }
   return true;
 }
 
