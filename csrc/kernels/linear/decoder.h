@@ -4,7 +4,7 @@
 //   kName, kFile, kCoding
 //   low_bit(i), and high_bit(i) if it has a second plane: where a file's block keeps code i
 //   scale(fields, span): the scale and minimum of a block's span, for a vector of outputs
-//   code(stored), if the stored bits are not the code itself
+//   code(stored), or the table kCodes, if the stored bits are not the code itself
 #pragma once
 
 #include "kernels/linear/linear.h"
@@ -75,12 +75,18 @@ CPUOPS_INLINE VecU plane_step(const uint8_t* lines, int step) {
 }
 
 // A byte for each code of a step. `lines` are the group's, from the vector's first output on.
-template <class F>
-CPUOPS_INLINE VecU read_codes(const uint8_t* lines, int step) {
+// `change` treats each byte of any vector alike, so a table can take it once for all.
+template <class F, class Change>
+CPUOPS_INLINE VecU read_codes(const uint8_t* lines, int step, Change change) {
   constexpr int kLow = F::kFile.low_bits, kHigh = F::kFile.high_bits;
   VecU stored = plane_step<kLow, 0>(lines, step);
   if constexpr (kHigh > 0) stored |= plane_step<kHigh, kLow>(lines + kLow * kLineBytes, step);
-  return F::code(stored);
+  if constexpr (requires { F::kCodes; }) {
+    using Words = uint32_t __attribute__((vector_size(sizeof(ByteTable))));
+    return look_up_bytes(ByteTable(change(Words(F::kCodes))), stored);
+  } else {
+    return change(F::code(stored));
+  }
 }
 
 template <class F>
@@ -98,16 +104,30 @@ CPUOPS_INLINE int groups_in(const Weights& weights, int64_t block) {
 }
 
 // Calls use(span, its Scale) for each span of a block.
-template <class F, class Use>
+template <class F, int Part = 0, class Use>
 CPUOPS_INLINE void read_scales(const Weights& weights, int64_t output, uint64_t block, Use use) {
-  constexpr int kSpan = F::kCoding.span, kFileWeights = F::kFile.weights;
-  const int inputs = groups_in<F>(weights, block) * kGroup;
-  CPUOPS_UNROLL
-  for (int span = 0; span < kBlock / kSpan; ++span) {
-    if (span * kSpan >= inputs) break;
-    const uint64_t input = block * kBlock + span * kSpan;
-    const Fields fields = fields_of<F>(weights, output, input / kFileWeights);
-    use(span, F::scale(fields, input % kFileWeights / kSpan));
+  constexpr int kSpan = F::kCoding.span, kSpans = kBlock / kSpan, kFileWeights = F::kFile.weights;
+  if constexpr (kFileWeights <= kBlock) {
+    const int inputs = groups_in<F>(weights, block) * kGroup;
+    CPUOPS_UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      if (span * kSpan >= inputs) break;
+      const uint64_t file_block = block * (kBlock / kFileWeights) + span * kSpan / kFileWeights;
+      use(span, F::scale(fields_of<F>(weights, output, file_block), 0));
+    }
+  } else {
+    // Each part of a file's block has its own code, in which the fields' shifts are constants.
+    constexpr int kParts = kFileWeights / kBlock;
+    if constexpr (Part + 1 < kParts) {
+      if (block % kParts != Part) return read_scales<F, Part + 1>(weights, output, block, use);
+    }
+    // All are read before one is stored, or each would load the fields that they share again.
+    const Fields fields = fields_of<F>(weights, output, block / kParts);
+    Scale scales[kSpans];
+    CPUOPS_UNROLL
+    for (int span = 0; span < kSpans; ++span) scales[span] = F::scale(fields, Part * kSpans + span);
+    CPUOPS_UNROLL
+    for (int span = 0; span < kSpans; ++span) use(span, scales[span]);
   }
 }
 

@@ -33,7 +33,8 @@ void decode_as(const Weights& weights, int64_t output, int64_t block, Decoded& t
     CPUOPS_UNROLL
     for (int step = 0; step < kGroupSteps; ++step) {
       to.levels[group * kGroupSteps + step] =
-          VecU(Bytes(read_codes<F>(lines, step)) - uint8_t(F::kCoding.offset));
+          VecU(Bytes(read_codes<F>(lines, step, [](auto codes) { return codes; })) -
+               uint8_t(F::kCoding.offset));
     }
   }
   to.spans = groups * kGroup / kLeastSpan;

@@ -29,7 +29,8 @@ struct PackedCodes {
     const bool starts_line = step * kBits % kGroupSteps < kBits;
     if (digit == 0 && starts_line && v * kLanes % kTile == 0)
       prefetch(own + step * kBits / kGroupSteps * kLineBytes, prefetch_bytes);
-    const VecU codes = Dots<F::kCoding>::operand(read_codes<F>(own, step), digit);
+    const VecU codes =
+        read_codes<F>(own, step, [=](auto all) { return Dots<F::kCoding>::operand(all, digit); });
     if constexpr (Keep) kept[digit * kGroupSteps + step][v] = codes;
     return codes;
   }

@@ -22,7 +22,8 @@ struct Dots {
   static constexpr int kRuns = kDigits * kSteps / kRunSteps;
 
   // What `dot4` takes of a step's codes.
-  CPUOPS_INLINE VecU operand(VecU codes, int digit) {
+  template <class Words>
+  CPUOPS_INLINE Words operand(Words codes, int digit) {
     if constexpr (kDigits == 2) return codes >> 4 * digit & 0x0f0f0f0fu;
     return kIsSigned ? codes ^ 0x80808080u : codes;
   }

@@ -12,9 +12,9 @@ struct IQ4_NL : Decoder {
   static constexpr Coding kCoding = {.largest = 255, .offset = 128};
   static constexpr ByteTable kLevels = {-127, -104, -83, -65, -49, -35, -22, -10,
                                         1,    13,   25,  38,  53,  69,  89,  113};
+  static constexpr ByteTable kCodes = kLevels ^ int8_t(-128);
 
   static constexpr int low_bit(int i) { return stacked(2, 16, 4, i); }
-  CPUOPS_INLINE VecU code(VecU stored) { return look_up_bytes(kLevels ^ int8_t(-128), stored); }
   CPUOPS_INLINE Scale scale(Fields fields, int) { return {fields.half(0)}; }
 };
 
