@@ -1,6 +1,7 @@
 """Runs a program on caches, which it advances in place."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -75,12 +76,12 @@ def advance(
     parts = [_part(program, each, dtypes[0]) for each in rectangles]
     out = program.run(tokens, inputs, parts, dtypes[1])
     for each, part in zip(rectangles, parts, strict=True):
-        records = iter(part.records)
+        layers, count, records = each.layers, each.tokens, iter(part.records)
         for cache in program.caches:
-            layer = each.layers[cache.layer]
             if type(cache) is KeyValues:
-                layer.length += each.tokens
+                layers[cache.layer].length += count
             elif part.records:
+                layer = layers[cache.layer]
                 layer.conv_states[0] = torch.cat([layer.conv_states[0], next(records).mT], dim=2)
                 layer.recurrent_states_history[0] += next(records).unbind()
     return out
@@ -89,11 +90,7 @@ def advance(
 def _part(program: Program, rectangle: Rectangle, dtype: torch.dtype) -> Part:
     layers, batch, tokens, *_ = rectangle
     part = Part(*rectangle[1:], [], [], [], [])
-    like, caches, firsts = (
-        torch.empty(batch, 0, dtype=dtype),
-        part.caches,
-        part.firsts,
-    )
+    like, caches, firsts = _like(batch, dtype), part.caches, part.firsts
     for cache in program.caches:
         layer = layers[cache.layer]
         if type(cache) is KeyValues:
@@ -102,6 +99,11 @@ def _part(program: Program, rectangle: Rectangle, dtype: torch.dtype) -> Part:
         else:
             _add_states(part, layer, cache, like)  # type: ignore[arg-type]
     return part
+
+
+@lru_cache(64)
+def _like(batch: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(batch, 0, dtype=dtype, device="cpu")
 
 
 def _add_states(part: Part, layer: Any, cache: States, like: Tensor) -> None:

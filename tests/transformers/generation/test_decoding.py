@@ -106,6 +106,11 @@ def test_stop_strings_beside_a_callers_criterion(monkeypatch):
     assert torch.equal(found, free[:, :length]) and seen[-1] == length
 
 
+def test_a_stock_criterion_that_a_library_has_replaced_is_asked_at_each_step(monkeypatch):
+    monkeypatch.setattr(transformers.MaxLengthCriteria, "__call__", lambda _, x, __: x.size(1) > 6)
+    assert answer(pair("qwen2")[0], prompt(5), 6)[0].size(1) == 7
+
+
 def test_only_the_new_tokens_with_a_mask_of_all():
     (model, dense), inputs = pair("qwen35"), prompt(12)
     cache = model(inputs[:, :8]).cache

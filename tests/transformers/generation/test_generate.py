@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer
 import torch_cpuops as cpuops
 from tests.support import assert_same_bits
 from torch_cpuops.transformers import describe_plan, growing_cache
+from torch_cpuops.transformers.generation.caches import lend
 from torch_cpuops.transformers.generation.decoding import decode
 
 from .models import GREEDY, answer, assert_alike, fresh, pair, planned, prompt
@@ -146,6 +147,19 @@ def test_ctrl_c_anywhere_in_a_step_leaves_no_half_advanced_cache(name, has_ordin
                 go_on()
             cache.reset()
         assert_alike(go_on(), expected)
+
+
+def test_ctrl_c_while_a_cache_is_lent_leaves_it_empty():
+    model, inputs = pair("qwen35")[0], prompt(6)
+
+    def interrupted(cache, at):
+        answer(model, inputs[:, :3], 1, cache=cache)
+        return Interrupt(lend, at).run(lambda: answer(model, inputs, 1, cache=cache))
+
+    for at in range(1, interrupted(DynamicCache(config=model.config), -1) + 1):
+        with pytest.raises(KeyboardInterrupt):
+            interrupted(cache := DynamicCache(config=model.config), at)
+        assert cache.get_seq_length() == 0 and not cache.layers[0].has_previous_state[0]
 
 
 def test_an_error_in_an_ordinary_layer_empties_the_callers_cache():

@@ -51,6 +51,7 @@ def give_back(cache: Any, originals: dict[int, Any]) -> None:
         cache.reset()  # since stock layers could not refuse the next step
     for index, stock in originals.items():
         layer = cache.layers[index]
+        stock.reset()  # again, should `lend` have been interrupted
         if layer.length:
             layer.trim()
             stock.lazy_initialization(layer.keys, layer.values)

@@ -10,6 +10,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ...runtime import Sampling, argmax
 from .call import is_stock
+from .texts import Texts
 
 _FILTERS = {
     t.TemperatureLogitsWarper: "temperature",
@@ -64,23 +65,17 @@ def decode(
     )
     choose = _chooser(logits_processor, scores is not None) if config.do_sample else argmax
     pad = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
-    pads = pad is not None and any(hasattr(each, "eos_token_id") for each in stopping_criteria)
-    is_done = torch.zeros(len(input_ids), dtype=torch.bool)
+    texts = Texts(input_ids, stopping_criteria, pad)
     while True:
         out = model.forward(**inputs, return_dict=True)
-        raw = out.logits[:, -1].to(torch.float32, copy=out.logits.size(1) > 1)  # or it keeps all
-        own = logits_processor(input_ids, raw)
+        raw = _last_logits(out.logits)
+        own = logits_processor(texts.joined(), raw) if logits_processor else raw
         scores, logits = _appended(scores, own), _appended(logits, raw)
-        tokens = choose(own)
-        if pads and len(tokens) > 1:
-            tokens = tokens.masked_fill(is_done, torch.as_tensor(pad).flatten()[0])
-        input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-        for criterion in stopping_criteria:
-            is_done |= criterion(input_ids, scores)
+        latest = texts.append(choose(own), scores)
         if streamer is not None:
-            streamer.put(tokens)
+            streamer.put(latest[:, 0])
         kwargs["cache"] = out.get("cache", kwargs.get("cache"))
-        if is_done.all():
+        if texts.have_ended:
             break
         if follows and kwargs["cache"].get_seq_length() != length:  # Its first layer is unused.
             kwargs["position_ids"] = positions
@@ -90,16 +85,21 @@ def decode(
         if (positions := kwargs.get("position_ids")) is not None:
             kwargs["position_ids"] = torch.cat([positions, positions[..., -1:] + 1], dim=-1)
         if prepares_itself or positions is not None:
-            inputs = prepare(input_ids, next_sequence_length=1, **kwargs)
+            inputs = prepare(texts.joined(), next_sequence_length=1, **kwargs)
         else:
             names = "cache", "attention_mask", "use_cache", "logits_to_keep"
             inputs = {name: kwargs[name] for name in names if name in kwargs}
-            inputs["input_ids"] = tokens[:, None]
+            inputs["input_ids"] = latest
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
-        return input_ids
-    return GenerateDecoderOnlyOutput(input_ids, scores, logits, cache=kwargs["cache"])
+        return texts.joined()
+    return GenerateDecoderOnlyOutput(texts.joined(), scores, logits, cache=kwargs["cache"])
+
+
+def _last_logits(logits: Tensor) -> Tensor:
+    last, is_all = logits[:, -1], logits.size(1) == 1  # A view would keep all the others.
+    return last if is_all and last.dtype is torch.float32 else last.to(torch.float32, copy=True)
 
 
 def _chooser(processors: Any, shows_scores: bool) -> Callable[[Tensor], Tensor]:
