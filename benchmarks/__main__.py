@@ -16,6 +16,7 @@ BENCHMARKS = {
     "merging": ("models.merging", "what each way of merging an adapter keeps of it"),
     "loading": ("models.loading", "the memory of packing a model as it loads"),
     "generation": ("transformers.generation", "decoding beside llama.cpp, by batch and threads"),
+    "cores": ("transformers.many_cores", "what decoding should reach on many cores: a prediction"),
     "floors": ("transformers.floors.tables", "what generate must keep up, as beside a release"),
     "serving": ("serving.table", "the server: many clients, long prompts, drafts and JSON"),
     "gguf": ("gguf.model", "a GGUF model's speed, loading and quality, beside llama.cpp"),

@@ -37,13 +37,13 @@ def _but_the_first(tick: Tick) -> Tick:
     return lambda: next(first, tick)()
 
 
-def weight_bytes(model: Any) -> float:
-    """What one token reads: all but the idle experts and an embedding that is not the head."""
+def weight_bytes(model: Any, batch: int = 1) -> float:
+    """What one step reads: all but the idle experts and an embedding that is not the head."""
     sizes = {}
     for name, weight in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
         if "embed_tokens" not in name:
             tensor = getattr(weight, "packed_data", weight)
             is_stack = ".experts." in name
-            share = model.config.num_experts_per_tok / len(tensor) if is_stack else 1
-            sizes[tensor.data_ptr()] = share * tensor.nbytes
+            idle = 1 - model.config.num_experts_per_tok / len(tensor) if is_stack else 0
+            sizes[tensor.data_ptr()] = (1 - idle**batch) * tensor.nbytes
     return sum(sizes.values())

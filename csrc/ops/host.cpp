@@ -58,6 +58,10 @@ void host::release(void* memory) { c10::free_cpu(memory); }
 
 TORCH_LIBRARY_FRAGMENT(cpuops, m) {
   m.def("_use_fixed_split(bool fixed) -> ()", &use_fixed_split);
+  m.def("_rehearse(int threads) -> ()", [](int64_t threads) {
+    TORCH_CHECK_VALUE(threads >= 0 && threads <= 65536, "expected 0 to 65536 threads");
+    rehearse(threads);
+  });
   m.def("_log_jobs(bool enabled) -> int[]", &log_jobs);
   // Returns the claim size, then the boundaries of the threads' own ranges.
   m.def("_partition(int items, float item_time, int threads) -> int[]",

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <chrono>
 #include <set>
 #include <utility>
 
@@ -18,6 +19,23 @@ struct JobLog {
 };
 thread_local JobLog job_log;
 
+struct Rehearsal {
+  int64_t threads = 0;
+  double overlapped_seconds = 0;
+
+  void share(int64_t shares, FunctionRef<void(int64_t, int64_t)> run) {
+    const double start = clock_seconds();
+    double longest = 0, last = start;
+    for (int64_t i = 0; i < shares; ++i) {
+      run(i, i + 1);
+      const double before = std::exchange(last, clock_seconds());
+      longest = std::max(longest, last - before);
+    }
+    overlapped_seconds += last - start - longest;
+  }
+};
+thread_local Rehearsal rehearsal;
+
 // While a thread works on a shared job, it runs any other job by itself.
 class Busy {
  public:
@@ -33,7 +51,7 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
   Team* const team = Team::current();
   Partition partition = Partition::of(items, item_time, available_threads(),
                                       team ? Partition::kWorthTeam : Partition::kWorthThreads);
-  if (fixed_split) partition.owned = items;
+  if (fixed_split || rehearsal.threads) partition.owned = items;
 
   // The counter has two cache lines to itself, as some CPUs fetch them in pairs.
   struct alignas(128) {
@@ -54,7 +72,8 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
       const Busy busy;
       run(first, last);
     };
-    team ? team->share(partition.threads, share) : host::run_on_threads(partition.threads, share);
+    rehearsal.threads ? rehearsal.share(partition.threads, share)
+    : team ? team->share(partition.threads, share) : host::run_on_threads(partition.threads, share);
   }
 
   if (runners.empty()) return;
@@ -65,7 +84,9 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
 }  // namespace
 
 int64_t available_threads() {
-  return Busy::now ? 1 : Team::current() ? Team::current()->size() : host::threads();
+  if (Busy::now) return 1;
+  if (rehearsal.threads) return rehearsal.threads;
+  return Team::current() ? Team::current()->size() : host::threads();
 }
 
 void parallel(int64_t items, double item_time, FunctionRef<void(Work&)> per_thread) {
@@ -77,6 +98,13 @@ void parallel(const Weighing& weighing, FunctionRef<void(Work&)> per_thread) {
 }
 
 void use_fixed_split(bool fixed) { fixed_split = fixed; }
+
+void rehearse(int64_t threads) { rehearsal.threads = threads; }
+
+double clock_seconds() {
+  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+  return now.count() - rehearsal.overlapped_seconds;
+}
 
 std::vector<int64_t> log_jobs(bool enabled) {
   job_log.enabled = enabled;

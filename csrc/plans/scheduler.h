@@ -67,6 +67,11 @@ void parallel(const Weighing& weighing, FunctionRef<void(Work&)> per_thread);
 // For benchmarks: never share work through the counter.
 void use_fixed_split(bool fixed);
 
+// For benchmarks: this thread plans its jobs for so many threads, or stops that with 0, and runs
+// their shares one after another. `clock_seconds` then counts only the longest share of each.
+void rehearse(int64_t threads);
+double clock_seconds();
+
 // For tests: returns the items, the threads planned and the threads that ran, for each job of this
 // thread since the last call, and starts or stops that log.
 std::vector<int64_t> log_jobs(bool enabled);

@@ -12,11 +12,11 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <span>
 
 #include "isa/isa.h"
 #include "plans/program/batch.h"
+#include "plans/scheduler.h"
 
 namespace cpuops::program {
 
@@ -33,13 +33,11 @@ struct Times {
 class Stopwatch {
  public:
   explicit Stopwatch(double& total) : total_(total) {}
-  ~Stopwatch() { total_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+  ~Stopwatch() { total_ += clock_seconds() - start_; }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   double& total_;
-  const Clock::time_point start_ = Clock::now();
+  const double start_ = clock_seconds();
 };
 
 // The rows of an input, in runs that lie `run_stride` elements apart. Any stride may be 0.
