@@ -9,7 +9,6 @@ The first row of a model checks the method: it predicts this machine, which is t
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ from ..measuring import limits
 from ..measuring.answers import generate, tokens, weight_bytes
 from ..measuring.report import print_header, print_row
 
-STEPS = 7
+STEPS = 10
 WAIT_SECONDS = 2e-6
 # Four fifths of what 2 channels of DDR5-5600, 8 of DDR4-3200 and 12 of DDR5-4800 can carry.
 BANDWIDTHS = {16: 72e9, 64: 164e9, 96: 369e9}
@@ -53,27 +52,33 @@ class Step(NamedTuple):
 
 
 def time_steps(model: Any, prompts: torch.Tensor, cache: Any, counts: list[int]) -> dict[int, Step]:
-    """Medians for each count of threads. A count of 0 is a real run."""
+    """The fastest step for each count of threads. A count of 0 is a real run."""
     ops, threads = torch.ops.cpuops, torch.get_num_threads()
     turns = [count for count in counts for _ in range(STEPS)]
-    marks, logs = [], []
+    starts, ends, logs = [], [], []
+
+    def times() -> list[float]:
+        return [ops._clock_seconds(), *ops._program_totals()[3:]]
 
     def tick() -> None:
-        marks.append([time.perf_counter(), *ops._program_totals()[3:]])
+        ends.append(times())
         logs.append(np.reshape(ops._log_jobs(True), (-1, 3)))
-        count = [0, *turns, 0][len(marks) - 1]  # The first step is the prompt's.
+        count = [0, *turns, 0][len(ends) - 1]  # The first step is the prompt's.
         ops._rehearse(count)
         if torch.get_num_threads() != (wanted := 1 if count else threads):
             torch.set_num_threads(wanted)
+        starts.append(times())
 
     generate(model, prompts, 1 + len(turns), tick, cache=cache)
     ops._log_jobs(False)
     steps: dict[int, list[Step]] = {count: [] for count in counts}
-    for count, seconds, log in zip(turns, np.diff(marks, axis=0)[1:], logs[2:], strict=True):
+    for count, seconds, log in zip(
+        turns, np.subtract(ends[2:], starts[1:-1]), logs[2:], strict=True
+    ):
         items = log[log[:, 1] > 1, 0]
         jobs = len(items), np.sum(items < count), np.median(items) if count else 0
         steps[count].append(Step(*seconds[:3], sum(seconds[3:]), *jobs))
-    return {count: Step(*np.median(each, 0)) for count, each in steps.items()}
+    return {count: min(each) for count, each in steps.items()}
 
 
 def cache_bytes(cache: Any) -> int:
@@ -87,7 +92,6 @@ def cache_bytes(cache: Any) -> int:
 def predict(model: Any, label: str, batch: int, length: int, machines: dict[int, float]) -> None:
     prompts = torch.tensor([tokens(length, seed) for seed in range(batch)])
     steps = time_steps(model, prompts, cache := growing_cache(model.config), [0, *machines])
-    python = steps[0].wall - steps[0].native
     for cores, bandwidth in machines.items():
         step = steps[cores]
         least = weight_bytes(model, batch) / bandwidth
@@ -95,7 +99,8 @@ def predict(model: Any, label: str, batch: int, length: int, machines: dict[int,
             max(step.products, least),
             max(step.mixers, cache_bytes(cache) / bandwidth),
             step.waits * WAIT_SECONDS,
-            step.native - step.products - step.mixers + python,
+            step.native - step.products - step.mixers,
+            step.wall - step.native,
         )
         rate = f"{batch / sum(parts):,.0f}"
         if cores == torch.get_num_threads():
@@ -116,7 +121,14 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     print(f"{cpuops.isa()}, {torch.get_num_threads()} threads")
     print_header(
         *("model", "cores", "tokens/s", "waits", "with idle cores", "median items"),
-        *("products", "attention and delta nets", "waits", "one thread", "products wait for"),
+        *(
+            "products",
+            "attention and delta nets",
+            "waits",
+            "row steps",
+            "Python",
+            "products wait for",
+        ),
     )
     with tempfile.TemporaryDirectory() as scratch:
         for name, kind, batch, length in CASES:

@@ -62,6 +62,7 @@ TORCH_LIBRARY_FRAGMENT(cpuops, m) {
     TORCH_CHECK_VALUE(threads >= 0 && threads <= 65536, "expected 0 to 65536 threads");
     rehearse(threads);
   });
+  m.def("_clock_seconds() -> float", &clock_seconds);
   m.def("_log_jobs(bool enabled) -> int[]", &log_jobs);
   // Returns the claim size, then the boundaries of the threads' own ranges.
   m.def("_partition(int items, float item_time, int threads) -> int[]",

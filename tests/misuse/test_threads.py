@@ -6,10 +6,11 @@ from threading import Barrier
 import pytest
 import torch
 
+import torch_cpuops as cpuops
 from tests.samples import large_calls, valid_call
 from tests.samples.draw import Draw
 from tests.samples.raw import OP_NAMES, ops, run_all, run_on_copies
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, jobs_of
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +69,14 @@ def test_the_floating_point_mode_is_restored_on_every_thread(flushing):
             assert surviving_subnormals() == before, call[0]
     finally:
         torch.set_flush_denormal(False)
+
+
+def test_a_rehearsal_plans_for_many_threads_and_runs_on_one():
+    x = torch.randn(64, 8192)
+    expected, results = cpuops.silu_and_mul(x), []
+    torch.ops.cpuops._rehearse(96)
+    try:
+        ((_, planned, ran),) = jobs_of(lambda: results.append(cpuops.silu_and_mul(x)))
+    finally:
+        torch.ops.cpuops._rehearse(0)
+    assert (planned, ran) == (96, 1) and torch.equal(results[0], expected)

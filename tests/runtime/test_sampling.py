@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from torch_cpuops.runtime import Sampling
+from tests.support import jobs_of, threads
+from torch_cpuops.runtime import Sampling, argmax
 from torch_cpuops.runtime.sampling import top_k
 
 
@@ -75,3 +76,18 @@ def test_penalties_count_only_the_answer():
 def test_logits_that_are_not_numbers_choose_nothing(temperature, bad):
     with pytest.raises(ValueError, match="no token can be chosen"):
         Sampling(temperature=temperature).choose(torch.tensor([1.0, bad, 2.0]), [0], None)
+
+
+@pytest.mark.parametrize("size", [1, 7, 1024, 2049, 50_000])
+def test_argmax_takes_the_first_nan_or_the_first_of_the_best(size):
+    scores = torch.randint(-500, 0, (9, size), generator=torch.manual_seed(size)).float()
+    scores[1], scores[2, -1], scores[3, size // 2 :: 3] = -torch.inf, 1, torch.inf
+    scores[4, size // 3 :: 1500], scores[5, -1], scores[6, 0] = torch.nan, torch.nan, torch.nan
+    scores[7, size // 5], scores[7, size // 2] = -0.0, 0.0
+    for form in (scores, scores.bfloat16(), scores.T.contiguous().T, scores[::2], scores[:0]):
+        assert torch.equal(argmax(form), form.argmax(1))
+
+
+def test_argmax_shares_one_row_among_the_threads():
+    with threads(3):
+        assert jobs_of(lambda: argmax(torch.zeros(1, 150_000))) == [(147, 3, 3)]

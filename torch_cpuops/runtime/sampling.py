@@ -9,7 +9,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.library import ops
+
 _BLOCK = 128
+_argmax = ops._argmax.default
 
 
 @dataclass(frozen=True)
@@ -131,8 +134,8 @@ def logprobs(logits: Tensor, tokens: list[int], top: int | None) -> list[Logprob
 
 
 def argmax(scores: Tensor) -> Tensor:
-    """Of each row, at ten times torch's speed."""
-    return torch.from_numpy(scores.float().numpy().argmax(1))
+    """As `scores.argmax(1)`, on all the threads even for one row."""
+    return _argmax(scores if scores.dtype is torch.float32 else scores.float())
 
 
 def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

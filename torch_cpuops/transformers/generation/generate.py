@@ -35,7 +35,13 @@ class PlannedGenerate(Replacement):
         # As a bound method does, this outlives the name of its model: `load(...).generate(...)`.
         # The cycle through the attributes is cut when the model goes, so that frees its weights.
         self._kind, self._attributes = type(module), vars(module)
-        self.module = weakref.ref(module, functools.partial(_detach, vars(module)))
+        self.module = weakref.ref(module, functools.partial(self._detach, vars(module)))
+
+    @classmethod
+    def _detach(cls, attributes: dict[str, Any], _: object) -> None:
+        """It may run while Python exits, when this module's names are gone."""
+        if isinstance(attributes.get("generate"), cls):
+            del attributes["generate"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module() or _with_attributes(self._kind, self._attributes)
@@ -48,11 +54,6 @@ class PlannedGenerate(Replacement):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach(state["module"])
-
-
-def _detach(attributes: dict[str, Any], _: object) -> None:
-    if isinstance(attributes.get("generate"), PlannedGenerate):
-        del attributes["generate"]
 
 
 def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
