@@ -53,7 +53,7 @@ def load(folder: Path, name: str, kind: str) -> Any:
 def decode(folder: Path, rounds: int) -> None:
     print_header(
         *("model", "after", "tokens/s", "16-bit cache", "llama.cpp", "waits a layer"),
-        *("outside", "delta nets", "GB/s of weights", "llama.cpp's", "read limit"),
+        *("Python", "row steps", "delta nets", "GB/s of weights", "llama.cpp's", "read limit"),
     )
     for name, kind, length in CASES:
         model, prompt, steps = load(folder, name, kind), tokens(length), []
@@ -87,14 +87,15 @@ def decode(folder: Path, rounds: int) -> None:
             key: 1 / later.median for key, (_, later) in race_answers(contenders, rounds).items()
         }
         ours, half, reads, *peers = rates.values()
-        seconds, calls, layers, waits, _, products, attention, delta_nets = np.median(steps, 0)
+        seconds, calls, layers, waits, native, products, attention, delta_nets = np.median(steps, 0)
         if calls != STEPS:
             raise RuntimeError("the model did not run in the plan")
         print_row(
             *(f"{name} {kind}", f"{length:,}"),
             *(f"{rate:.1f} ({rate / max(peers):.2f}×)" for rate in (ours, half)),
             *(f"{max(peers):.1f}", f"{waits / layers:.1f}"),
-            f"{1 - (products + attention + delta_nets) / seconds:.0%}",
+            f"{1 - native / seconds:.0%}",
+            f"{(native - products - attention - delta_nets) / seconds:.0%}",
             f"{delta_nets / seconds:.0%}",
             *(f"{rate * weight_bytes(model) / 1e9:.1f}" for rate in (ours, max(peers))),
             f"{reads * limits.read().work / 1e9:.1f}",

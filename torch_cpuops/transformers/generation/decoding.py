@@ -94,7 +94,8 @@ def decode(
         streamer.end()
     if not config.return_dict_in_generate:
         return texts.joined()
-    return GenerateDecoderOnlyOutput(texts.joined(), scores, logits, cache=kwargs["cache"])
+    sequences: Any = texts.joined()
+    return GenerateDecoderOnlyOutput(sequences, scores, logits, cache=kwargs["cache"])
 
 
 def _last_logits(logits: Tensor) -> Tensor:
