@@ -147,6 +147,18 @@ def test_templates_and_the_tokens_of_generation():
         tokenizer_metadata(tokenizer, 9)
 
 
+@pytest.mark.filterwarnings("error:GGUF does not hold all")
+def test_the_image_token_that_small_gemmas_have_no_row_for_is_left_out():
+    tokenizer = transformers.GemmaTokenizer(gemma().get_vocab(), subword_merges())
+    size = len(tokenizer)
+    expected = tokenizer_metadata(tokenizer, size)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    assert tokenizer_metadata(tokenizer, size) == expected
+    tokenizer.add_tokens(["<mine>"], special_tokens=True)
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        tokenizer_metadata(tokenizer, size)
+
+
 def test_a_difference_beside_added_tokens_is_warned_of():
     tokenizer = llama()
     with pytest.warns(UserWarning, match="beside an added token: 'a<unk>a"):

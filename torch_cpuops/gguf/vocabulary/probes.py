@@ -38,7 +38,8 @@ def check_same_tokens(original: Any, written: Any) -> None:
         raise ValueError(
             f"GGUF cannot hold this tokenizer (normalizer: {normalizer}): {difference}"
         )
-    added = [token.content for token in original.added_tokens_decoder.values()]
+    size = len(written)
+    added = [token.content for i, token in original.added_tokens_decoder.items() if i < size]
     edges = [f"a{token}a {token} a{token}\na" for token in added] + [" a", "a ", "e\u0301"]
     if difference := _first_difference(original, written, edges):
         warnings.warn(

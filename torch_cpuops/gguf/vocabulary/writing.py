@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 Keys = dict[str, Any]  # without `PREFIX`
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_GEMMA3_IMAGE = "<image_soft_token>"  # The sizes that take no images have no row for it.
 
 
 def tokenizer_metadata(
@@ -77,6 +78,8 @@ def tokenizer_metadata(
 
 def _tokens_and_kinds(backend: Any, size: int) -> tuple[list[str], list[int]]:
     by_id = {index: token for token, index in backend.get_vocab().items()}
+    if by_id.get(size) == _GEMMA3_IMAGE:
+        del by_id[size]
     if (needed := max(by_id, default=0) + 1) > size:
         raise ValueError(
             f"the tokenizer has {needed} tokens and the model only {size}: "
@@ -84,7 +87,8 @@ def _tokens_and_kinds(backend: Any, size: int) -> tuple[list[str], list[int]]:
         )
     kinds = [NORMAL if index in by_id else UNUSED for index in range(size)]
     for index, token in backend.get_added_tokens_decoder().items():
-        kinds[index] = CONTROL if token.special else USER_DEFINED
+        if index < size:
+            kinds[index] = CONTROL if token.special else USER_DEFINED
     return [by_id.get(index, f"[PAD{index}]") for index in range(size)], kinds
 
 
