@@ -88,6 +88,9 @@ REFUSED = {
     "'blk.0.ffn_up.weight' has shape": lambda: changed(
         "model.layers.0.mlp.up_proj", nn.Linear(64, 32, bias=False)
     ),
+    "type is 'llava'": lambda: transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(text_config=tiny().config, vision_config=SIZES | HEADS)
+    ),
     "meta device": lambda: tiny().to("meta"),
     "'prompt_encoder.* is outside": with_prompt,
     "cannot merge": with_activated_lora,
@@ -100,20 +103,6 @@ def test_a_refusal_names_the_cause_and_writes_nothing(cause, tmp_path):
     with pytest.raises(ValueError, match=f"cannot write .*model.gguf: .*{cause}"):
         save_gguf(REFUSED[cause](), tiny_tokenizer(), tmp_path / "new" / "model.gguf")
     assert not list(tmp_path.iterdir())
-
-
-def test_a_model_with_vision_is_refused_and_its_text_model_is_not(path):
-    vision = SIZES | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    own = tiny("gemma3_text", query_pre_attn_scalar=32).config.to_dict()
-    config = transformers.Gemma3Config(text_config=own, vision_config=vision, mm_tokens_per_image=4)
-    model = transformers.Gemma3ForConditionalGeneration(config).eval()
-    with pytest.raises(ValueError, match="drop all of this Gemma3ForConditionalGeneration"):
-        save_gguf(model, tiny_tokenizer(), path)
-    with torch.device("meta"):
-        text = transformers.AutoModelForCausalLM.from_config(model.config.get_text_config())
-    text.model, text.lm_head = model.get_decoder(), model.lm_head
-    save_gguf(text, tiny_tokenizer(), path)
-    torch.testing.assert_close(logits_of(load_gguf(path)), logits_of(model))
 
 
 def test_bad_arguments(path):

@@ -30,11 +30,6 @@ _UNDECLARED_FIELDS = {"is_causal": True, "sliding_window": None, "attention_chun
 def find_architecture(model: Any) -> Architecture:
     config = model.config
     tables = [table for table in ARCHITECTURES if table.model_type == config.model_type]
-    if not tables and config.get_text_config() is not config:
-        raise ValueError(
-            f"the file would drop all of this {type(model).__name__} but its text model. To write "
-            "that alone, put its decoder and its head into a causal LM, as docs/gguf.md shows"
-        )
     if not tables:
         known = ", ".join(dict.fromkeys(table.model_type for table in ARCHITECTURES))
         raise ValueError(

@@ -27,7 +27,7 @@ from .container import Encoded, check_destination, draft_header, replacing, writ
 from .encoding import Encoder, check_file_format, format_metadata
 from .family import check_same_code, check_same_config, find_architecture
 from .sources import Layer, Weight, layers_of, weights_of
-from .wrappers import inner_model
+from .wrappers import inner_model, pooled_config, text_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -47,7 +47,8 @@ def save_gguf(
 
     Args:
         model: a transformers model, dense or packed. A peft adapter on it is merged. It may be
-            inside a `SentenceTransformer` or a `CrossEncoder`.
+            inside a `SentenceTransformer` or a `CrossEncoder`. Of one that also takes images or
+            sound, only the text model is written.
         tokenizer: its tokenizer, with the chat template.
         path: of the file.
         format: one of `quantize`'s, such as "Q4_K_M", or "F32", "F16" or "BF16". None keeps each
@@ -67,8 +68,8 @@ def save_gguf(
 def _save(outer: nn.Module, tokenizer: Any, path: Path, format: str | None, progress: bool) -> None:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
-    model, config = inner_model(outer)
-    architecture = find_architecture(model)
+    model = text_model(whole := inner_model(outer))
+    config, architecture = pooled_config(outer, model), find_architecture(model)
     layers = list(layers_of(model))
     weights = weights_of(layers, architecture)
     for name, row in architecture.setting_tensors.items():
@@ -93,6 +94,12 @@ def _save(outer: nn.Module, tokenizer: Any, path: Path, format: str | None, prog
 
     with bar, replacing(path) as stream:
         write_file(stream, metadata, shapes, encode)
+    if model is not whole:
+        warnings.warn(
+            f"only the text model of this {type(whole).__name__} is written: "
+            "the file takes no images or sound",
+            stacklevel=3,
+        )
     if encoder.fine_tuned:
         warnings.warn(
             f"{len(encoder.fine_tuned)} matrices, such as '{encoder.fine_tuned[0]}', are written "
