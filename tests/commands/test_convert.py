@@ -6,8 +6,11 @@ import signal
 import pytest
 import torch
 import transformers
+from tokenizers import pre_tokenizers as steps
 
 import torch_cpuops as cpuops
+from tests.gguf.saved import keys_of
+from tests.gguf.test_saving_multimodal import multimodal
 from tests.support import assert_same_bits, run_python
 from torch_cpuops.commands.cli import main
 
@@ -57,6 +60,29 @@ def test_an_adapter_is_merged(targets, settings, tmp_path, byte_tokenizer):
     assert_near(opened(convert(folder, tmp_path / "out", "--adapter", adapter)), tuned)
     file = convert(folder, tmp_path / "a.gguf", "--adapter", adapter)
     assert_near(cpuops.load_gguf(file), tuned)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "qwen3_5"])
+def test_a_model_that_takes_images_gives_its_text_model(kind, tmp_path, byte_tokenizer, capsys):
+    for part in (model := multimodal(kind), byte_tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    assert_near(cpuops.load_gguf(file := convert(tmp_path / "model", tmp_path / "a.gguf")), model)
+    capsys.readouterr()
+    for source in ([tmp_path / "model", "--format=dense"], [file]):
+        assert main(["generate", *map(str, source), "-p", "hi", "--temperature=0", "-n3"]) == 0
+    out = capsys.readouterr().out
+    assert out.strip() and out == 2 * out[: len(out) // 2]
+
+
+def test_text_is_cut_as_tokenizer_json_says(tmp_path, byte_tokenizer):
+    """SmolLM2's splits digits off first, which the class that it names leaves out."""
+    digits_first = [steps.Digits(individual_digits=True), steps.ByteLevel(add_prefix_space=False)]
+    stored = transformers.GPT2Tokenizer(byte_tokenizer.get_vocab(), [("1", "2")])
+    stored.backend_tokenizer.pre_tokenizer = steps.Sequence(digits_first)
+    folder = save_model(tmp_path / "model", stored)
+    assert transformers.AutoTokenizer.from_pretrained(folder).tokenize("12") == ["12"]
+    file = convert(folder, tmp_path / "a.gguf")
+    assert keys_of(file)["tokenizer.ggml.pre"] == "smollm"
 
 
 def test_a_folder_is_replaced_whole_or_not_at_all(folder, tmp_path, capsys, monkeypatch):

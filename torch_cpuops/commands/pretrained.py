@@ -3,6 +3,7 @@
 import math
 import warnings
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ TOKENIZER_FILES = (
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
 _SMALL_FILES = ("*config*.json", _INDEX, _MODULES, *TOKENIZER_FILES)
+_MISTRAL3 = "mistral3"  # Unlike the Gemmas and Qwens that take images, it is no listed causal LM.
 _UNBOUNDED_CONTEXT = 1 << 20  # of a model without positions
 _NO_FOREIGN_CODE: dict[str, Any] = {
     "trust_remote_code": False,
@@ -82,7 +84,9 @@ class LanguageModel:
         if not any(any(path.glob(pattern)) for pattern in _VOCABULARIES):
             raise self.folder.error("it has no tokenizer: save one there with save_pretrained")
         with self.folder.reading("its tokenizer cannot be loaded"):
-            return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            _cut_as_stored(tokenizer, path / "tokenizer.json")
+        return tokenizer
 
     def load(
         self,
@@ -92,8 +96,6 @@ class LanguageModel:
         activations: str = "int8",
     ) -> Any:
         """A dense folder is packed in `format` as it is read. With no `dtype`, it has its own."""
-        from transformers import AutoModelForCausalLM
-
         from ..transformers import CpuOpsConfig
 
         files = _weight_files(self.folder, getattr(self._config, "transformers_weights", None))
@@ -104,7 +106,7 @@ class LanguageModel:
         if format:  # A None would hide what a packed folder's config says.
             options["quantization_config"] = CpuOpsConfig(format, activations=activations)
         with self.folder.reading("its weights cannot be loaded"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = _auto_class(self._config).from_pretrained(
                 self.folder.path,
                 dtype=dtype,
                 output_loading_info=True,
@@ -166,6 +168,21 @@ class SentenceModel:
             return SentenceTransformer(str(folder.path), device="cpu", model_kwargs=options)
 
 
+def _cut_as_stored(tokenizer: Any, file: Path) -> None:
+    """A class may put its own pre-tokenizer in place of the model's, as GPT-2's does in SmolLM2."""
+    from tokenizers import Tokenizer, decoders
+
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and isinstance(backend.decoder, decoders.ByteLevel) and file.is_file():
+        backend.pre_tokenizer = Tokenizer.from_file(str(file)).pre_tokenizer
+
+
+def _auto_class(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if config.model_type == _MISTRAL3 else AutoModelForCausalLM
+
+
 def _check_writes_text(folder: Folder, config: Any) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
@@ -174,7 +191,8 @@ def _check_writes_text(folder: Folder, config: Any) -> None:
     has_other_head = name.endswith(("Classification", "QuestionAnswering"))
     if config.is_encoder_decoder:
         raise folder.error(f"it is a {quoted(name)}, and the commands run no encoder-decoder")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or has_other_head or not is_decoder:
+    is_listed = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type == _MISTRAL3
+    if not is_listed or has_other_head or not is_decoder:
         kinds = "neither a language model that writes text nor a model of sentence-transformers"
         raise folder.error(f"it is a {quoted(name)}, which is {kinds}")
 
