@@ -237,3 +237,21 @@ def test_what_no_key_holds_is_not_saved(path, name, field, value):
     with pytest.raises(ValueError, match=f"config's {field} is"):
         save(tiny_model(kind, settings | {field: value}), path)
     assert not path.exists()
+
+
+def test_the_rows_of_gemma4s_embeddings_for_each_layer_count_only_if_it_has_them(path):
+    more = {"vocab_size_per_layer_input": 300}
+    kind, settings = FAMILIES["gemma4, experts"]
+    save(tiny_model(kind, settings | more), path)
+    assert digests(read_back(path)) == digests(saved("gemma4, experts"))
+    with pytest.raises(ValueError, match=r"per_layer_token_embd\.weight' has shape"):
+        save(tiny_model(kind, FAMILIES["gemma4, shared keys"][1] | more), path)
+
+
+def test_a_tensor_for_each_expert_is_refused(path):
+    """As in the first files of Mixtral."""
+    stack = (contents := converted("mixtral")).tensors[name := "blk.0.ffn_gate_exps.weight"]
+    experts = stack.data.view(np.float32).reshape(stack.shape)
+    each = {f"blk.0.ffn_gate.{i}.weight": RawTensor.of_floats(x) for i, x in enumerate(experts)}
+    with pytest.raises(ValueError, match=f"tensor '{name}' is missing"):
+        load_gguf(changed(contents, tensors=each | {name: None}).write(path))

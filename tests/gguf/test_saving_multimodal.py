@@ -8,7 +8,7 @@ import transformers
 from torch_cpuops import load_gguf, quantize, save_gguf
 
 from .comparing import logits_of
-from .families import FULL, original
+from .families import FULL, SLIDING, original, tiny_model
 from .saved import keys_of, tiny_tokenizer, types_of
 from .test_saving_failures import tiny
 
@@ -19,10 +19,14 @@ _QWEN = {"layer_types": ["linear_attention", FULL], "partial_rotary_factor": 0.5
 _QWEN |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _EXPERTS = {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+_UNIFIED = {"layer_types": [SLIDING, FULL], "head_dim": 16, "global_head_dim": 32}
+_UNIFIED |= {"sliding_window": 5, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_PATCHES = {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32}
 # The text model, and the vision tower's settings.
 PARTS = {
     "gemma3": (lambda: original("gemma3"), _TOWER | {"image_size": 224}),
     "gemma4": (lambda: original("gemma4, shared keys"), _TOWER | {"position_embedding_size": 8}),
+    "gemma4_unified": (lambda: tiny_model("gemma4_unified_text", _UNIFIED), _PATCHES),
     "mistral3": (lambda: original("ministral3"), _TOWER | {"model_type": "pixtral"}),
     "qwen3_5": (lambda: tiny("qwen3_5_text", **_QWEN), _QWEN_TOWER),
     "qwen3_5_moe": (lambda: tiny("qwen3_5_moe_text", **_QWEN, **_EXPERTS), _QWEN_TOWER),

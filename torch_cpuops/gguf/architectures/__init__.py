@@ -27,6 +27,7 @@ ARCHITECTURES = (
     bert.EMBEDDER,
     gemma3.ARCHITECTURE,
     gemma4.ARCHITECTURE,
+    gemma4.UNIFIED,
     gpt_oss.ARCHITECTURE,
     granite.ARCHITECTURE,
     lfm2.ARCHITECTURE,

@@ -1,11 +1,12 @@
 """Gemma 4's text model. Its sizes have shared keys and an embedding for each layer, or experts."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..keys import Row, Settings, SettingTensor, Source, integer, neutral
+from ..keys import Row, Settings, SettingTensor, Source, fixed, integer, neutral
 from ..rope import checked_factors
 from ..settings import HEADS_KEY, KV_HEADS_KEY, MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from .common import FUSED_QKV, OUTER_NAMES, Architecture
@@ -14,6 +15,7 @@ from .mixture import EXPERT_WIDTH, MERGED_STACKS, STACK_NAMES, halves, routing
 from .windows import FULL, PATTERN_KEY, SLIDING, windows
 
 _SHARED, _MLP, _FACTORS = "attention.shared_kv_layers", "feed_forward_length", "rope_freqs.weight"
+_PER_LAYER = "embedding_length_per_layer_input"
 _FULL_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
 _SIZES = {FULL: _FULL_SIZES, SLIDING: tuple(f"{key}_swa" for key in _FULL_SIZES)}
 _EXPERTS = (*routing(used_field="top_k_experts"), EXPERT_WIDTH)
@@ -121,20 +123,22 @@ def _unread_keys(settings: Settings) -> tuple[str, ...]:
     return tuple(f"blk.{layer}.attn_{name}." for layer in shared for name in ("k", "v", "k_norm"))
 
 
+_DENSE = (
+    *GEMMA,
+    neutral({"rope.scaling.factor": (0, 1)}),
+    windows(period=None),
+    integer(_SHARED, "num_kv_shared_layers", MAX_LAYERS, default=0, low=0),
+    Row((), _read_sharing),
+    Row((KV_HEADS_KEY, *_SIZES[FULL], *_SIZES[SLIDING]), _read_heads, _write_heads),
+    Row((_MLP,), _read_mlp, _write_mlp),
+)
+
 ARCHITECTURE = Architecture(
     name="gemma4",
     model_type="gemma4_text",
     keys=(
-        *GEMMA,
-        neutral({"rope.scaling.factor": (0, 1)}),
-        windows(period=None),
-        integer(_SHARED, "num_kv_shared_layers", MAX_LAYERS, default=0, low=0),
-        integer(
-            "embedding_length_per_layer_input", "hidden_size_per_layer_input", MAX_WIDTH, low=0
-        ),
-        Row((), _read_sharing),
-        Row((KV_HEADS_KEY, *_SIZES[FULL], *_SIZES[SLIDING]), _read_heads, _write_heads),
-        Row((_MLP,), _read_mlp, _write_mlp),
+        *_DENSE,
+        integer(_PER_LAYER, "hidden_size_per_layer_input", MAX_WIDTH, low=0),
         Row(tuple(key for row in _EXPERTS for key in row.names), _read_experts, _write_experts),
     ),
     outer_names={
@@ -162,5 +166,13 @@ ARCHITECTURE = Architecture(
     setting_tensors={_FACTORS: SettingTensor(_with_still_pairs, _still_pairs)},
     unused_tensors=_unread_keys,
     expert_curve={"activation": "gelu_tanh"},
-    unused_fields=("use_bidirectional_attention",),  # for images; for text, `is_causal` says it
+    # For text, `is_causal` says the first; a tensor's shape says the second.
+    unused_fields=("use_bidirectional_attention", "vocab_size_per_layer_input"),
+)
+# It has no embedding for each layer and no experts. Its file is read as any Gemma 4's.
+UNIFIED = replace(
+    ARCHITECTURE,
+    model_type="gemma4_unified_text",
+    applies=lambda file: False,
+    keys=(*_DENSE, fixed()._replace(write=lambda config: {_PER_LAYER: 0})),
 )

@@ -12,7 +12,7 @@ from ..extras import import_extra
 # Whoever runs the file normalizes its vectors, or not.
 _HELD_MODULES = ("SentenceTransformer", "CrossEncoder", "Transformer", "Pooling", "Normalize")
 # Given text alone, these run their decoder and their head, and nothing else.
-_MULTIMODAL_TYPES = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+_MULTIMODAL_TYPES = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def inner_model(outer: nn.Module) -> Any:
