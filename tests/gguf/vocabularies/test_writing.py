@@ -148,9 +148,8 @@ def test_templates_and_the_tokens_of_generation():
 
 
 @pytest.mark.filterwarnings("error:GGUF does not hold all")
-def test_the_image_token_that_small_gemmas_have_no_row_for_is_left_out():
-    tokenizer = transformers.GemmaTokenizer(gemma().get_vocab(), subword_merges())
-    size = len(tokenizer)
+def test_a_small_gemma3_is_written_without_a_warning_and_without_its_image_token():
+    size = len(tokenizer := gemma())
     expected = tokenizer_metadata(tokenizer, size)
     tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     assert tokenizer_metadata(tokenizer, size) == expected

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from ..._core.text import quoted
+from .sentencepiece import SPACE
 
 # Letters beyond ASCII change case only as they do in words: see `_cased_words_and_digits`.
 _PIECES = (
@@ -40,7 +41,9 @@ def check_same_tokens(original: Any, written: Any) -> None:
         )
     size = len(written)
     added = [token.content for i, token in original.added_tokens_decoder.items() if i < size]
-    edges = [f"a{token}a {token} a{token}\na" for token in added] + [" a", "a ", "e\u0301"]
+    # Gemma adds its runs of spaces too, in a spelling that no text has.
+    edges = [f"a{token}a {token} a{token}\na" for token in added if token.strip(SPACE)]
+    edges += [" a", "a ", "e\u0301"]
     if difference := _first_difference(original, written, edges):
         warnings.warn(
             "GGUF does not hold all that this tokenizer does to combining accents, or to spaces at "
