@@ -1,6 +1,7 @@
 """What `convert` writes, and what it leaves alone."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -91,7 +92,8 @@ def test_a_folder_is_replaced_whole_or_not_at_all(folder, tmp_path, capsys, monk
         raise OSError("No space left on device")
 
     out = convert(folder, tmp_path / "out")
-    (out / "notes.txt").write_text("mine")
+    for name in (own := ("notes.txt", "forest.model", "vocab.py")):
+        (out / name).write_text("mine")
     old = {path: path.read_bytes() for path in out.iterdir()}
     with monkeypatch.context() as patched:
         patched.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", fail)
@@ -108,38 +110,73 @@ def test_a_folder_is_replaced_whole_or_not_at_all(folder, tmp_path, capsys, monk
         assert main(["convert", str(folder), str(out), "--format", "Q8_0"]) == 130
     assert {path: path.read_bytes() for path in out.iterdir()} == old
 
+    def interrupt_the_way_back_too(source, target):
+        if target == out / "model.safetensors":
+            raise KeyboardInterrupt
+        return os.replace(source, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(type(out), "replace", interrupt_the_way_back_too)
+        assert main(["convert", str(folder), str(out), "--format", "Q8_0"]) == 130
+    (weights,) = out.glob(".saving-replaced-*/*")
+    assert weights.read_bytes() == old[out / "model.safetensors"]
+
     (folder / "chat_template.jinja").unlink()
     convert(folder, out, "--format", "Q8_0")
-    assert opened(out).lm_head.format == "Q8_0" and (out / "notes.txt").read_text() == "mine"
+    assert opened(out).lm_head.format == "Q8_0" and all((out / name).exists() for name in own)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template is None
 
 
-@pytest.mark.slow
-def test_a_killed_write_leaves_the_old_folder(folder, tmp_path):
-    script = """
-import os, sys, transformers
+SIGNAL_AT_THE_LAST_RENAME = """
+import pathlib, signal, sys
+number, stock, sys.argv[0] = int(sys.argv.pop()), pathlib.Path.replace, "torch-cpuops"
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def replace(source, target):
+    if target in (out := pathlib.Path(sys.argv[3]), out / "model.safetensors"):
+        pathlib.Path.replace = stock
+        signal.raise_signal(number)
+    return stock(source, target)
+pathlib.Path.replace = replace
 from torch_cpuops.commands.cli import main
-transformers.PreTrainedTokenizerBase.save_pretrained = lambda *_, **__: os.kill(os.getpid(), 9)
-main(["convert", *sys.argv[1:], "--format", "Q8_0"])
+sys.exit(main())
 """
-    out = convert(folder, tmp_path / "out")
-    old = files_in(out)
-    assert run_python("-c", script, str(folder), str(out)).returncode == -signal.SIGKILL
-    assert {name: (out / name).read_bytes() for name in old} == old
+
+
+def status_after(number, *arguments):
+    command = "convert", *arguments, "--format", "Q8_0", int(number)
+    return run_python("-c", SIGNAL_AT_THE_LAST_RENAME, *command).returncode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["out", "out/a.gguf"])
+def test_ctrl_c_leaves_the_old_output_and_nothing_else(name, folder, tmp_path):
+    old = files_in(convert(folder, tmp_path / "out"))
+    assert status_after(signal.SIGINT, folder, tmp_path / name) == 130
+    assert files_in(tmp_path / "out") == old
+
+
+@pytest.mark.slow
+def test_a_killed_write_loses_no_file_and_can_be_repeated(folder, tmp_path):
+    old = files_in(out := convert(folder, tmp_path / "out"))
+    assert status_after(signal.SIGKILL, folder, out) == -signal.SIGKILL
+    assert files_in(*out.glob(".saving-replaced-*")) == old
     assert files_in(convert(folder, out)) == old  # and what the killed one left is gone
 
 
 def test_wrong_destinations(folder, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "config.json").write_text('{"model_type": "mine", "epochs": 3}')
     (tmp_path / "folder.gguf").mkdir()
+    adapter = shutil.copytree(folder, save_adapter(folder), dirs_exist_ok=True)
     before = files_in(folder)
     for arguments, message in (
         ([folder], "the model itself"),
         ([tmp_path], "holds other files"),
+        ([adapter], "holds other files"),
         ([tmp_path / "notes.txt"], "does not end in .gguf"),
         ([tmp_path / "folder.gguf"], "it is a folder"),
         ([tmp_path / "absent/a.gguf"], "no folder for it"),
         ([tmp_path / "out", "--format", "F16"], "only for a GGUF file"),
     ):
         assert message in error_of(capsys, "convert", folder, *arguments)
-    assert files_in(folder) == before and len([*tmp_path.iterdir()]) == 3
+    assert files_in(folder) == before and len([*tmp_path.iterdir()]) == 5

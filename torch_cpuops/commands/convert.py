@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from .._core import interrupts
 from .._core.text import one_line, quoted
 from ..gguf import save_gguf
 from ..models import is_free_for_a_model, replacing_model_in
@@ -31,10 +32,11 @@ def run(args: argparse.Namespace) -> None:
         stored = source.file or (None if source.embeds else source.text)
         tokenizer = stored and stored.tokenizer()
         model = source.load_as_stored()
-        save_gguf(model, tokenizer or model.tokenizer, out, args.format, progress=True)
+        with interrupts.raising():  # so that what is half written is removed
+            save_gguf(model, tokenizer or model.tokenizer, out, args.format, progress=True)
     else:
         tokenizer, model = source.text.tokenizer(), source.load_merged()
-        with replacing_model_in(out, None, TOKENIZER_FILES) as staged:
+        with interrupts.raising(), replacing_model_in(out, None, TOKENIZER_FILES) as staged:
             model.save_pretrained(staged)
             tokenizer.save_pretrained(staged)
     print(one_line(f"wrote {out}", limit=None), file=sys.stderr)
@@ -54,4 +56,4 @@ def _check_destination(out: Path, is_file: bool, args: argparse.Namespace) -> No
         found = "a folder" if is_file else "a file whose name does not end in .gguf"
         raise ValueError(f"cannot write {name}: it is {found}")
     if not is_file and not is_free_for_a_model(out):
-        raise ValueError(f"{name} holds other files, and no model to replace: name a new folder")
+        raise ValueError(f"{name} holds other files than a model to replace: name a new folder")

@@ -17,11 +17,14 @@ from . import adapter
 from .folder import Folder
 
 _WEIGHTS, _INDEX, _MODULES = "model.safetensors", "model.safetensors.index.json", "modules.json"
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "tekken.json")
+_VOCABULARIES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece*.model"),
+)
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _SMALL_FILES = ("*config*.json", _INDEX, _MODULES, *TOKENIZER_FILES)
 _MISTRAL3 = "mistral3"  # Unlike the Gemmas and Qwens that take images, it is no listed causal LM.

@@ -1,15 +1,15 @@
 """Writes a model beside an earlier one in its folder, which a failed save thus leaves whole."""
 
-import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_STAGING = ".saving-"
+_STAGING, _ASIDE = ".saving-", ".saving-replaced-"
+_WEIGHTS = re.compile(r"model.*\.safetensors|pytorch_model.*\.bin")
 
 
 @contextmanager
@@ -31,11 +31,12 @@ def replacing_model_in(
 
 
 def is_free_for_a_model(folder: Path) -> bool:
-    """Whether it is empty, or holds a model that a new one may replace."""
-    try:
-        return "model_type" in json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError, TypeError):
-        return all(path.name.startswith(_STAGING) for path in folder.iterdir())
+    """Whether it is empty, or holds a model that a new one may replace, or a killed save."""
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(_STAGING)}
+    if names & {"adapter_config.json", "modules.json"}:  # Loaders would apply them to the new one.
+        return False
+    has_model = "config.json" in names and any(map(_WEIGHTS.fullmatch, names))
+    return has_model or not names or any(folder.glob(f"{_ASIDE}*"))
 
 
 def _put_in_place(
@@ -53,12 +54,23 @@ def _put_in_place(
     old += [path for path in folder.iterdir() if shard.fullmatch(path.name)]
     old += [path for pattern in companions for path in folder.glob(pattern)]
     old += [folder / path.name for path in new]
-    aside = Path(tempfile.mkdtemp(dir=staged.parent))
+    aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=folder))  # Only a success deletes its files.
     moves = [(path, aside / path.name) for path in dict.fromkeys(old) if os.path.lexists(path)]
     with ExitStack() as undo:
+        undo.callback(_remove_if_empty, aside)
         for source, target in (*moves, *((path, folder / path.name) for path in new)):
+            undo.callback(_move_back, source, target)
             source.replace(target)
-            undo.callback(target.replace, source)
         undo.pop_all()
     for abandoned in folder.glob(f"{_STAGING}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if not os.path.lexists(source):  # or the move never happened
+        target.replace(source)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
