@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import pre_tokenizers as steps
 
 import torch_cpuops as cpuops
@@ -14,6 +15,7 @@ from tests.gguf.saved import keys_of
 from tests.gguf.test_saving_multimodal import multimodal
 from tests.support import assert_same_bits, run_python
 from torch_cpuops.commands.cli import main
+from torch_cpuops.gguf import ModelFile
 
 from .folders import error_of, logits, opened, save_adapter, save_model
 
@@ -41,6 +43,20 @@ def test_a_folder_to_a_file_and_back(folder, tmp_path, byte_tokenizer):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
     assert tokenizer.chat_template == byte_tokenizer.chat_template
     assert tokenizer.encode("hello<|im_end|>") == byte_tokenizer.encode("hello<|im_end|>")
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
+def test_a_file_of_halves_keeps_them(format, dtype, folder, tmp_path):
+    file = convert(folder, tmp_path / "a.gguf", "--format", format)
+    assert convert(file, tmp_path / "b.gguf").read_bytes()[-40_000:] == file.read_bytes()[-40_000:]
+    tuned = convert(file, tmp_path / "c.gguf", "--adapter", save_adapter(folder))
+    assert ModelFile(tuned).tensor_types == {format, "F32"}
+    out = convert(file, tmp_path / "out")
+    assert (
+        load_file(out / "model.safetensors")["lm_head.weight"].dtype == opened(out).dtype == dtype
+    )
+    exact = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="float32")
+    assert_same_bits(exact.state_dict(), cpuops.load_gguf(file).state_dict())
 
 
 @pytest.mark.parametrize(

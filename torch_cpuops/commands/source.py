@@ -11,13 +11,14 @@ import torch
 from .._core.text import quoted
 from ..gguf import ModelFile
 from ..models import fuse, quantize
-from ..packed import FILE_TYPES, R8
+from ..packed import FILE_TYPES, R8, PackedTensor
 from .adapter import Adapter
 from .folder import is_folder
 from .pretrained import LanguageModel, SentenceModel, open_folder
 
 DENSE = "dense"  # as a format, it packs nothing
 FORMATS = (R8, *FILE_TYPES, DENSE)
+_HALVES = {"F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def add_arguments(parser: argparse.ArgumentParser, formats: Sequence[str], default: str) -> None:
@@ -89,13 +90,26 @@ class Source:
             return self._packed(self._merged(), format)
         if isinstance(stored, LanguageModel) and not stored.is_packed and format != DENSE:
             return stored.load(None, self._check_memory, format)
-        return self._packed(self._read(None), format)
+        model = self._packed(self._read(None), format)
+        if not any(isinstance(each, PackedTensor) for each in model.parameters()):
+            self._restore_halves(model)  # A packed folder would open with two dtypes.
+        return model
 
     def load_as_stored(self) -> Any:
         """For `save_gguf`, which merges and packs one layer at a time."""
         if self._adapter and self._adapter.needs_dense:
             return self._merged()
-        return self._adapter.put_on(self._read(None)) if self._adapter else self._read(None)
+        model = self._read(None)
+        self._restore_halves(model)
+        return self._adapter.put_on(model) if self._adapter else model
+
+    def _restore_halves(self, model: Any) -> None:
+        """A file is read in float32, which its vectors need. Its matrices get their dtype back."""
+        for name in sorted(_HALVES.keys() & self.file.tensor_types) if self.file else ():
+            for weight in model.parameters():
+                is_dense = weight.dim() > 1 and not isinstance(weight, PackedTensor)
+                if is_dense and torch.equal(half := weight.data.to(_HALVES[name]), weight.data):
+                    weight.data = half
 
     def _read(self, dtype: torch.dtype | None) -> Any:
         stored = self._stored

@@ -72,6 +72,7 @@ class ModelFile:
         self.task = self._description.configuration.architecture.task
         self.pooling_mode: str | None = settings.get("pooling_mode")
         self.sampling = self._description.sampling
+        self.tensor_types = {tensor.type_name for tensor in self._description.tensors.values()}
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with naming(self._description.parts[0].path):
