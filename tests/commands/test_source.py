@@ -90,7 +90,7 @@ def test_a_hub_name_fetches_its_weights_last(folder, tmp_path, monkeypatch):
         (folder / name).touch()
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     found = source("owner/name@v2")
-    assert found.text.tokenizer().encode("a") == [97] and not [*snapshot.glob("*.safetensors")]
+    assert found.tokenizer().encode("a") == [97] and not [*snapshot.glob("*.safetensors")]
     torch.testing.assert_close(logits(found.load("int8")), logits(expected))
     assert calls == [("owner/name", "v2"), ("owner/name", "c0ffee")]
     assert not [*snapshot.glob("*.bin"), *snapshot.glob("*.py")]
@@ -146,6 +146,7 @@ def test_models_that_write_no_text(tmp_path, failure, capsys):
     assert "no encoder-decoder" in failure(tmp_path)
     (tmp_path / "modules.json").write_text("[]")
     assert "is an embedding model" in failure(tmp_path)
+    assert "only become a .gguf" in error_of(capsys, "convert", tmp_path, tmp_path / "out")
 
 
 class Marking:
@@ -209,6 +210,17 @@ def test_adapters(folder, failure):
     save_adapter(folder, modules_to_save=["lm_head"])
     opened(folder, adapter=adapter).merge_and_unload().save_pretrained(folder.parent / "merged")
     assert_loads_as(opened(folder.parent / "merged", "Q4_0"), folder, *flags)
+
+
+def test_an_adapter_brings_the_template_and_the_end_token_that_it_learnt(folder, tmp_path):
+    adapter, file = save_adapter(folder), str(tmp_path / "a.gguf")
+    tuned = transformers.AutoTokenizer.from_pretrained(folder, eos_token="<|im_start|>")
+    tuned.chat_template = "Q: {{ messages[0].content }}"
+    tuned.save_pretrained(adapter)
+    assert main(["convert", str(folder), file, "--adapter", str(adapter)]) == 0
+    for found in (source(folder, "--adapter", adapter), source(file)):
+        assert found.tokenizer().chat_template == tuned.chat_template
+        assert tuned.eos_token_id in found.load("int8").generation_config.eos_token_id
 
 
 def test_a_served_folder_answers_with_its_adapter(folder):

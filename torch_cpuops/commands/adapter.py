@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .._core.text import quoted
-from .folder import Folder
+from .folder import TOKENIZER_FILES, Folder
 
 CONFIG = "adapter_config.json"
 
@@ -19,7 +19,7 @@ class Adapter:
             raise ImportError("--adapter needs peft: pip install peft") from error
 
         self._load = PeftModel.from_pretrained
-        self._folder = folder = Folder(name, [CONFIG])
+        self._folder = folder = Folder(name, [CONFIG, *TOKENIZER_FILES])
         if not folder.has(CONFIG):
             raise folder.error(f"it has no {CONFIG}, so it is not an adapter that peft saved")
         config = folder.json(CONFIG)
@@ -30,11 +30,13 @@ class Adapter:
         if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
             raise folder.error(f"it is an adapter for {quoted(task)}, not for writing text")
         folder.fetch_weights(["adapter_model.safetensors"])
+        self.tokenizer = folder.tokenizer  # which `Trainer` saves with it
         self._base = config.get("base_model_name_or_path")
         self.needs_dense = bool(config.get("modules_to_save") or config.get("target_parameters"))
 
     def put_on(self, model: Any) -> Any:
         """A `PeftModel`."""
+        self._folder.add_end_token(model.generation_config)
         origin = f"was made for {quoted(self._base)}, and " if self._base else ""
         with self._folder.reading(f"this adapter {origin}does not fit the model"):
             path = str(self._folder.path)

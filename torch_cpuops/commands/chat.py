@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("standard input is closed, so there is nothing to answer")
     flags.apply(args)
     source = Source(args)
-    tokenizer, context = source.text.tokenizer(), source.text.context_length
+    context, tokenizer = source.text.context_length, source.tokenizer()
     if not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template: use `generate` to continue a text")
     options, history = prompts.template_options(args, tokenizer), prompts.first_messages(args)

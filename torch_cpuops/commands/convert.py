@@ -9,7 +9,7 @@ from .._core.text import one_line, quoted
 from ..gguf import save_gguf
 from ..models import is_free_for_a_model, replacing_model_in
 from . import source as sources
-from .pretrained import TOKENIZER_FILES
+from .folder import TOKENIZER_FILES
 from .source import DENSE, Source
 from .threads import set_threads
 
@@ -28,14 +28,15 @@ def run(args: argparse.Namespace) -> None:
     _check_destination(out, is_file, args)
     set_threads(None)
     source = Source(args)
+    if not (is_file or source.writes_text):
+        raise ValueError(f"{source.name} writes no text, so it can only become a .gguf file")
+    tokenizer = source.tokenizer()
     if is_file:
-        stored = source.file or (None if source.embeds else source.text)
-        tokenizer = stored and stored.tokenizer()
         model = source.load_as_stored()
         with interrupts.raising():  # so that what is half written is removed
             save_gguf(model, tokenizer or model.tokenizer, out, args.format, progress=True)
     else:
-        tokenizer, model = source.text.tokenizer(), source.load_merged()
+        model = source.load_merged()
         with interrupts.raising(), replacing_model_in(out, None, TOKENIZER_FILES) as staged:
             model.save_pretrained(staged)
             tokenizer.save_pretrained(staged)

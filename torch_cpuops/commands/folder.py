@@ -4,12 +4,22 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .._core.text import one_line, quoted
 from ..gguf import download_failure
 
+_VOCABULARIES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece*.model"),
+)
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.(?i:gguf))(@(?P<revision>[^:]+))?")
 
 
@@ -44,6 +54,24 @@ class Folder:
         if not isinstance(value, kind):
             raise self.error(f"its {file} holds a {type(value).__name__}, not a {kind.__name__}")
         return value
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if it has none. transformers would make up one that knows no words."""
+        from transformers import AutoTokenizer
+
+        if not any(any(self.path.glob(pattern)) for pattern in _VOCABULARIES):
+            return None
+        with self.reading("its tokenizer cannot be loaded"):
+            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            _cut_as_stored(tokenizer, self.path / "tokenizer.json")
+        return tokenizer
+
+    def add_end_token(self, generation: Any) -> None:
+        """Its tokenizer's, which a tuned model's config often lacks. They become a list."""
+        stated, own = generation.eos_token_id, getattr(self.tokenizer, "eos_token_id", None)
+        ends = dict.fromkeys([*(stated if isinstance(stated, list) else [stated]), own])
+        generation.eos_token_id = [token for token in ends if token is not None]
 
     def fetch(self, files: Sequence[str]) -> None:
         """The repository's files that have these names, or match them as patterns."""
@@ -90,3 +118,12 @@ class Folder:
                 f"{quoted(self.name)} is no file or folder here, and could not be downloaded: "
                 f"{download_failure(error)}"
             ) from error
+
+
+def _cut_as_stored(tokenizer: Any, file: Path) -> None:
+    """A class may put its own pre-tokenizer in place of the model's, as GPT-2's does in SmolLM2."""
+    from tokenizers import Tokenizer, decoders
+
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and isinstance(backend.decoder, decoders.ByteLevel) and file.is_file():
+        backend.pre_tokenizer = Tokenizer.from_file(str(file)).pre_tokenizer

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     flags.apply(args)
     source = Source(args)
-    tokenizer = source.text.tokenizer()
+    context, tokenizer = source.text.context_length, source.tokenizer()
     text = _from_standard_input() if args.prompt == "-" else args.prompt
-    prompt = _encode(text, tokenizer, source.text.context_length, args)
+    prompt = _encode(text, tokenizer, context, args)
     printer = AnswerPrinter(source, tokenizer, args)
     with interrupts.raising():
         printer.answer(prompt)

@@ -2,8 +2,6 @@
 
 import math
 import warnings
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,18 +12,9 @@ from ..models import METHOD, listed
 from ..packed import Mixture, describe
 from ..runtime import Sampling
 from . import adapter
-from .folder import Folder
+from .folder import TOKENIZER_FILES, Folder
 
 _WEIGHTS, _INDEX, _MODULES = "model.safetensors", "model.safetensors.index.json", "modules.json"
-_VOCABULARIES = (
-    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"),
-    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece*.model"),
-)
-TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-)
 _SMALL_FILES = ("*config*.json", _INDEX, _MODULES, *TOKENIZER_FILES)
 _MISTRAL3 = "mistral3"  # Unlike the Gemmas and Qwens that take images, it is no listed causal LM.
 _UNBOUNDED_CONTEXT = 1 << 20  # of a model without positions
@@ -76,20 +65,9 @@ class LanguageModel:
         self.context_length: int = getattr(text, "max_position_embeddings", 0) or _UNBOUNDED_CONTEXT
 
     def tokenizer(self) -> Any:
-        return self._tokenizer
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        path = self.folder.path
-        # transformers would make up one that knows no words.
-        if not any(any(path.glob(pattern)) for pattern in _VOCABULARIES):
+        if self.folder.tokenizer is None:
             raise self.folder.error("it has no tokenizer: save one there with save_pretrained")
-        with self.folder.reading("its tokenizer cannot be loaded"):
-            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-            _cut_as_stored(tokenizer, path / "tokenizer.json")
-        return tokenizer
+        return self.folder.tokenizer
 
     def load(
         self,
@@ -124,7 +102,7 @@ class LanguageModel:
             raise self.folder.error(f"its config.json gives another shape for {listed(misfits)}")
         if spare := report["unexpected_keys"]:
             warnings.warn(f"{self.folder.name}: the model leaves out {listed(spare)}", stacklevel=2)
-        _list_end_tokens(model.generation_config, self.tokenizer())
+        self.folder.add_end_token(model.generation_config)
         return model
 
     def _needed_bytes(
@@ -171,15 +149,6 @@ class SentenceModel:
             return SentenceTransformer(str(folder.path), device="cpu", model_kwargs=options)
 
 
-def _cut_as_stored(tokenizer: Any, file: Path) -> None:
-    """A class may put its own pre-tokenizer in place of the model's, as GPT-2's does in SmolLM2."""
-    from tokenizers import Tokenizer, decoders
-
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend and isinstance(backend.decoder, decoders.ByteLevel) and file.is_file():
-        backend.pre_tokenizer = Tokenizer.from_file(str(file)).pre_tokenizer
-
-
 def _auto_class(config: Any) -> Any:
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -207,13 +176,6 @@ def _weight_files(folder: Folder, name: str | None = None) -> list[str]:
         return [name]
     with folder.reading(f"its {name} is damaged"):
         return sorted({str(file) for file in folder.json(name)["weight_map"].values()})
-
-
-def _list_end_tokens(config: Any, tokenizer: Any) -> None:
-    """As a GGUF file's model has them. A tuned model's config often lacks its template's own."""
-    stated = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    ends = dict.fromkeys([*stated, tokenizer.eos_token_id])
-    config.eos_token_id = [token for token in ends if token is not None]
 
 
 def _sampling(folder: Folder) -> dict[str, float]:

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 def _text_app(source: Source, args: argparse.Namespace) -> Any:
     from ..serving import Prompter, TextModel, text_app
 
-    tokenizer, context = source.text.tokenizer(), source.text.context_length
+    context, tokenizer = source.text.context_length, source.tokenizer()
     prompter = Prompter(tokenizer, context, prompts.template_options(args, tokenizer))
     model, engine = _on_own_thread(lambda: flags.load(source, args))
     settings = flags.sampling(source, args), args.max_new_tokens, args.seed

@@ -57,18 +57,25 @@ class Source:
         self.file = self._stored if isinstance(self._stored, ModelFile) else None
         self._task = self.file.task if self.file else None
         self.embeds = isinstance(self._stored, SentenceModel) or self._task == "embedding"
-        if self.embeds and args.adapter is not None:
-            raise ValueError(f"{self.name} is an embedding model, which takes no --adapter")
+        self.writes_text = not self.embeds and self._task != "ranking"
+        if args.adapter is not None and not self.writes_text:
+            raise ValueError(f"{self.name} writes no text, so it takes no --adapter")
         self._adapter = None if args.adapter is None else Adapter(args.adapter)
 
     @property
     def text(self) -> ModelFile | LanguageModel:
-        """It has the tokenizer, the context's length and the recommended sampling."""
+        """It has the context's length and the recommended sampling."""
         if isinstance(self._stored, SentenceModel) or self.embeds:
             raise ValueError(f"{self.name} is an embedding model, which writes no text")
         if self._task == "ranking":
             raise ValueError(f"{self.name} is a reranker, which only load_gguf and convert open")
         return self._stored
+
+    def tokenizer(self) -> Any:
+        """An adapter's own comes first, since it may have learnt another chat template."""
+        if self._adapter and self._adapter.tokenizer is not None:
+            return self._adapter.tokenizer
+        return None if isinstance(self._stored, SentenceModel) else self._stored.tokenizer()
 
     def load(self, activations: str) -> Any:
         """To be run: in float32, with a dense folder packed, and the adapter beside the weights."""
