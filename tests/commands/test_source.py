@@ -108,6 +108,8 @@ def test_mistyped_names(folder, tmp_path, failure, capsys, monkeypatch):
     assert "a name on the Hub is OWNER/NAME" in failure("gpt2")
     for path in ("models/a.gguf", "./models/a", tmp_path / "absent", ""):
         assert "no such file or folder" in failure(path)
+    assert "write OWNER/NAME" in failure("https://example.invalid/owner/name")
+    assert "pass the model's folder" in failure(folder / "model.safetensors")
     assert "no config.json" in failure(tmp_path)
     assert "neither a folder nor" in failure(folder, "--adapter", tmp_path / "absent")
     assert "no adapter_config.json" in failure(folder, "--adapter", folder)
@@ -131,7 +133,7 @@ def test_damaged_folders(folder, failure, monkeypatch):
     (folder / "tokenizer.json").unlink()
     assert "it has no tokenizer" in failure(folder)
     edit(folder / "config.json", quantization_config={"quant_method": "gptq"})
-    assert "quantized as 'gptq'" in failure(folder)
+    assert "as 'gptq', which the commands do not read. Pass its dense original" in failure(folder)
     (folder / "config.json").write_text("{")
     assert "its config.json cannot be used" in failure(folder)
 

@@ -60,7 +60,10 @@ class LanguageModel:
         quantization = stated[0] or stated[1]
         self.is_packed = bool(quantization)
         if quantization and (method := quantization.get("quant_method")) != METHOD:
-            raise folder.error(f"it is quantized as {quoted(method)}: use a dense or a GGUF one")
+            raise folder.error(
+                f"it is quantized as {quoted(method)}, which the commands do not read. Pass its "
+                "dense original, with --format to pack it, or a GGUF file of it as REPO:FILE.gguf"
+            )
         self.sampling = _sampling(folder)
         self.context_length: int = getattr(text, "max_position_embeddings", 0) or _UNBOUNDED_CONTEXT
 

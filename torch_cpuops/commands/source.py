@@ -146,6 +146,10 @@ class Source:
 def _open(name: str) -> ModelFile | LanguageModel | SentenceModel:
     if is_folder(name):
         return open_folder(name)
+    if name.startswith(("http://", "https://")):
+        raise ValueError(f"{quoted(name)} is a URL: write OWNER/NAME, or OWNER/NAME:FILE.gguf")
+    if name.endswith(".safetensors"):
+        raise ValueError(f"{quoted(name)} holds only weights: pass the model's folder")
     if ":" not in name and not os.path.lexists(os.path.expanduser(name)):
         hint = "" if "/" in name or name.endswith(".gguf") else "; a name on the Hub is OWNER/NAME"
         raise FileNotFoundError(f"no such file or folder: {quoted(name)}{hint}")
