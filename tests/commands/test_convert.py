@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import peft
 import pytest
 import torch
 import transformers
@@ -100,6 +101,26 @@ def test_text_is_cut_as_tokenizer_json_says(tmp_path, byte_tokenizer):
     assert transformers.AutoTokenizer.from_pretrained(folder).tokenize("12") == ["12"]
     file = convert(folder, tmp_path / "a.gguf")
     assert keys_of(file)["tokenizer.ggml.pre"] == "smollm"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_adapter_under_the_step_of_half_precision_survives(dtype, folder, tmp_path):
+    def values(model):
+        return model.model.layers[0].mlp.up_proj.weight.detach().float()
+
+    opened(folder).to(dtype).save_pretrained(folder)
+    adapter = save_adapter(folder, ["up_proj"], lora_alpha=torch.finfo(dtype).eps / 50)
+    base = opened(folder).float()
+    old = values(base).clone()
+    change = values(peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()) - old
+    file = convert(folder, tmp_path / "a.gguf", "--adapter", adapter)
+    assert len(ModelFile(file).tensor_types) == 2
+
+    def share_of_change(weight):
+        return ((weight - old) * change).sum() / change.square().sum()
+
+    assert share_of_change((old + change).to(dtype)) < 0.5
+    assert share_of_change(values(cpuops.load_gguf(file))) == pytest.approx(1, abs=0.25)
 
 
 def test_a_folder_is_replaced_whole_or_not_at_all(folder, tmp_path, capsys, monkeypatch):

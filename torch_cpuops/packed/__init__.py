@@ -94,6 +94,7 @@ from .recurrence_composite import recurrence as recurrence_from_ops  # noqa: F40
 from .rotation import hadamard as hadamard
 from .rotation import rotation_arguments as rotation_arguments
 from .rounding import FINE as FINE
+from .rounding import drawn_floats as drawn_floats
 from .rounding import rounded as rounded
 from .state_dicts import STATE_KEYS as STATE_KEYS
 from .state_dicts import stored_contents as stored_contents

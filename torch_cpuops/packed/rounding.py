@@ -118,3 +118,12 @@ def rounded(weight: Tensor, format: str, is_changed: bool) -> PackedMatrix:
     if not is_changed:
         return nearest
     return changed(nearest, lambda rows, old: weight.detach()[rows].float() - old)
+
+
+def drawn_floats(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight` in a narrower `dtype`, whose values are such a grid too."""
+    nearest = weight.to(dtype)
+    miss = weight - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(miss).to(dtype))
+    chances = torch.rand(weight.shape, generator=torch.Generator().manual_seed(_SEED), device="cpu")
+    return other.where(chances.to(weight.device) < miss / (other - nearest), nearest)

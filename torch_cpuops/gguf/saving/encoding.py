@@ -17,6 +17,7 @@ from ...packed import (
     Mixture,
     PackedTensor,
     describe,
+    drawn_floats,
     is_slightly_changed,
     quantize,
     rounded,
@@ -76,8 +77,9 @@ class Encoder:
         else:
             values = weight.merged() if weight.merged else _exact(weight.held)
             target = wanted or _own_type(weight.held)
-            is_changed = target not in FLOAT_DTYPES and _is_fine_tuned(values, target)
-            kind = FINE if is_changed else target
+            is_float = target in FLOAT_DTYPES
+            is_changed = bool(weight.merged) if is_float else _is_fine_tuned(values, target)
+            kind = FINE if is_changed and not is_float else target
             pieces = (_round(rows, target, is_changed) for rows in self._slices(weight, values))
         if kind == FINE and wanted and _bits(wanted) < _bits(FINE):
             self.fine_tuned.append(name)
@@ -200,7 +202,8 @@ def _is_fine_tuned(values: Tensor, format: str) -> bool:
 
 def _round(rows: Tensor, type_name: str, is_changed: bool) -> Tensor:
     if type_name in FLOAT_DTYPES:
-        check_finite(rows := rows.to(FLOAT_DTYPES[type_name]), None)
+        dtype = FLOAT_DTYPES[type_name]
+        check_finite(rows := drawn_floats(rows, dtype) if is_changed else rows.to(dtype), None)
         return rows
     return unpack(rounded(rows, type_name, True)) if is_changed else quantize(rows, type_name)
 
