@@ -99,6 +99,7 @@ def test_cut_off_anywhere(path, contents):
     [
         ("general.architecture", "clip", "'clip', which is not supported"),
         ("general.architecture", "qwen2moe", "'qwen2moe', which is not supported"),
+        ("general.architecture", "gptoss", "'gptoss', which is not supported"),
         ("general.architecture", "qwen3next", "'qwen3next', which is not supported"),
         ("general.architecture", "dspark", "'dspark', which is not supported"),
         ("general.architecture", "\x1b[2J\n", r"\\x1b\[2J\\n"),

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from torch_cpuops import PackedEmbedding, PackedExperts, load_gguf, load_gguf_tokenizer, save_gguf
+from torch_cpuops import PackedEmbedding, PackedExperts, load_gguf, save_gguf
 from torch_cpuops.commands.cli import main
 from torch_cpuops.transformers import describe_plan
 
@@ -22,8 +22,8 @@ from .families import FAMILIES, LAST, ORIGINAL_CONTEXT, WINDOW, original, tiny_m
 from .family_variants import VARIANTS, changed
 from .record_families import digests, llama_cpp_logits, read_back
 from .record_llama_cpp import RECORDINGS
+from .saved import tiny_tokenizer
 from .tiny_models import PROMPT
-from .vocabulary import tokenizer_metadata
 from .writer import Contents, RawTensor
 
 CONVERTED = json.loads((RECORDINGS / "family_files.json").read_text())
@@ -34,15 +34,8 @@ ROUNDING = 2e-3
 IDLE_KEYS = "vocab_size", "rope_pattern", "yarn_attn_factor"
 
 
-@functools.cache
-def tokenizer():
-    with tempfile.TemporaryDirectory() as folder:
-        contents = Contents({"general.architecture": "qwen3", **tokenizer_metadata("qwen3")})
-        return load_gguf_tokenizer(contents.write(Path(folder, "vocabulary.gguf")))
-
-
 def save(model, path, format="F32"):
-    save_gguf(model, tokenizer(), path, format)
+    save_gguf(model, tiny_tokenizer(), path, format)
     return path
 
 
@@ -128,12 +121,12 @@ def test_keys_that_llama_cpp_ignores_give_the_original(path, name, settings):
 @torch.no_grad()
 def test_an_answer_goes_on_past_phi3s_original_context(path, capsys):
     model, text = original("phi3, LongRoPE"), "hello there"
-    tokens = prompt = tokenizer()(text, return_tensors="pt")["input_ids"]
+    tokens = prompt = tiny_tokenizer()(text, return_tensors="pt")["input_ids"]
     for _ in range(8):
         tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], dim=1)
     assert prompt.size(1) < ORIGINAL_CONTEXT < tokens.size(1) - 4
     main(["generate", str(save(model, path)), "-p", text, "--raw", "--temperature=0", "-n8"])
-    assert capsys.readouterr().out == tokenizer().decode(tokens[0, prompt.size(1) :]) + "\n"
+    assert capsys.readouterr().out == tiny_tokenizer().decode(tokens[0, prompt.size(1) :]) + "\n"
 
 
 def quantized(contents):

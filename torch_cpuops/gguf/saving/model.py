@@ -86,7 +86,14 @@ def _save(outer: nn.Module, tokenizer: Any, path: Path, format: str | None, prog
     _check_reads_back(draft_header(metadata, shapes), architecture, config, layers, weights)
 
     total = sum(weight.held.numel() for weight in weights.values())
-    bar = tqdm(desc="writing", total=total, unit_scale=True, disable=not progress, leave=False)
+    bar = tqdm(
+        desc="writing",
+        total=total,
+        unit=" weights",
+        unit_scale=True,
+        disable=not progress,
+        leave=False,
+    )
 
     def encode(name: str) -> Encoded:
         bar.update(weights[name].held.numel())
