@@ -110,6 +110,8 @@ def test_llama_cpp_runs_them(name, format, path):
     if format and name.endswith("moe"):
         # With every expert active, rounded activations cannot change the routing.
         model.config.num_experts_per_tok = model.config.num_experts
+        for layer in model.model.layers:
+            layer.mlp.gate.top_k = model.config.num_experts
     saved(model, path, format)
     expected = load_gguf(path, activations="float") if format else model
     is_rounded = format or name in TERNARY  # llama.cpp then rounds the activations too.

@@ -28,8 +28,8 @@ def tiny(kind="llama", auto="AutoModelForCausalLM", **settings):
     return getattr(transformers, auto).from_config(config).eval()
 
 
-def changed(path, value):
-    model = tiny()
+def changed(path, value, kind="llama"):
+    model = tiny(kind)
     owner, _, name = path.rpartition(".")
     setattr(model.get_submodule(owner), name, value)
     return model
@@ -91,6 +91,9 @@ REFUSED = {
     "type is 'llava'": lambda: transformers.LlavaForConditionalGeneration(
         transformers.LlavaConfig(text_config=tiny().config, vision_config=SIZES | HEADS)
     ),
+    "'model.norm' has variance_epsilon 1.0": lambda: changed("model.norm.variance_epsilon", 1.0),
+    "self_attn' has scaling 9": lambda: changed("model.layers.1.self_attn.scaling", 9),
+    "has top_k 4, but the config": lambda: changed("model.layers.0.mlp.gate.top_k", 4, "mixtral"),
     "meta device": lambda: tiny().to("meta"),
     "'prompt_encoder.* is outside": with_prompt,
     "cannot merge": with_activated_lora,
@@ -103,6 +106,13 @@ def test_a_refusal_names_the_cause_and_writes_nothing(cause, tmp_path):
     with pytest.raises(ValueError, match=f"cannot write .*model.gguf: .*{cause}"):
         save_gguf(REFUSED[cause](), tiny_tokenizer(), tmp_path / "new" / "model.gguf")
     assert not list(tmp_path.iterdir())
+
+
+def test_what_only_training_reads_is_no_cause(path):
+    training = {"attention_dropout": 0.1, "router_jitter_noise": 0.1, "router_aux_loss_coef": 0.5}
+    model = tiny("mixtral", **training)
+    save_gguf(model, tiny_tokenizer(), path)
+    torch.testing.assert_close(logits_of(load_gguf(path)), logits_of(model))
 
 
 def test_bad_arguments(path):

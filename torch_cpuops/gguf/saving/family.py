@@ -23,6 +23,7 @@ _IDLE_FIELDS = re.compile(
     r"|output_router_logits|router_aux_loss_coef|router_jitter_noise|max_window_layers"
     r"|use_sliding_window|rope_parameters|per_layer_config|attention_bias|mlp_bias"
 )
+_IDLE_NUMBERS = re.compile(r"p|.*(dropout|jitter_noise|loss_coef).*")  # a module's, for training
 # transformers' shared code reads these from any config that has them.
 _UNDECLARED_FIELDS = {"is_causal": True, "sliding_window": None, "attention_chunk_size": None}
 
@@ -72,6 +73,19 @@ def check_same_code(layers: list[Layer], stock: nn.Module) -> None:
             place = f"a {expected.__name__}" if path in modules else "nothing"
             raise ValueError(
                 f"{quoted(path or 'the model')} is a {own.__name__}, where the file has {place}"
+            )
+        _check_same_numbers(path, module, modules[path])
+
+
+def _check_same_numbers(path: str, own: nn.Module, stock: nn.Module) -> None:
+    """A module copies these from the config when it is built, and either may have changed since."""
+    for name, theirs in vars(stock).items():
+        if _IDLE_NUMBERS.fullmatch(name) or not (type(theirs) is float or name == "top_k"):
+            continue
+        if not _is_same(ours := vars(own).get(name, theirs), theirs):
+            raise ValueError(
+                f"{quoted(path or 'the model')} has {name} {ours!r:.300}, but the config, "
+                f"which is what the file holds, gives {theirs}"
             )
 
 
