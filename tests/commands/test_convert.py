@@ -85,7 +85,7 @@ def test_a_model_that_takes_images_gives_its_text_model(kind, tmp_path, byte_tok
     for part in (model := multimodal(kind), byte_tokenizer):
         part.save_pretrained(tmp_path / "model")
     assert_near(cpuops.load_gguf(file := convert(tmp_path / "model", tmp_path / "a.gguf")), model)
-    capsys.readouterr()
+    assert capsys.readouterr().err.count("warning: only the text model of") == 1
     for source in ([tmp_path / "model", "--format=dense"], [file]):
         assert main(["generate", *map(str, source), "-p", "hi", "--temperature=0", "-n3"]) == 0
     out = capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from pathlib import Path
 
 from .._core import interrupts
@@ -40,6 +41,9 @@ def run(args: argparse.Namespace) -> None:
         with interrupts.raising(), replacing_model_in(out, None, TOKENIZER_FILES) as staged:
             model.save_pretrained(staged)
             tokenizer.save_pretrained(staged)
+    if source.takes_images and model.config.get_text_config() is model.config:
+        # transformers has left the rest unread, so `save_gguf` could not tell.
+        warnings.warn(f"only the text model of {source.name} is written", stacklevel=2)
     print(one_line(f"wrote {out}", limit=None), file=sys.stderr)
 
 

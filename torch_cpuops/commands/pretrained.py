@@ -56,6 +56,7 @@ class LanguageModel:
             self._config = AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
         _check_writes_text(folder, self._config)
         text = self._config.get_text_config(decoder=True)
+        self.takes_images = getattr(self._config, "vision_config", None) is not None
         stated = [getattr(each, "quantization_config", None) for each in (self._config, text)]
         quantization = stated[0] or stated[1]
         self.is_packed = bool(quantization)

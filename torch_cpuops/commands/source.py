@@ -55,6 +55,7 @@ class Source:
         self.name, self._format, self._check_memory = args.model, args.format, args.check_memory
         self._stored = _open(args.model)
         self.file = self._stored if isinstance(self._stored, ModelFile) else None
+        self.takes_images = isinstance(self._stored, LanguageModel) and self._stored.takes_images
         self._task = self.file.task if self.file else None
         self.embeds = isinstance(self._stored, SentenceModel) or self._task == "embedding"
         self.writes_text = not self.embeds and self._task != "ranking"
