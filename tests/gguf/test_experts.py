@@ -145,7 +145,8 @@ def test_each_expert_is_packed_before_the_next_is_read(path, monkeypatch):
     monkeypatch.setattr("torch_cpuops.gguf.model.read_tensor", reading)
     monkeypatch.setattr(matrix, "pack", lambda *args: events.append("pack") or pack(*args))
     load_gguf(contents.write(path))
-    assert events == [EXPERT_FFN * HIDDEN // 32 * 34, "pack"] * (2 * 3 * EXPERTS)
+    embedding, expert = ["pack"], [EXPERT_FFN * HIDDEN // 32 * 34, "pack"]
+    assert events == embedding + expert * (2 * 3 * EXPERTS)
 
 
 @pytest.mark.parametrize(

@@ -230,6 +230,11 @@ class PackedTensor(Tensor):
     def data_ptr(self) -> NoReturn:
         raise NotImplementedError(_NO_MEMORY)  # which tells peft not to compare addresses
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        # torch 2.16 copies a tensor of no axes into one element through their pointers.
+        is_scalar = isinstance(value, Tensor) and value.dim() == 0
+        super().__setitem__(index, value[None] if is_scalar else value)
+
     # torch does none of these for a tensor without memory.
     def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)

@@ -135,6 +135,8 @@ def logprobs(logits: Tensor, tokens: list[int], top: int | None) -> list[Logprob
 
 def argmax(scores: Tensor) -> Tensor:
     """As `scores.argmax(1)`, on all the threads even for one row."""
+    if type(scores) is not Tensor:  # such as a sharded head's pending result, without memory
+        return scores.argmax(1)
     return _argmax(scores if scores.dtype is torch.float32 else scores.float())
 
 

@@ -37,7 +37,7 @@ def test_a_token_is_one_native_call(name, isa):
         found = answer(model, prompt(37))
     assert (counts.calls, counts.layers) == (4, 8)
     assert ops["program"] == 4
-    assert set(ops) <= {"program", "packed_embedding"}  # which a recording runs
+    assert set(ops) <= {"program", "_argmax", "packed_embedding"}  # which a recording runs
     assert_alike(found, answer(dense, prompt(37)))
 
 
@@ -127,7 +127,7 @@ def test_assisted_decoding_rolls_back(name, helper):
         options = {"assistant_model": assistant}
     with native_calls() as ops:
         found = answer(model, inputs, 16, **options)
-    assert set(ops) <= {"program", "packed_embedding"}
+    assert set(ops) <= {"program", "_argmax", "packed_embedding"}
     assert_alike(found, answer(dense, inputs, 16))
 
 
