@@ -3,8 +3,10 @@
     python -m benchmarks cores [--folder FOLDER]
 
 A step is planned for that many threads, and one core runs and times each thread's share in turn.
-A job counts as its longest share and a wait, and no faster than the memory could feed it.
-The first row of a model checks the method: it predicts this machine, which is then measured.
+A job is split evenly, and counts as its longest share and an assumed wait. A step's products
+together take no less than the memory needs for the weights, and its attention and delta nets
+likewise for the caches. The first row of a model checks the method: it predicts this machine
+from its own bandwidth, and measures it too.
 """
 
 import argparse
