@@ -88,6 +88,12 @@ def test_argmax_takes_the_first_nan_or_the_first_of_the_best(size):
         assert torch.equal(argmax(form), form.argmax(1))
 
 
+def test_argmax_of_what_the_op_cannot_read():
+    assert argmax(torch.tensor([[1, 1 + 1e-12]], dtype=torch.float64)).tolist() == [1]
+    assert argmax(torch.empty(2, 5, device="meta")).shape == (2,)
+    assert torch.compile(argmax, backend="eager")(torch.eye(3)).tolist() == [0, 1, 2]
+
+
 def test_argmax_shares_one_row_among_the_threads():
     with threads(3):
         assert jobs_of(lambda: argmax(torch.zeros(1, 150_000))) == [(147, 3, 3)]

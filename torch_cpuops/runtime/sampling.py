@@ -135,9 +135,9 @@ def logprobs(logits: Tensor, tokens: list[int], top: int | None) -> list[Logprob
 
 def argmax(scores: Tensor) -> Tensor:
     """As `scores.argmax(1)`, on all the threads even for one row."""
-    if type(scores) is not Tensor:  # such as a sharded head's pending result, without memory
-        return scores.argmax(1)
-    return _argmax(scores if scores.dtype is torch.float32 else scores.float())
+    # The op reads memory, which a traced tensor or a sharded head's pending result lacks.
+    has_memory = type(scores) is Tensor and scores.is_cpu and not torch.compiler.is_compiling()
+    return _argmax(scores) if has_memory and scores.dtype is torch.float32 else scores.argmax(1)
 
 
 def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -111,6 +111,25 @@ def test_a_stock_criterion_that_a_library_has_replaced_is_asked_at_each_step(mon
     assert answer(pair("qwen2")[0], prompt(5), 6)[0].size(1) == 7
 
 
+def test_end_tokens_that_change_during_the_call():
+    model, inputs = pair("qwen2")[0], prompt(5)
+    ends = transformers.EosTokenCriteria([-1])
+
+    def end_at_the_third(tokens, scores):
+        if tokens.size(1) == 7:
+            ends.eos_token_id = scores.argmax(1)
+        return scores
+
+    options = {"stopping_criteria": [ends], "logits_processor": [end_at_the_third]}
+    assert answer(model, inputs, 6, **options)[0].size(1) == 8
+
+
+def test_a_streamer_that_writes_to_its_tokens_changes_no_text():
+    model, inputs = pair("qwen2")[0], prompt(5)
+    streamer = SimpleNamespace(put=lambda x: x.dim() == 1 and x.zero_(), end=lambda: None)
+    assert torch.equal(answer(model, inputs, 6, streamer=streamer)[0], answer(model, inputs, 6)[0])
+
+
 def test_only_the_new_tokens_with_a_mask_of_all():
     (model, dense), inputs = pair("qwen35"), prompt(12)
     cache = model(inputs[:, :8]).cache

@@ -73,7 +73,7 @@ def decode(
         scores, logits = _appended(scores, own), _appended(logits, raw)
         latest = texts.append(choose(own), scores)
         if streamer is not None:
-            streamer.put(latest[:, 0])
+            streamer.put(latest[:, 0].clone())  # which it may write to
         kwargs["cache"] = out.get("cache", kwargs.get("cache"))
         if texts.have_ended:
             break

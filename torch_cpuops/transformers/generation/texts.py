@@ -54,6 +54,9 @@ def _may_act(criterion: Any) -> Callable[[int, list[int]], bool]:
         warns_after = criterion.max_position_embeddings or math.inf
         return lambda length, _: length >= criterion.max_length or length > warns_after
     if kind is t.EosTokenCriteria and is_stock(kind.__call__):
-        ends = set(criterion.eos_token_id.flatten().tolist())
-        return lambda _, latest: not ends.isdisjoint(latest)
+        return lambda _, latest: _may_hold(criterion.eos_token_id, latest)
     return lambda *_: True
+
+
+def _may_hold(ends: Tensor, tokens: list[int]) -> bool:
+    return ends.dim() != 1 or not set(tokens).isdisjoint(ends.tolist())
