@@ -72,8 +72,11 @@ void run_job(int64_t items, double item_time, const Weighing* weighing,
       const Busy busy;
       run(first, last);
     };
-    rehearsal.threads ? rehearsal.share(partition.threads, share)
-    : team ? team->share(partition.threads, share) : host::run_on_threads(partition.threads, share);
+    if (rehearsal.threads) {
+      rehearsal.share(partition.threads, share);
+    } else {
+      team ? team->share(partition.threads, share) : host::run_on_threads(partition.threads, share);
+    }
   }
 
   if (runners.empty()) return;

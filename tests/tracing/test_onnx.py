@@ -18,7 +18,8 @@ from tests.tracing.exporting import Calls, export
 from tests.transformers.generation import models
 from torch_cpuops import packed
 
-EXPORTED = [name for name in OPS if not name.endswith("pack")]
+# Those that prepare a matrix have no ONNX form.
+EXPORTED = [name for name in OPS if not name.endswith(("pack", "_quantize"))]
 ANY_BATCH_AND_LENGTH = {"dynamic_shapes": ({0: "batch", 1: "tokens"},)}
 
 
