@@ -108,7 +108,8 @@ def pause(setup: Setup) -> Rows:
         times = server.ask(is_over, prompt=prompt, **fields | {"max_tokens": 4000}).times
         sent[0].result()
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-    step, longest = statistics.median(gaps[: calm - 1]), max(gaps[calm - 1 :])
+    # A mean, since a client that shares the cores reads its tokens in bursts.
+    step, longest = statistics.fmean(gaps[: calm - 1]), max(gaps[calm - 1 :])
     arrival = f"{len(long):,} tokens in {sum(gaps[calm - 1 :]):.0f} s"
     work = f"ms of the longest pause beside {arrival}; of a step"
     yield work, f"{1e3 * longest:.0f}", f"{1e3 * step:.1f}", f"{longest / step:.1f}×"
