@@ -39,6 +39,11 @@ def moe_file(folder: Path, layers: int) -> Path:
     return kept(path, partial(random_blocks.write_mixture, layers=layers))
 
 
+def random_file_named(folder: Path, name: str) -> Path:
+    """From a model and its type, as in "2B Q4_K_M". "MoE" is four layers of the mixture."""
+    return moe_file(folder, 4) if name.startswith("MoE") else random_file(folder, *name.split())
+
+
 def kept(path: Path, write: Callable[[Path], None]) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import race
 from torch_cpuops.transformers import growing_cache
 
-from ..gguf.files import moe_file, random_file
+from ..gguf.files import random_file_named
 from ..measuring import limits
 from ..measuring.answers import generate, tokens, weight_bytes
 from ..measuring.report import print_header, print_row
@@ -136,6 +136,5 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         for name, kind, batch, length in CASES:
             label = f"{name} {kind}" + f", batch {batch}" * (batch > 1)
             label += f", after {length:,}" * (length > 16)
-            folder = Path(args.folder or scratch)
-            path = moe_file(folder, 4) if name == "MoE" else random_file(folder, name, kind)
+            path = random_file_named(Path(args.folder or scratch), f"{name} {kind}")
             predict(cpuops.load_gguf(path), label, batch, length, dict(sorted(machines.items())))

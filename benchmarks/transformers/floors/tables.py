@@ -22,7 +22,7 @@ import torch_cpuops as cpuops
 from torch_cpuops.commands.timing import race_answers
 from torch_cpuops.transformers import describe_plan
 
-from ...gguf.files import moe_file, random_file
+from ...gguf.files import random_file_named
 from ...measuring.answers import answer, tokens, weight_bytes
 from ...measuring.report import Ratio, Row, Share, print_table
 from . import tasks
@@ -56,16 +56,12 @@ RACES: dict[str, dict[str, Sequence[Case]]] = {
 }
 
 
-def path_of(folder: Path, name: str) -> Path:
-    return moe_file(folder, 4) if name.startswith("MoE") else random_file(folder, *name.split())
-
-
 def beside(part: str, args: argparse.Namespace) -> Iterator[Row]:
     """Floor: 0.97× in each row. Rates are of each side's best round."""
     with worker() as ours, worker(args.beside) as theirs:
         sides = [ours, theirs]
         for name, cases in RACES[part].items():
-            path = path_of(args.folder, name)
+            path = random_file_named(args.folder, name)
             for side in sides:
                 side.submit(tasks.load, path).result()
             for title, task, size, count in cases:
@@ -130,7 +126,9 @@ def lora(args: argparse.Namespace) -> Iterator[Row]:
 def plan(args: argparse.Namespace) -> Iterator[Row]:
     """Floors: 1 s to build it for 30 layers, in a new process, and 2 ms a layer to check it."""
     name = "SmolLM2-135M Q8_0"
-    first, later, layers, left = in_new_process(tasks.plan_times, path_of(args.folder, name))
+    first, later, layers, left = in_new_process(
+        tasks.plan_times, random_file_named(args.folder, name)
+    )
     yield {
         "model": name,
         "layers": layers,
@@ -157,7 +155,7 @@ def files(args: argparse.Namespace) -> Iterator[Row]:
     """Each is written only if it is not there yet."""
     names = dict.fromkeys(name for models in RACES.values() for name in models)
     for name in names:
-        yield {"file": path_of(args.folder, name)}
+        yield {"file": random_file_named(args.folder, name)}
     for name in LARGE:
         yield {"file": folder_of(args.folder, name)}
 
